@@ -1,0 +1,49 @@
+"""TensorFlow's data-flow primitives as awaitable asyncio objects.
+
+A timeout, a cancellation or a close never loses or duplicates data, and never leaves a call
+hanging.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+__all__ = [
+    "BackendError",
+    "Barrier",
+    "Batcher",
+    "BroadcastGroup",
+    "BrokenError",
+    "ClosedError",
+    "DeadlineExceededError",
+    "EnqueueCancelledError",
+    "Expired",
+    "FIFOQueue",
+    "FlowError",
+    "InvalidArgumentError",
+    "OutOfRangeError",
+    "OutcomeUnknownError",
+    "OverloadedError",
+    "PaddingFIFOQueue",
+    "PriorityQueue",
+    "RandomShuffleQueue",
+    "ResourceExhaustedError",
+    "StagingMap",
+    "WouldBlockError",
+    "pipe",
+    "reset",
+]
+
+if _typing.TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+    # pytest imports this package for its plugin in every suite, so numpy must load only on use.
+    def __getattr__(name):
+        if name in ("abc", "testing"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f"{__name__}._api"), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

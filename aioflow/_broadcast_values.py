@@ -1,0 +1,125 @@
+"""What a broadcast carries: how its arrays are copied and shared, and what members expect of it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from . import _arguments
+from ._arguments import brief
+from ._component import parse_dtype, parse_shape
+from ._errors import InvalidArgumentError
+
+_HINTS = ("auto", "copy", "shared", "ring", "nccl")
+
+
+def check_hint(hint: str) -> str:
+    if not isinstance(hint, str) or hint not in _HINTS:
+        raise InvalidArgumentError(f"communication_hint must be one of {_HINTS}; got {brief(hint)}")
+    return hint
+
+
+def check_timeout(timeout_seconds: float | None, timeout_ms: float | None) -> float | None:
+    if timeout_seconds is None:
+        return _arguments.timeout(timeout_ms)
+    if timeout_ms is not None:
+        raise InvalidArgumentError("give timeout_seconds or timeout_ms, not both")
+    _arguments.duration("timeout_seconds", timeout_seconds)
+    return _arguments.timeout(timeout_seconds * 1000) or None
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any], inside: tuple[int, ...] = ()) -> Any:
+    """Apply `change` to each array in tuples, lists and dicts. The rest stays by reference."""
+    if isinstance(value, np.ndarray):
+        return change(value)
+    if not isinstance(value, tuple | list | dict) or id(value) in inside:
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [map_arrays(item, change, (*inside, id(value))) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, dict):
+        changed = value.copy()
+        changed.update(zip(value, new, strict=True))
+        return changed
+    return getattr(value, "_make", list if isinstance(value, list) else tuple)(new)
+
+
+def _frozen_copy(array: Any) -> Any:
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def freeze(value: Any) -> Any:
+    return map_arrays(value, _frozen_copy)
+
+
+def share(frozen: Any, hint: str) -> Any:
+    """Return one receiver's value: containers of its own, and views or copies of the arrays."""
+    return map_arrays(frozen, lambda array: array.copy() if hint == "copy" else array.view())
+
+
+# Dtypes and shapes are compared as hashable descriptions that mirror the value's structure.
+
+
+def _mirror(spec: Any, is_leaf: Callable[[Any], bool], leaf: Callable[[Any], Hashable]) -> Hashable:
+    if isinstance(spec, Mapping):
+        pairs = ((name, _mirror(part, is_leaf, leaf)) for name, part in spec.items())
+        return tuple(sorted((repr(name), part) for name, part in pairs))
+    if isinstance(spec, list | tuple) and not is_leaf(spec):
+        return tuple(_mirror(part, is_leaf, leaf) for part in spec)
+    return leaf(spec)
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return "text or object" if dtype.kind in "OSTU" else str(dtype.newbyteorder("="))
+
+
+def _exact_shape(spec: Any) -> Hashable:
+    shape = parse_shape(spec)
+    if None in shape:
+        raise InvalidArgumentError(f"shape {shape} has a None dimension: leave shape out instead")
+    return shape
+
+
+def _is_flat(items: Any) -> bool:
+    return not any(isinstance(item, list | tuple | Mapping) for item in items)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether this is a scalar, or nested lists of them, and so stands for one array."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, Number | str | bytes | np.generic)
+
+
+def expected(dtype: Any, shape: Any) -> dict[str, Hashable]:
+    """Describe what a receiver expects."""
+    facts = {}
+    if dtype is not None:
+        facts["dtype"] = _mirror(dtype, lambda _: False, lambda d: _dtype_name(parse_dtype(d)[0]))
+    if shape is not None:
+        facts["shape"] = _mirror(shape, _is_flat, _exact_shape)
+    return facts
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value
+    try:
+        return np.asarray(value if _is_plain(value) or hasattr(value, "__array__") else None)
+    except (ValueError, TypeError, RuntimeError):
+        return np.asarray(None)
+
+
+def actual(value: Any) -> dict[str, Hashable]:
+    """Describe what a sender gives."""
+    try:
+        return {
+            "dtype": _mirror(value, _is_plain, lambda part: _dtype_name(_as_array(part).dtype)),
+            "shape": _mirror(value, _is_plain, lambda part: _as_array(part).shape),
+        }
+    except RecursionError:
+        return actual(None)

@@ -1,0 +1,60 @@
+"""The errors: one class for each thing a caller can do about it."""
+
+
+class FlowError(Exception):
+    """The base of every aioflow error."""
+
+    enqueued: int = 0
+    """Rows that went in before an `enqueue_many` larger than the capacity was cut short."""
+
+
+class ClosedError(FlowError):
+    """A write to a closed object."""
+
+
+class EnqueueCancelledError(ClosedError):
+    """A waiting write was ended by `close(cancel_pending_enqueues=True)`.
+
+    This is no `asyncio.CancelledError`: a task group would swallow that, and the producer
+    would never learn that its data was dropped.
+    """
+
+
+class OutOfRangeError(FlowError):
+    """A read that a closed object can never satisfy: the clean end."""
+
+
+class BrokenError(FlowError):
+    """The object was closed with an error. `reason` is that error's type and text."""
+
+    def __init__(self, message: str = "", reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class DeadlineExceededError(FlowError, TimeoutError):
+    """`timeout_ms` ran out."""
+
+
+class WouldBlockError(FlowError):
+    """A `_nowait` call would have to wait."""
+
+
+class InvalidArgumentError(FlowError, ValueError):
+    """A wrong dtype, shape, key, index, count or setting."""
+
+
+class ResourceExhaustedError(FlowError):
+    """The value could never fit, however long the call waited."""
+
+
+class OverloadedError(FlowError):
+    """A `Batcher` is full and refuses for now."""
+
+
+class BackendError(FlowError):
+    """The server is unreachable, refuses the call or has lost what this client relied on."""
+
+
+class OutcomeUnknownError(BackendError):
+    """A write was sent, and the server did not say in time whether it took effect."""

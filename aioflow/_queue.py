@@ -1,0 +1,418 @@
+"""The rules that all queues share: who may write, who may read, and when the end comes.
+
+Invariants:
+- `_size` counts the rows in the buffer, those held for woken readers included.
+- A reader waits only if it is not first, or if fewer rows are spare than it needs.
+- A writer waits only if it is not first, or if there is less room than it needs.
+- No reader gets the end while a waiting write, a held row or a leased row could satisfy it.
+"""
+
+import math
+import sys
+from asyncio import get_running_loop
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Generic, overload
+
+from . import _arguments
+from ._buffers import Buffer
+from ._counted_reads import CountedReads, Read, batch_read
+from ._errors import FlowError
+from ._iteration import Readable, Reads
+from ._statistics import Statistics
+from ._waiting import Line, Waiter
+
+if sys.version_info >= (3, 13):
+    from typing import TypeVar
+else:
+    from typing_extensions import TypeVar
+
+T = TypeVar("T", default=Any)
+B = TypeVar("B", default=list[T])
+
+_UNBOUNDED = 1 << 62
+_ALL_ROOM = 1 << 63
+"""Held for a streaming write, so that no other writer gets in between its rows."""
+_SMALL_INT = (1 << 30) - 1
+"""The largest int that CPython compares on its fast path."""
+
+
+class _Enqueue(Waiter):
+    call = "enqueue()"
+    streams = False
+
+
+class _EnqueueMany(_Enqueue):
+    def __init__(self, rows: int, streams: bool) -> None:
+        self.call = f"enqueue_many({rows} rows)"
+        self.want = 1 if streams else rows
+        self.streams = streams
+
+
+class _Dequeue(Read):
+    call = "dequeue()"
+
+
+class _Writers(Line[_Enqueue]):
+    def resume_stream(self, write: _Enqueue) -> None:
+        """Keep the front place for a streaming write that is about to wait again."""
+        self.add(write)
+        self.waiting.move_to_end(write, last=False)
+
+
+class Queue(CountedReads, Readable[T], Generic[T, B]):
+    """A queue over any buffer."""
+
+    _writers: _Writers
+
+    def _open(self, capacity: int | None, buffer: Buffer, floor: int = 0) -> None:
+        capacity = _arguments.limit("capacity", capacity)
+        self._settings |= {"capacity": capacity, **buffer.schema.settings()}
+        self._capacity = capacity or _UNBOUNDED
+        self._buffer = buffer
+        self._check, self._push, self._pop = buffer.check, buffer.push, buffer.pop
+        self._gathers = buffer.gathers
+        self._floor = floor
+        self._writers, self._readers = _Writers(), Line()
+        self._size = self._leased = self._total_out = 0
+        self._update_fast_limit()
+
+    def _update_fast_limit(self) -> None:
+        """Set the size below which a write needs no closer look."""
+        room = min(self._capacity - self._leased, _SMALL_INT)
+        self._fast_limit = 0 if self._closure.closed else room
+
+    # Writing
+
+    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
+        """Wait for room, then add one element.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A call that is cancelled or times out adds nothing, and passes its turn on.
+        """
+        timeout = None if timeout_ms is None else _arguments.timeout(timeout_ms)
+        check = self._check
+        if check is not None:
+            value = check(value)
+        writers = self._writers
+        if writers.waiting or not writers.budget:
+            free = False
+        elif self._size + writers.held < self._fast_limit and not self._readers.waiting:
+            writers.budget -= 1
+            push = self._push
+            push(value)
+            self._size += 1
+            return
+        else:
+            free = self._room() > 0
+        if self._closure.closed:
+            raise self._closure.refused_write()
+        if free:
+            self._guard()
+            writers.budget -= 1
+        else:
+            await self._wait(writers, _Enqueue(), timeout)
+        self._push(value)
+        self._size += 1
+        self._settle()
+
+    def enqueue_nowait(self, value: T) -> None:
+        """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
+        if self._check is not None:
+            value = self._check(value)
+        if self._closure.closed:
+            raise self._closure.refused_write()
+        self._guard()
+        if self._writers.waiting or self._room() < 1:
+            self._without_waiting(self._writers, _Enqueue())
+        self._push(value)
+        self._size += 1
+        self._settle()
+
+    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
+        """Wait for room for a whole batch, then add it.
+
+        A batch larger than the capacity streams in, with no other writer's rows in between.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A batch that fits the capacity goes in whole or not at all. A larger one keeps the
+            rows that went in; after a timeout or a close, the error's `enqueued` counts them.
+        """
+        timeout = _arguments.timeout(timeout_ms)
+        count, rows = self._buffer.check_many(values)
+        writers = self._writers
+        if count and self._closure.closed:
+            raise self._closure.refused_write()
+        if count > self._capacity:
+            await self._stream(count, rows, timeout)
+            return
+        if not count:
+            await self._pause(writers)
+            return
+        if writers.budget and not writers.waiting and self._room() >= count:
+            self._guard()
+            writers.budget -= 1
+        else:
+            await self._wait(writers, _EnqueueMany(count, streams=False), timeout)
+        try:
+            self._buffer.extend(rows, 0, count)
+            self._size += count
+        finally:
+            self._settle()
+
+    async def _stream(self, count: int, rows: Any, timeout: float | None) -> None:
+        write = _EnqueueMany(count, streams=True)
+        if timeout == 0:
+            raise self._too_late(write)
+        clock = get_running_loop().time
+        deadline = clock() + (math.inf if timeout is None else timeout)
+        done = 0
+        try:
+            while done < count:
+                if done:
+                    write.future = None
+                    self._writers.resume_stream(write)
+                    timeout = None if timeout is None else max(0, deadline - clock())
+                await self._wait(self._writers, write, timeout)
+                stop = min(count, done + max(1, self._room()))
+                self._buffer.extend(rows, done, stop)
+                self._size += stop - done
+                done = stop
+        except FlowError as error:
+            error.enqueued = done
+            raise
+        finally:
+            self._settle()
+
+    # Reading
+
+    async def dequeue(self, *, timeout_ms: float | None = None) -> T:
+        """Wait for an element, then remove and return it.
+
+        Raises:
+            OutOfRangeError: The queue is closed and empty.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = None if timeout_ms is None else _arguments.timeout(timeout_ms)
+        readers = self._readers
+        if self._size - readers.held > self._floor and readers.budget and not readers.waiting:
+            if self._writers.waiting:
+                self._guard()
+            readers.budget -= 1
+        else:
+            await self._wait(readers, _Dequeue(), timeout)
+        pop = self._pop
+        value: T = pop()
+        self._size -= 1
+        self._total_out += 1
+        if self._writers.waiting or readers.waiting:
+            self._settle()
+        return value
+
+    def dequeue_nowait(self) -> T:
+        """As `dequeue`, but raise `WouldBlockError` in place of waiting."""
+        self._guard()
+        if self._readers.waiting or self._spare() < 1:
+            self._without_waiting(self._readers, _Dequeue())
+        value: T = self._pop()
+        self._size -= 1
+        self._total_out += 1
+        self._settle()
+        return value
+
+    async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B:
+        """Wait for `n` elements, then remove and return exactly that many, as a batch.
+
+        Raises:
+            OutOfRangeError: The queue is closed with fewer than `n`. They stay.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        return await self._dequeue_batch("dequeue_many", n, False, None, timeout_ms)
+
+    async def dequeue_up_to(
+        self, n: int, /, *, linger_ms: float | None = None, timeout_ms: float | None = None
+    ) -> B:
+        """As `dequeue_many`, but take a short batch from a closed queue.
+
+        With `linger_ms`, also settle for fewer once that long has passed since the call first
+        had a row, or when `timeout_ms` runs out with a row there.
+
+        Raises:
+            OutOfRangeError: The queue is closed and empty.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        linger = _arguments.linger(linger_ms)
+        return await self._dequeue_batch("dequeue_up_to", n, True, linger, timeout_ms)
+
+    async def _dequeue_batch(
+        self, method: str, n: int, small: bool, linger: float | None, timeout_ms: float | None
+    ) -> B:
+        timeout = _arguments.timeout(timeout_ms)
+        count = _arguments.count("n", n)
+        self._buffer.schema.require_shapes()
+        readers = self._readers
+        if not count:
+            await self._pause(readers)
+        elif readers.budget and not readers.waiting and self._spare() >= count:
+            self._guard()
+            readers.budget -= 1
+        else:
+            count = await self._wait_for_rows(batch_read(method, count, small, linger), timeout)
+        try:
+            batch: B = self._buffer.pop_many(count)
+            self._size -= count
+            self._total_out += count
+        finally:
+            self._settle()
+        return batch
+
+    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
+        """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
+        _arguments.count("n", n, least=1)
+        _arguments.linger(linger_ms)
+        self._buffer.schema.require_shapes()
+        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms))
+
+    @overload
+    def lease(
+        self, n: None = None, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[T]: ...
+    @overload
+    def lease(
+        self, n: int, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[B]: ...
+    def lease(
+        self, n: int | None = None, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[Any]:
+        """Borrow one element, or a batch of as many as are there up to `n`, for a block.
+
+        They are gone once the block ends normally. Until then they count against the capacity
+        and delay the clean end.
+
+        Cancellation:
+            If the block raises or is cancelled, the elements go back to the front.
+        """
+        if n is not None:
+            n = _arguments.count("n", n, least=1)
+            self._buffer.schema.require_shapes()
+        return self._lease(n, _arguments.timeout(timeout_ms))
+
+    @asynccontextmanager
+    async def _lease(self, n: int | None, timeout: float | None) -> AsyncIterator[Any]:
+        count = await self._wait_for_rows(batch_read("lease", n or 1, True, 0), timeout)
+        taken = self._buffer.take(count)
+        self._size -= count
+        self._count_leased(count)
+        try:
+            yield self._buffer.element(taken) if n is None else self._buffer.batch(taken)
+        except BaseException:
+            self._buffer.restore(taken)
+            self._size += count
+            raise
+        else:
+            self._total_out += count
+        finally:
+            self._count_leased(-count)
+
+    def _count_leased(self, change: int) -> None:
+        self._leased += change
+        self._update_fast_limit()
+        self._settle()
+
+    def _read_one(self) -> Coroutine[Any, Any, T]:
+        return self.dequeue()
+
+    # Looking
+
+    async def size(self) -> int:
+        """Count the elements, less those that a waiting reader has gathered. Never suspends."""
+        return self._counted()
+
+    def statistics_nowait(self) -> Statistics:
+        """As `statistics`, for callbacks."""
+        total_in = self._total_out + self._leftovers()
+        return Statistics(*self._counts(self._counted(), total_in, self._total_out))
+
+    def _state(self) -> str:
+        aside = {"gathered": self._size - self._counted(), "leased": self._leased}
+        return super()._state() + "".join(f", {name}={n}" for name, n in aside.items() if n)
+
+    def _leftovers(self) -> int:
+        return self._size + self._leased
+
+    # The rules
+
+    def _counted(self) -> int:
+        if not self._gathers:
+            return self._size
+        return 0 if self._readers.waiting else self._size - self._readers.held
+
+    def _room(self) -> int:
+        return self._capacity - self._counted() - self._leased - self._writers.held
+
+    def _spare(self) -> int:
+        return self._size - self._floor - self._readers.held
+
+    def _settle(self) -> None:
+        if not self._readers.waiting:
+            if self._writers.waiting:
+                self._serve_writers()
+        elif not self._writers.waiting:
+            self._serve_readers()
+        else:
+            if not self._gathers:  # so that a priority reader sees every row that fits
+                self._serve_writers()
+            self._serve_readers()
+            self._serve_writers()
+            self._serve_readers()  # the last writer of a closed queue may have been cancelled
+
+    def _serve(self, line: Line[Any]) -> None:
+        if line is self._writers:
+            self._serve_writers()
+        else:
+            self._serve_readers()
+
+    def _serve_writers(self) -> None:
+        writers = self._writers
+        while writers.waiting:
+            write = next(iter(writers.waiting))
+            if write.want > self._room() and not self._deadlocked():
+                return
+            if write.streams and writers.woken:
+                return
+            writers.grant(write, _ALL_ROOM if write.streams else write.want)
+
+    def _deadlocked(self) -> bool:
+        """Whether only a write over the capacity can help the first reader."""
+        readers = self._readers
+        if self._gathers or not readers.waiting or readers.woken or self._writers.woken:
+            return False
+        return not self._leased and next(iter(readers.waiting)).least > self._spare()
+
+    def _serve_closed(self, read: Read, spare: int) -> bool:
+        if self._writers.count():
+            return False
+        if read.small and spare > 0:
+            self._readers.grant(read, spare)
+        elif self._leftovers() < (1 if read.small else read.want):
+            self._end(read)
+        else:
+            return False
+        return True
+
+    def _after_close(self) -> None:
+        self._floor = 0
+        self._update_fast_limit()
+        self._settle()

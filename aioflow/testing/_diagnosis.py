@@ -1,0 +1,98 @@
+"""Saying who waits for what. It is all read off the tasks' stacks, so waiting costs no more."""
+
+import asyncio
+import gc
+import inspect
+import linecache
+import os
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from textwrap import indent
+from types import FrameType
+from typing import Any
+
+from .._primitive import Primitive
+from .._waiting import Waitable, running_loop
+
+_LIBRARIES = {"aioflow", "anyio", "asyncio", "contextlib", "pytest_asyncio"}
+_MOST = 50
+
+
+def _frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
+    """Yield a suspended task's frames, outermost first."""
+    step: Any = task.get_coro()
+    while step is not None:
+        prefix = next((p for p in ("cr", "gi", "ag") if hasattr(step, f"{p}_frame")), None)
+        if prefix is None:  # the wrappers made by `__await__` and `__anext__` have no attributes
+            inner = gc.get_referents(step)
+            step = next((s for s in inner if inspect.iscoroutine(s) or inspect.isasyncgen(s)), None)
+            continue
+        frame = getattr(step, f"{prefix}_frame")
+        if frame is not None:
+            yield frame
+        step = getattr(step, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
+
+
+def _source_line(frames: list[FrameType]) -> str:
+    users = [f for f in frames if f.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES]
+    if not users:
+        return ""
+    path, number = users[-1].f_code.co_filename, users[-1].f_lineno
+    shown = path.removeprefix(os.getcwd() + os.sep)
+    line = linecache.getline(path, number).strip()
+    return f"\n  {shown}:{number} in {users[-1].f_code.co_name}\n    {line}".rstrip()
+
+
+def _wait_of(frames: list[FrameType]) -> tuple[Any, Any]:
+    """Return the object and the waiter of the call that these frames wait in."""
+    for frame in frames:
+        if frame.f_code is Waitable._wait.__code__:
+            return frame.f_locals["self"], frame.f_locals["waiter"]
+    return None, None
+
+
+def _limited(entries: list[str], what: str) -> list[str]:
+    more = len(entries) - _MOST
+    return entries[:_MOST] + ([f"... and {more} more {what}"] if more > 0 else [])
+
+
+def _by_name(tasks: Iterable[asyncio.Task[Any]]) -> list[asyncio.Task[Any]]:
+    return sorted(tasks, key=lambda task: (len(task.get_name()), task.get_name()))
+
+
+def describe_tasks(tasks: Iterable[asyncio.Task[Any]]) -> str:
+    entries = []
+    for task in _by_name(tasks):
+        frames = list(_frames(task))
+        owner, waiter = _wait_of(frames)
+        entry = f"Task {task.get_name()!r}{_source_line(frames)}\n  waits in "
+        if owner is not None:
+            entry += f"{waiter.describe()} on {owner._label}\n  which has {owner._state()}"
+        else:
+            inner = frames[-1] if frames else None
+            entry += "no Python code" if inner is None else f"{inner.f_code.co_qualname}()"
+        entries.append(entry)
+    return "\n\n".join(_limited(entries, "tasks"))
+
+
+def describe_death(name: str, error: BaseException) -> str:
+    return f"Task {name!r} died:\n" + indent("".join(traceback.format_exception(error)), "  ")
+
+
+def has_waiters(primitive: Primitive) -> bool:
+    return any(line.count() for line in primitive._lines())
+
+
+def describe_objects(objects: Sequence[Primitive]) -> str:
+    waiters = {each: [w for line in each._lines() for w in line.members()] for each in objects}
+    loops = {w.future.get_loop() for group in waiters.values() for w in group if w.future}
+    places = {}
+    for loop in loops | set(filter(None, [running_loop()])):
+        for task in asyncio.all_tasks(loop):
+            frames = list(_frames(task))
+            places[_wait_of(frames)[1]] = f" in task {task.get_name()!r}{_source_line(frames)}"
+    entries = []
+    for each, group in waiters.items():
+        calls = _limited([w.describe() + " waits" + places.get(w, "") for w in group], "waiters")
+        entries.append("\n".join([repr(each), *(indent(call, "  ") for call in calls)]))
+    return "\n".join(_limited(entries, "objects"))
