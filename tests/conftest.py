@@ -15,6 +15,7 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=4000)
 settings.load_profile("seeded")
 
 

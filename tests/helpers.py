@@ -1,7 +1,14 @@
 import asyncio
+import os
+import socket
+from pathlib import Path
+
+import pytest
 
 from aioflow import OutOfRangeError
 from aioflow.testing import wait_until_idle
+
+ROOT = Path(__file__).parent.parent
 
 
 async def start(call):
@@ -38,3 +45,23 @@ async def ends(call):
 
 def now():
     return asyncio.get_running_loop().time()
+
+
+def missing(what):
+    """Skip a test for want of something, except where everything must have been installed."""
+    if os.environ.get("AIOFLOW_REQUIRE_ALL"):
+        pytest.fail(f"{what}, and AIOFLOW_REQUIRE_ALL forbids skipping")
+    pytest.skip(what)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+async def eventually(condition, seconds=30):
+    """Wait for something that happens in another process. `condition` is an async function."""
+    async with asyncio.timeout(seconds):
+        while not await condition():
+            await asyncio.sleep(0.005)

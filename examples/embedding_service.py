@@ -1,0 +1,143 @@
+"""Serve sentence embeddings, batching the requests that arrive together.
+
+POST /embed {"text": "...", "timeout_ms": 500} gives {"embedding": [...]}; 503 under overload and
+504 on the deadline. GET /statistics gives the batcher's. SIGTERM answers what was accepted first.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import tokenizers
+import uvicorn
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from huggingface_hub import hf_hub_download
+from pydantic import BaseModel, Field
+
+import aioflow
+
+MODEL = "Xenova/all-MiniLM-L6-v2"
+MAX_TOKENS = 256
+MAX_CHARACTERS = 10_000
+
+
+class Embedder:
+    def __init__(self, folder=None):
+        def file(name):
+            return str(folder / name) if folder else hf_hub_download(MODEL, name)
+
+        self.tokenizer = tokenizers.Tokenizer.from_file(file("tokenizer.json")).compile()
+        options = onnxruntime.SessionOptions()
+        # Spinning between runs would take the cores that the event loop needs.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self.session = onnxruntime.InferenceSession(file("onnx/model.onnx"), options)
+
+    def tokenize(self, text):
+        cut = tokenizers.Truncation(MAX_TOKENS)
+        ids = self.tokenizer.encode(text, padding=None, truncation=cut).ids
+        return {"input_ids": ids, "attention_mask": np.ones(len(ids), "int64")}
+
+    def __call__(self, batch):
+        """Return the normalised mean of each row's token vectors. The padding's mask is 0."""
+        inputs = {**batch, "token_type_ids": np.zeros_like(batch["input_ids"])}
+        tokens = self.session.run(None, inputs)[0]
+        sums = np.einsum("btd,bt->bd", tokens, batch["attention_mask"].astype("float32"))
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+
+class Query(BaseModel):
+    text: str = Field(max_length=MAX_CHARACTERS)
+    timeout_ms: float = Field(default=10_000, gt=0, le=60_000)
+
+
+async def unless_disconnected(request, call):
+    """Await `call`, and cancel it if the client leaves: FastAPI would let the handler run on."""
+
+    async def disconnect():
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    work, watch = asyncio.create_task(call), asyncio.create_task(disconnect())
+    try:
+        done, _ = await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        work.cancel()
+        watch.cancel()
+    if work not in done:
+        raise HTTPException(499, "the client disconnected")
+    return work.result()
+
+
+def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256):
+    names = ("input_ids", "attention_mask")
+    batcher = aioflow.Batcher(
+        embedder,
+        max_batch_size=max_batch_size,
+        linger_ms=linger_ms,
+        capacity=capacity,
+        dtypes=dict.fromkeys(names, "int64"),
+        shapes=dict.fromkeys(names, (None,)),
+        reject_when_full=True,
+        name="embeddings",
+    )
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app):
+        async with batcher:
+            yield
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse(request, error):
+        """FastAPI's own answer repeats the input, and fails if that is NaN or not valid text."""
+        causes = [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()]
+        return JSONResponse({"detail": causes}, 422)
+
+    @app.post("/embed")
+    async def embed(query: Query, request: Request):
+        call = batcher.submit(embedder.tokenize(query.text), timeout_ms=query.timeout_ms)
+        try:
+            vector = await unless_disconnected(request, call)
+        except (aioflow.OverloadedError, aioflow.ClosedError) as error:
+            raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
+        except aioflow.DeadlineExceededError as error:
+            raise HTTPException(504, str(error)) from None
+        return JSONResponse({"embedding": vector.tolist()})
+
+    @app.get("/statistics")
+    async def statistics():
+        return dataclasses.asdict(await batcher.statistics())
+
+    return app
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", type=Path, help=f"a folder with tokenizer.json and onnx/model.onnx ({MODEL})"
+    )
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--max-batch-size", type=int, default=32)
+    parser.add_argument("--linger-ms", type=float, default=0)
+    parser.add_argument("--capacity", type=int, default=256)
+    args = parser.parse_args()
+    for name in ("tokenizer.json", "onnx/model.onnx"):
+        if args.model and not (args.model / name).is_file():
+            parser.error(f"{args.model / name} is missing")
+    try:
+        app = create_app(Embedder(args.model), args.max_batch_size, args.linger_ms, args.capacity)
+    except aioflow.InvalidArgumentError as error:
+        parser.error(str(error))
+    uvicorn.run(app, host=args.host, port=args.port, access_log=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Drives the example service, with its real model, over loopback HTTP."""
+
+import asyncio
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, eventually, free_port, missing
+
+pytestmark = pytest.mark.real_time
+TEXTS = [f"{'a very ' * (n % 11)}long sentence about topic {n}" for n in range(30)] + [
+    "",
+    "猫 " * 999,
+]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    for name in ("fastapi", "uvicorn", "onnxruntime", "tokenizers", "huggingface_hub"):
+        if not importlib.util.find_spec(name):
+            missing(f"the `service` extra is not installed (no {name})")
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    named = os.environ.get("AIOFLOW_MODEL")
+    if not named and not isinstance(cached, str):
+        missing("the model is not downloaded: run `make model`, or set AIOFLOW_MODEL to its folder")
+    return Path(named) if named else Path(cached).parent.parent
+
+
+async def send(port, path, body=None):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    data = "" if body is None else json.dumps(body)
+    writer.write(
+        f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+    )
+    return reader, writer
+
+
+async def http(port, path, body=None):
+    reader, writer = await send(port, path, body)
+    with contextlib.closing(writer):
+        head, _, payload = (await reader.read()).partition(b"\r\n\r\n")
+    return int(head.split()[1]), json.loads(payload)
+
+
+async def until(port, **wanted):
+    async def reached():
+        with contextlib.suppress(OSError):
+            return wanted.items() <= (await http(port, "/statistics"))[1].items()
+
+    await eventually(reached, 60)
+
+
+async def test_batched_equals_unbatched_and_sigterm_drains(folder):
+    from embedding_service import Embedder
+
+    port = free_port()
+    command = [sys.executable, ROOT / "examples/embedding_service.py", "--model", folder]
+    with subprocess.Popen([*command, "--port", str(port), "--linger-ms", "2000"]) as server:
+        try:
+            await until(port)
+            answers = await asyncio.gather(*(http(port, "/embed", {"text": t}) for t in TEXTS))
+            await until(port, batches=1, mean_batch_size=32)
+            for bad in ({"text": "\ud800"}, {"text": "x", "timeout_ms": float("nan")}, {}):
+                assert (await http(port, "/embed", bad))[0] == 422
+            last = asyncio.create_task(http(port, "/embed", {"text": "accepted before SIGTERM"}))
+            await until(port, total_in=33)
+            server.terminate()
+            assert (await last)[0] == 200
+            assert server.wait(30) in (0, -signal.SIGTERM)
+        finally:
+            server.kill()
+    embedder = Embedder(folder)
+    for text, (status, answer) in zip(TEXTS, answers, strict=True):
+        alone = {name: np.array([ids], "int64") for name, ids in embedder.tokenize(text).items()}
+        assert status == 200
+        np.testing.assert_allclose(answer["embedding"], embedder(alone)[0], atol=1e-5)
+
+
+async def test_overload_deadline_and_dropped_connections(folder):
+    import uvicorn
+    from embedding_service import Embedder, create_app
+
+    gate, rows, port = threading.Event(), [], free_port()
+
+    class Gated(Embedder):
+        def __call__(self, batch):
+            rows.append(len(batch["input_ids"]))
+            gate.wait(60)
+            return super().__call__(batch)
+
+    app = create_app(Gated(folder), capacity=32)
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", ws="none"))
+    serving = asyncio.create_task(server.serve())
+    try:
+        await until(port)
+        running = asyncio.create_task(http(port, "/embed", {"text": "running"}))
+        await until(port, batches=1)
+        assert (await http(port, "/embed", {"text": "late", "timeout_ms": 5}))[0] == 504
+        clients = [await send(port, "/embed", {"text": "dropped"}) for _ in range(32)]
+        await until(port, size=32)
+        assert (await http(port, "/embed", {"text": "one too many"}))[0] == 503
+        for _, writer in clients:
+            writer.close()
+        await until(port, size=0, rejected=1)
+        gate.set()
+        assert (await running)[0] == 200
+    finally:
+        gate.set()
+        server.should_exit = True
+        await serving
+    assert rows == [1]

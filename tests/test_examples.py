@@ -1,0 +1,73 @@
+import subprocess
+import sys
+
+import demo
+import fan_in
+import numpy as np
+import pytest
+import training_data
+from helpers import ROOT
+
+
+def run_example(name, *args):
+    command = [sys.executable, ROOT / "examples" / name, *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.real_loops
+async def test_demo_equals_a_sequential_search():
+    lines = [line for _, line in demo.numbered_lines(demo.topics.items())]
+
+    def features(text):
+        return {name: extract(text) for name, extract in demo.EXTRACTORS.items()}
+
+    scores, counts = await demo.search("exeption handler", lines)
+    query = features("exeption handler")
+    expected = [demo.similarity(features(line), query) for line in lines]
+    np.testing.assert_allclose(scores, expected, atol=1e-6)
+    assert counts.pop("calls cancelled and retried") > 0
+    assert set(counts.values()) == {len(lines)}
+
+
+def test_demo_on_files(tmp_path):
+    (tmp_path / "windows.txt").write_bytes("\ufeffcafé au lait\r\n\r\ntea\r\n".encode())
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "binary").write_bytes(b"\xff\xfe\xfa")
+    found = run_example("demo.py", "Café au lait", tmp_path / "windows.txt", tmp_path / "empty.txt")
+    assert f"1.000  {tmp_path / 'windows.txt'}:1  café au lait" in found.stdout
+    assert "lines in: 2" in found.stdout
+    assert "lines out: 0" in run_example("demo.py", "x", tmp_path / "empty.txt").stdout
+    for bad in ("binary", "absent"):
+        refused = run_example("demo.py", "x", tmp_path / bad)
+        assert refused.returncode == 2 and f"cannot read {tmp_path / bad}" in refused.stderr
+
+
+@pytest.mark.virtual_time
+async def test_fan_in_accounts_for_every_order():
+    complete, expired = await fan_in.join_orders(range(300), ttl_ms=600_000)
+    assert sorted(row["order"] for row in complete) == [n for n in range(300) if n % 7]
+    assert [(r.key, r.missing) for r in expired] == [(n, ("fraud",)) for n in range(0, 300, 7)]
+
+
+@pytest.mark.virtual_time
+async def test_training_data_is_shuffled_whole_and_bounded():
+    read, seen, ahead = 0, [], []
+
+    def lines():
+        nonlocal read
+        for read in range(1, 2001):
+            yield f"{read} " * (1 + read % 9)
+
+    def step(batch):
+        assert batch["tokens"].shape[1] == batch["length"].max()
+        seen.extend(row[:n].tolist() for row, n in zip(*batch.values(), strict=True))
+        ahead.append(read - len(seen))
+
+    await training_data.train(lines(), step)
+    expected = [training_data.encode(line)["tokens"] for line in lines()]
+    assert seen != expected and sorted(seen) == sorted(expected)
+    assert max(ahead) <= 256 + 8 + 128 + 1
+
+
+def test_example_suite_passes(pytester):
+    pytester.runpytest_subprocess(ROOT / "examples" / "test_suite").assert_outcomes(passed=4)
