@@ -29,6 +29,7 @@ __all__ = [
     "ResourceExhaustedError",
     "StagingMap",
     "WouldBlockError",
+    "connect",
     "pipe",
     "reset",
 ]

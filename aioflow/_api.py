@@ -3,6 +3,7 @@
 from ._barrier import Barrier
 from ._batcher import Batcher
 from ._broadcast import BroadcastGroup
+from ._connect import connect
 from ._errors import (
     BackendError,
     BrokenError,
@@ -45,6 +46,7 @@ __all__ = [
     "ResourceExhaustedError",
     "StagingMap",
     "WouldBlockError",
+    "connect",
     "pipe",
     "reset",
 ]

@@ -7,71 +7,31 @@ Invariants:
 """
 
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from . import _arguments
 from ._arguments import brief
+from ._barrier_parts import (
+    ReadableBarrier,
+    Taken,
+    TakenBatch,
+    barrier_schema,
+    check_parts,
+    given_twice,
+    too_many_keys,
+)
 from ._casting import Array
 from ._counted_reads import CountedReads, Read, batch_read
-from ._errors import FlowError, InvalidArgumentError, ResourceExhaustedError
 from ._expiry import Expired, Expiring, OnExpire, expired
 from ._first_fit import FirstFit
-from ._iteration import Readable, Reads
 from ._join_table import NEW, JoinTable
 from ._keyed_lines import KeyedWrite, KeyedWriters
-from ._schema import Schema
 from ._statistics import KeyedStatistics
 from ._waiting import Line
-
-
-class Taken(NamedTuple):
-    insertion_index: int
-    key: Any
-    values: Any
-
-
-class TakenBatch(NamedTuple):
-    indices: Array
-    keys: list[Any]
-    values: Any
-
-
-def barrier_schema(label: str, dtypes: Any, shapes: Any) -> Schema:
-    schema = Schema(label, dtypes, shapes)
-    if schema.single:
-        raise InvalidArgumentError(
-            f"{label}: dtypes must be a list, tuple or dict of components; got {brief(dtypes)}"
-        )
-    return schema
-
-
-def check_parts(
-    schema: Schema, component: int | str, keys: Iterable[Hashable], values: Any
-) -> tuple[int, list[Any], Array]:
-    """Check the arguments of `insert_many`."""
-    place = schema.position(component)
-    listed = _arguments.keys(schema.label, keys)
-    block = schema.components[place].check_many(values)
-    if len(listed) != len(block):
-        raise InvalidArgumentError(f"{schema.label}: {len(listed)} keys for {len(block)} values")
-    return place, listed, block
-
-
-def given_twice(schema: Schema, place: int, key: Hashable) -> FlowError:
-    return InvalidArgumentError(
-        f"{schema.label}: component {schema.names[place]!r} of key {brief(key)} is given twice; "
-        "nothing was inserted"
-    )
-
-
-def too_many_keys(label: str, count: int, capacity: float) -> FlowError:
-    return ResourceExhaustedError(
-        f"{label}: {count} new keys can never fit capacity={capacity}; insert smaller chunks"
-    )
 
 
 class _Insert(KeyedWrite):
@@ -120,7 +80,7 @@ class _Takes(Line[Read]):
             self.largest.discard(waiter)
 
 
-class Barrier(CountedReads, Expiring, Readable[Taken]):
+class Barrier(CountedReads, Expiring, ReadableBarrier):
     """Joins the components of each key as they arrive, in any order, from any number of tasks.
 
     Ready keys leave in order of first insertion. After `close`, new keys are refused while the
@@ -323,33 +283,11 @@ class Barrier(CountedReads, Expiring, Readable[Taken]):
         self._settle()
         return Taken(index, key, self._schema.pack(cells))
 
-    async def take_many(
-        self,
-        num_elements: int,
-        *,
-        allow_small_batch: bool = False,
-        wait_for_incomplete: bool = False,
-        linger_ms: float | None = None,
-        timeout_ms: float | None = None,
+    async def _take_many(
+        self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
     ) -> TakenBatch:
-        """Wait for that many ready keys, then remove and return `(indices, keys, values)`.
-
-        Once the barrier is closed, `allow_small_batch` takes what is ready; with
-        `wait_for_incomplete`, it first waits for the incomplete keys. `linger_ms` implies
-        `allow_small_batch`, and settles for fewer once that long has passed since the call first
-        had a key, or when `timeout_ms` runs out with one there.
-
-        Raises:
-            OutOfRangeError: The barrier is closed and can never fill the batch.
-
-        Cancellation:
-            A call that is cancelled or times out removes nothing, and passes its turn on.
-        """
-        timeout, linger = _arguments.timeout(timeout_ms), _arguments.linger(linger_ms)
-        count = _arguments.count("num_elements", num_elements)
-        self._schema.require_shapes()
-        read = batch_read("take_many", count, bool(allow_small_batch), linger)
-        read.patient = not read.small or bool(wait_for_incomplete)
+        read = batch_read("take_many", count, small, linger)
+        read.patient = patient
         if self._closure.closed and not self._within_reach(read.patient):
             raise self._closure.ended_read(f"{read.call} ({self._state()})")
         if not count:
@@ -368,21 +306,6 @@ class Barrier(CountedReads, Expiring, Readable[Taken]):
             return False
         readers.budget -= 1
         return True
-
-    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch]:
-        """Iterate over batches of up to `n` until every key, incomplete ones too, is taken."""
-        _arguments.count("n", n, least=1)
-        _arguments.linger(linger_ms)
-        self._schema.require_shapes()
-        return Reads(
-            self,
-            lambda: self.take_many(
-                n, allow_small_batch=True, wait_for_incomplete=True, linger_ms=linger_ms
-            ),
-        )
-
-    def _read_one(self) -> Coroutine[Any, Any, Taken]:
-        return self.take()
 
     # Looking
 

@@ -8,11 +8,20 @@ import numpy as np
 
 from . import _arguments
 from ._arguments import brief
+from ._component import Component
 from ._errors import FlowError, InvalidArgumentError, ResourceExhaustedError
 from ._schema import Schema
 
 Indices = Iterable[int] | Iterable[str] | None
 Sizeof = Callable[[Any], int]
+
+
+def map_limits(capacity: int | None, memory_limit: int | None, ordered: bool) -> dict[str, Any]:
+    return {
+        "capacity": _arguments.limit("capacity", capacity, zero_is_unbounded=True),
+        "memory_limit": _arguments.limit("memory_limit", memory_limit, zero_is_unbounded=True),
+        "ordered": bool(ordered),
+    }
 
 
 class MapParts:
@@ -38,11 +47,11 @@ class MapParts:
             )
         return places
 
-    def check(self, values: Any, indices: Indices) -> dict[int, Any]:
-        """Return checked copies of the values of a stage, by position."""
-        schema = self.schema
+    def check(self, values: Any, indices: Indices, copy: bool = True) -> dict[int, Any]:
+        """Return the checked values of a stage, by position."""
+        schema, check = self.schema, Component.own if copy else Component.check
         if indices is None and schema.single:
-            return {0: schema.components[0].own(values) if schema.typed else values}
+            return {0: check(schema.components[0], values) if schema.typed else values}
         if schema.named and isinstance(values, Mapping):
             places = self.positions(list(values))
             if indices is not None and set(self.positions(indices)) != set(places):
@@ -58,7 +67,7 @@ class MapParts:
                 f"{self.label}: expected a list of {len(places)} values, one for each index; "
                 f"got {brief(values)}"
             )
-        return {p: schema.components[p].own(v) for p, v in zip(places, values, strict=True)}
+        return {p: check(schema.components[p], v) for p, v in zip(places, values, strict=True)}
 
     def weigh(self, place: int, cell: Any) -> int:
         if isinstance(cell, str | bytes):

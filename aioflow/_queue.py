@@ -8,27 +8,18 @@ Invariants:
 """
 
 import math
-import sys
 from asyncio import get_running_loop
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Generic, overload
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
 
 from . import _arguments
 from ._buffers import Buffer
 from ._counted_reads import CountedReads, Read, batch_read
 from ._errors import FlowError
-from ._iteration import Readable, Reads
+from ._queue_reads import B, ReadableQueue, T
 from ._statistics import Statistics
 from ._waiting import Line, Waiter
-
-if sys.version_info >= (3, 13):
-    from typing import TypeVar
-else:
-    from typing_extensions import TypeVar
-
-T = TypeVar("T", default=Any)
-B = TypeVar("B", default=list[T])
 
 _UNBOUNDED = 1 << 62
 _ALL_ROOM = 1 << 63
@@ -60,7 +51,7 @@ class _Writers(Line[_Enqueue]):
         self.waiting.move_to_end(write, last=False)
 
 
-class Queue(CountedReads, Readable[T], Generic[T, B]):
+class Queue(CountedReads, ReadableQueue[T, B]):
     """A queue over any buffer."""
 
     _writers: _Writers
@@ -69,7 +60,7 @@ class Queue(CountedReads, Readable[T], Generic[T, B]):
         capacity = _arguments.limit("capacity", capacity)
         self._settings |= {"capacity": capacity, **buffer.schema.settings()}
         self._capacity = capacity or _UNBOUNDED
-        self._buffer = buffer
+        self._buffer, self._schema = buffer, buffer.schema
         self._check, self._push, self._pop = buffer.check, buffer.push, buffer.pop
         self._gathers = buffer.gathers
         self._floor = floor
@@ -228,40 +219,9 @@ class Queue(CountedReads, Readable[T], Generic[T, B]):
         self._settle()
         return value
 
-    async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B:
-        """Wait for `n` elements, then remove and return exactly that many, as a batch.
-
-        Raises:
-            OutOfRangeError: The queue is closed with fewer than `n`. They stay.
-
-        Cancellation:
-            A call that is cancelled or times out removes nothing, and passes its turn on.
-        """
-        return await self._dequeue_batch("dequeue_many", n, False, None, timeout_ms)
-
-    async def dequeue_up_to(
-        self, n: int, /, *, linger_ms: float | None = None, timeout_ms: float | None = None
-    ) -> B:
-        """As `dequeue_many`, but take a short batch from a closed queue.
-
-        With `linger_ms`, also settle for fewer once that long has passed since the call first
-        had a row, or when `timeout_ms` runs out with a row there.
-
-        Raises:
-            OutOfRangeError: The queue is closed and empty.
-
-        Cancellation:
-            A call that is cancelled or times out removes nothing, and passes its turn on.
-        """
-        linger = _arguments.linger(linger_ms)
-        return await self._dequeue_batch("dequeue_up_to", n, True, linger, timeout_ms)
-
     async def _dequeue_batch(
-        self, method: str, n: int, small: bool, linger: float | None, timeout_ms: float | None
+        self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
     ) -> B:
-        timeout = _arguments.timeout(timeout_ms)
-        count = _arguments.count("n", n)
-        self._buffer.schema.require_shapes()
         readers = self._readers
         if not count:
             await self._pause(readers)
@@ -277,37 +237,6 @@ class Queue(CountedReads, Readable[T], Generic[T, B]):
         finally:
             self._settle()
         return batch
-
-    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
-        """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
-        _arguments.count("n", n, least=1)
-        _arguments.linger(linger_ms)
-        self._buffer.schema.require_shapes()
-        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms))
-
-    @overload
-    def lease(
-        self, n: None = None, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[T]: ...
-    @overload
-    def lease(
-        self, n: int, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[B]: ...
-    def lease(
-        self, n: int | None = None, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[Any]:
-        """Borrow one element, or a batch of as many as are there up to `n`, for a block.
-
-        They are gone once the block ends normally. Until then they count against the capacity
-        and delay the clean end.
-
-        Cancellation:
-            If the block raises or is cancelled, the elements go back to the front.
-        """
-        if n is not None:
-            n = _arguments.count("n", n, least=1)
-            self._buffer.schema.require_shapes()
-        return self._lease(n, _arguments.timeout(timeout_ms))
 
     @asynccontextmanager
     async def _lease(self, n: int | None, timeout: float | None) -> AsyncIterator[Any]:
@@ -330,9 +259,6 @@ class Queue(CountedReads, Readable[T], Generic[T, B]):
         self._leased += change
         self._update_fast_limit()
         self._settle()
-
-    def _read_one(self) -> Coroutine[Any, Any, T]:
-        return self.dequeue()
 
     # Looking
 

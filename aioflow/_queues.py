@@ -6,7 +6,8 @@ from . import _arguments
 from ._buffers import DequeBuffer, HeapBuffer, ShuffleBuffer
 from ._columns import ColumnBuffer
 from ._errors import InvalidArgumentError
-from ._queue import B, Queue, T
+from ._queue import Queue
+from ._queue_reads import B, T
 from ._schema import Schema
 
 if TYPE_CHECKING:

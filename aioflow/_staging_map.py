@@ -17,7 +17,7 @@ from ._errors import FlowError
 from ._expiry import Expired, Expiring, OnExpire, expired
 from ._iteration import Readable
 from ._keyed_lines import ANY_KEY, KeyedRead, KeyedReaders, KeyedWrite, KeyedWriters
-from ._map_parts import Indices, MapParts, Sizeof
+from ._map_parts import Indices, MapParts, Sizeof, map_limits
 from ._map_store import Entry, MapStore
 from ._ranking import check_rank
 from ._statistics import MapStatistics
@@ -83,16 +83,15 @@ class StagingMap(Expiring, Readable[tuple[Any, Any]]):
     ) -> None:
         super().__init__(name, shared_name, container)
         self._parts = MapParts(self._label, dtypes, shapes, sizeof)
-        capacity = _arguments.limit("capacity", capacity, zero_is_unbounded=True)
-        memory_limit = _arguments.limit("memory_limit", memory_limit, zero_is_unbounded=True)
-        self._settings |= self._parts.schema.settings()
-        self._settings |= {"capacity": capacity, "memory_limit": memory_limit}
-        self._ordered = self._settings["ordered"] = bool(ordered)
-        self._capacity, self._memory_limit = capacity or inf, memory_limit or inf
+        limits = map_limits(capacity, memory_limit, ordered)
+        self._settings |= self._parts.schema.settings() | limits
+        self._capacity: float = limits["capacity"] or inf
+        self._memory_limit: float = limits["memory_limit"] or inf
+        self._ordered = limits["ordered"]
         self._open_expiry(ttl_ms, on_expire)
         self._store = MapStore(self._parts.schema.width)
         self._readers = KeyedReaders()
-        self._writers = _Stages(capacity is not None, self._readers)
+        self._writers = _Stages(self._capacity < inf, self._readers)
         self._total_out = 0
         self._last_rank: Any = None
 

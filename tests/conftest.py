@@ -1,10 +1,14 @@
 import asyncio
+import contextlib
 import importlib.util
+import os
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import Cluster, Server
 
+import aioflow
 from aioflow.testing import VirtualTimeLoop
 
 pytest.register_assert_rewrite("replay")
@@ -42,3 +46,24 @@ def pytest_asyncio_loop_factories(config, item):
         return REAL_LOOPS
     eager = {"eager": eager_loop} if sys.version_info >= (3, 12) else {}
     return {"virtual": VirtualTimeLoop, **REAL_LOOPS, **eager}
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    """A real server for the whole run: with AIOFLOW_TEST_CLUSTER, a cluster of three."""
+    with (Cluster if os.environ.get("AIOFLOW_TEST_CLUSTER") else Server)() as server:
+        yield server
+
+
+@pytest.fixture
+async def connect(shared_server, aioflow_container):
+    """Opens clients of a fresh container on the shared server, and checks that reset cleans up."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        def client(**settings):
+            connection = aioflow.connect(shared_server.url, container=aioflow_container, **settings)
+            return stack.enter_async_context(connection)
+
+        yield client
+        await (await client()).reset()
+    assert shared_server.keys(f"*{aioflow_container}*") == []

@@ -71,3 +71,10 @@ async def test_training_data_is_shuffled_whole_and_bounded():
 
 def test_example_suite_passes(pytester):
     pytester.runpytest_subprocess(ROOT / "examples" / "test_suite").assert_outcomes(passed=4)
+
+
+@pytest.mark.parametrize("on_redis", [False, True])
+def test_cluster_job(on_redis, request):
+    url = [request.getfixturevalue("shared_server").url] if on_redis else []
+    result = run_example("cluster_job.py", *url)
+    assert result.stdout.splitlines() == ["weights: 2.00 -3.00 0.50", "samples in: 3840, out: 3840"]

@@ -1,0 +1,1 @@
+"""The Redis back end. Nothing outside this package imports it but `connect`."""

@@ -1,0 +1,150 @@
+-- What every kind of object shares: its state, its payloads, and the life of a call.
+--
+-- A call is waiting (in the 'readers' or 'writers' line), or holds what it was granted until its
+-- client acknowledges or cancels it, or is over. Each call gets exactly one verdict.
+--
+-- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
+-- ARGV: incarnation, client, sequence number, lease in ms, operations, '1' if the server is full.
+local R, pack, unpack_ = redis.call, cmsgpack.pack, cmsgpack.unpack
+local META, me, lease = KEYS[1], ARGV[2], tonumber(ARGV[4])
+local BASE = string.sub(META, 1, -5) .. ARGV[1] .. ':'
+
+local S, now -- the object's settings and counters, and the server's clock in ms; set by tick.lua
+local kind = {} -- the rules of one primitive
+local ops = {} -- the calls that it takes, by name
+local results, to_wake, soonest = {}, {}, math.huge
+
+-- Ask the calling client to tick again at this time.
+local function due(at)
+  soonest = math.min(soonest, at)
+end
+
+local function next_number()
+  S.order = S.order + 1
+  return S.order
+end
+
+-- Payloads. A piece is {rows, bytes} or {rows, blob, offset, length}; its rows are equally long.
+-- A blob is named 'id.chunks', and is deleted when no byte of it is referred to.
+
+local function chunks_of(blob)
+  local keys = {}
+  for i = 1, tonumber(string.match(blob, '%d+$')) do
+    keys[i] = BASE .. 'blob:' .. blob .. ':' .. (i - 1)
+  end
+  return keys
+end
+
+local function delete_blob(blob)
+  R('HDEL', BASE .. 'blobs', blob)
+  for _, key in ipairs(chunks_of(blob)) do R('UNLINK', key) end
+end
+
+local function refer(piece, times)
+  if piece and piece[3] and times ~= 0
+    and R('HINCRBY', BASE .. 'blobs', piece[2], times * piece[4]) <= 0 then
+    delete_blob(piece[2])
+  end
+end
+
+local function release(pieces)
+  for _, piece in ipairs(pieces) do refer(piece, -1) end
+end
+
+-- Keep the blob that was uploaded for a call. Return false if there is no room for the call.
+local function adopt(call)
+  local whole = ARGV[6] ~= '1'
+  if call.blob then
+    for _, key in ipairs(chunks_of(call.blob)) do
+      whole = whole and R('PERSIST', key) == 1
+    end
+    if whole then R('HSET', BASE .. 'blobs', call.blob, call.bytes) else delete_blob(call.blob) end
+  end
+  return whole
+end
+
+-- Calls are cached for the tick, and written back at its end.
+
+local cached, unsaved, stored = {}, {}, {}
+
+local function find(name)
+  if cached[name] == nil then
+    local packed = R('HGET', BASE .. 'calls', name)
+    cached[name], stored[name] = packed and unpack_(packed), packed and true
+  end
+  return cached[name]
+end
+
+local function save(call)
+  cached[call.name], unsaved[call.name] = call, call
+end
+
+local function forget(call)
+  if stored[call.name] then R('HDEL', BASE .. 'calls', call.name) end
+  cached[call.name], unsaved[call.name], stored[call.name] = false, nil, nil
+end
+
+local function first(line)
+  local name = R('ZRANGE', BASE .. line, 0, 0)[1]
+  return name and find(name)
+end
+
+local function all(line)
+  local calls = {}
+  for i, name in ipairs(R('ZRANGE', BASE .. line, 0, -1)) do calls[i] = find(name) end
+  return calls
+end
+
+local function tell(call, code, value)
+  local result = {call.id, code, value or false}
+  if call.client == me then
+    results[#results + 1] = result
+  else
+    R('RPUSH', BASE .. 'mail:' .. call.client, pack(result))
+    to_wake[call.client] = true
+  end
+end
+
+local function statistics()
+  return {
+    kind.size and kind.size() or S.size, S.closed, S.writers, S.readers,
+    S.total_in, S.total_out, S.incomplete, S.expired, S.nbytes,
+  }
+end
+
+local function wait(call, line)
+  call.line, call.order = line, next_number()
+  S[line] = S[line] + 1
+  R('ZADD', BASE .. line, call.order, call.name)
+  save(call)
+end
+
+local function stop_waiting(call)
+  if call.line then
+    if kind.left then kind.left(call) end
+    S[call.line] = S[call.line] - 1
+    R('ZREM', BASE .. call.line, call.name)
+    call.line = nil
+  end
+end
+
+local function succeed(call, value)
+  stop_waiting(call)
+  forget(call)
+  tell(call, 'ok', value)
+end
+
+local function grant(call, value)
+  stop_waiting(call)
+  call.held = value
+  save(call)
+  tell(call, 'ok', value)
+end
+
+local function fail(call, code, detail)
+  local facts = {detail or call.enqueued or 0, S.reason, statistics()}
+  stop_waiting(call)
+  release(call.pieces or {})
+  forget(call)
+  tell(call, code, facts)
+end

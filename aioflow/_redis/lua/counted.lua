@@ -1,0 +1,47 @@
+-- Readers that wait for a number of rows, and may linger: those of queues and barriers.
+-- S.size counts the rows that are ready, S.held those granted and not yet acknowledged.
+-- The kind supplies take(n) and serve_closed(read).
+
+local function give(read)
+  local rows = math.min(S.size, read.want)
+  S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
+  grant(read, kind.take(rows))
+end
+
+local function serve_readers()
+  while S.readers > 0 do
+    local read = first('readers')
+    local ripe = read.ripe_at and read.ripe_at <= now
+    if S.size >= (ripe and 1 or read.least) then
+      give(read)
+    elseif not (S.closed and kind.serve_closed(read)) then
+      if S.size > 0 and read.linger and not read.ripe_at then
+        read.ripe_at, to_wake[read.client] = now + read.linger, true
+        save(read)
+      end
+      if read.ripe_at and not ripe then due(read.ripe_at) end
+      return
+    end
+  end
+end
+
+local function begin_read(read)
+  if read.want == 0 or (S.readers == 0 and S.size >= read.least) then
+    give(read)
+  else
+    wait(read, 'readers')
+    serve_readers()
+  end
+end
+
+-- Rows that count against the capacity. The first waiting reader has gathered all that are ready.
+local function occupied()
+  return S.held + (S.readers > 0 and 0 or S.size)
+end
+
+function kind.last_chance(call)
+  if call.linger then
+    call.least = 1
+    serve_readers()
+  end
+end

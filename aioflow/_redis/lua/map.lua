@@ -1,0 +1,190 @@
+-- The staging map. An unstage claims its key, whose parts go only when it is acknowledged.
+-- 'free' holds the complete keys that nobody claims, in reading order. Readers wait in
+-- 'reading:' and their key, or in 'keyless'. S.held counts the claims that will empty a key.
+
+local changed = {}
+
+local function line_of(read)
+  return read.key and 'reading:' .. read.key or 'keyless'
+end
+
+local function bytes_of(sizes)
+  local total = 0
+  for _, size in pairs(sizes) do total = total + size end
+  return total
+end
+
+local function offer(key, entry)
+  R('ZADD', BASE .. 'free', S.ordered and 0 or entry.complete, key)
+  changed[key] = true
+end
+
+function kind.plan(write, refuse_new)
+  local key = write.keys[1]
+  local entry = entry_of(key)
+  if refuse_new and (not entry or entry.complete) then return 'closed' end
+  if entry and entry.emptying then return nil, math.huge end -- wait and see whether it goes
+  local need, count = bytes_of(write.sizes), #write.places
+  local total = need
+  if entry then
+    for _, place in ipairs(write.places) do
+      if entry.complete or entry.parts[place] then return 'twice', key end
+    end
+    total, count = need + bytes_of(entry.sizes), count + entry.count
+  end
+  if S.memory_limit and total > S.memory_limit then return 'large', total end
+  if R('EXISTS', BASE .. 'reading:' .. key) == 1 then return nil, NO_ROOM_NEEDED end
+  return nil, need, count == S.width
+end
+
+function kind.room()
+  return (S.memory_limit or 1e15) - S.nbytes, S.size < (S.capacity or math.huge)
+end
+
+function kind.apply(write)
+  local key = write.keys[1]
+  local entry = entry_of(key)
+  if not entry then
+    entry, S.incomplete = new_entry(key), S.incomplete + 1
+    entry.sizes = {}
+  end
+  for i, place in ipairs(write.places) do
+    entry.parts[place], entry.sizes[place] = write.pieces[i], write.sizes[i]
+  end
+  entry.count, S.nbytes = entry.count + #write.places, S.nbytes + bytes_of(write.sizes)
+  if entry.count == S.width then
+    entry.complete = next_number()
+    S.incomplete, S.size, S.total_in = S.incomplete - 1, S.size + 1, S.total_in + 1
+    offer(key, entry)
+  end
+  store(key, entry)
+end
+
+function kind.drop(key, entry)
+  if entry.complete then S.size = S.size - 1 else S.incomplete = S.incomplete - 1 end
+  if entry.emptying then S.held = S.held - 1 end
+  S.nbytes = S.nbytes - bytes_of(entry.sizes)
+  R('ZREM', BASE .. 'free', key)
+  changed[key] = true
+end
+
+ops.stage = begin_write
+
+function ops.discard(call)
+  local entry = entry_of(call.key)
+  if entry then discard(call.key, entry) end
+  succeed(call, entry and not entry.emptying)
+end
+
+function ops.clear(call)
+  for _, key in ipairs(R('HKEYS', BASE .. 'entries')) do discard(key, entry_of(key)) end
+  succeed(call)
+end
+
+local function deliver(read, key, entry)
+  local pieces = {}
+  for i, place in ipairs(read.places) do
+    if not entry.parts[place] then return fail(read, 'taken', key) end
+    pieces[i] = entry.parts[place]
+  end
+  for _, piece in ipairs(pieces) do refer(piece, 1) end
+  read.copies = pieces
+  if not read.peek then
+    read.claim, entry.claim, entry.emptying = key, read.name, #pieces == entry.count
+    if entry.emptying then S.held = S.held + 1 end
+    R('ZREM', BASE .. 'free', key)
+    store(key, entry)
+  end
+  grant(read, {key, pieces})
+end
+
+local function serve_key(key)
+  local entry = entry_of(key)
+  local hopeless = S.closed and not entry and R('EXISTS', BASE .. 'writing:' .. key) == 0
+  while hopeless or (entry and entry.complete and not entry.claim) do
+    local read = first('reading:' .. key)
+    if not read then break end
+    if hopeless then
+      fail(read, 'end')
+    else
+      local keyless = first('keyless')
+      deliver(keyless and keyless.order < read.order and keyless or read, key, entry)
+    end
+  end
+  if entry and entry.overdue and not entry.claim then report(key, entry) end
+end
+
+local function serve_readers()
+  while next(changed) do
+    local keys = changed
+    changed = {}
+    for key in pairs(keys) do serve_key(key) end
+  end
+  while S.readers > 0 do
+    local read, key = first('keyless'), R('ZRANGE', BASE .. 'free', 0, 0)[1]
+    if read and key then
+      deliver(read, key, entry_of(key))
+    elseif read and S.closed and S.size + S.incomplete + S.writers == 0 then
+      fail(read, 'end')
+    else
+      return
+    end
+  end
+end
+
+function ops.read(read)
+  wait(read, 'readers')
+  R('ZADD', BASE .. line_of(read), read.order, read.name)
+  if read.key then
+    changed[read.key] = true
+    touch(read.key)
+  end
+  serve_readers()
+end
+
+function kind.left(call)
+  if call.keys then
+    writer_left(call)
+    changed[call.keys[1]] = true
+  else
+    R('ZREM', BASE .. line_of(call), call.name)
+    if call.key then touch(call.key) end
+  end
+end
+
+local function end_claim(read, taken)
+  local key = read.claim
+  local entry = key and entry_of(key)
+  if not entry or entry.claim ~= read.name then return end -- a peek, or the key was discarded
+  if taken and entry.emptying then
+    S.total_out = S.total_out + 1
+    return discard(key, entry)
+  end
+  for _, place in ipairs(taken and read.places or {}) do
+    refer(entry.parts[place], -1)
+    S.nbytes, entry.count = S.nbytes - entry.sizes[place], entry.count - 1
+    entry.parts[place], entry.sizes[place] = false, 0
+  end
+  if entry.emptying then S.held = S.held - 1 end
+  entry.claim, entry.emptying = nil, nil
+  store(key, entry)
+  offer(key, entry)
+end
+
+function kind.acknowledge(read) end_claim(read, true) end
+
+function kind.restore(read) end_claim(read, false) end
+
+function kind.closed()
+  for _, read in ipairs(all('readers')) do
+    if read.key then changed[read.key] = true end
+  end
+end
+
+function kind.size()
+  return S.size - S.held
+end
+
+function kind.settle()
+  repeat serve_readers() until not serve_one_writer()
+end

@@ -1,0 +1,180 @@
+"""What in-process objects and those on Redis both offer, for annotations.
+
+The methods behave as on the in-process classes of the same names. These protocols may gain
+methods, so implement them at your own risk.
+"""
+
+import typing as _t
+from collections.abc import AsyncIterator, Generator, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, overload, runtime_checkable
+
+from ._barrier_parts import Taken, TakenBatch
+from ._expiry import OnExpire
+from ._map_parts import Indices, Sizeof
+from ._queue_reads import B, T
+from ._statistics import KeyedStatistics, MapStatistics, Statistics
+
+__all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
+
+_V = _t.TypeVar("_V")
+
+
+class _Closable(Protocol):
+    async def close(
+        self, cancel_pending_enqueues: bool = False, *, error: BaseException | None = None
+    ) -> None: ...
+    async def is_closed(self) -> bool: ...
+
+
+@runtime_checkable
+class FIFOQueue(_Closable, Protocol[T, B]):
+    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None: ...
+    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None: ...
+    async def dequeue(self, *, timeout_ms: float | None = None) -> T: ...
+    async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B: ...
+    async def dequeue_up_to(
+        self, n: int, /, *, linger_ms: float | None = None, timeout_ms: float | None = None
+    ) -> B: ...
+    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]: ...
+    @overload
+    def lease(
+        self, n: None = None, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[T]: ...
+    @overload
+    def lease(
+        self, n: int, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[B]: ...
+    async def size(self) -> int: ...
+    async def statistics(self) -> Statistics: ...
+    def __await__(self) -> Generator[Any, None, T]: ...
+    def __aiter__(self) -> AsyncIterator[T]: ...
+
+
+@runtime_checkable
+class Barrier(_Closable, Protocol):
+    async def insert(
+        self, component: int | str, key: Hashable, value: Any, *, timeout_ms: float | None = None
+    ) -> None: ...
+    async def insert_many(
+        self,
+        component: int | str,
+        keys: Iterable[Hashable],
+        values: Any,
+        *,
+        timeout_ms: float | None = None,
+    ) -> None: ...
+    async def take(self, *, timeout_ms: float | None = None) -> Taken: ...
+    async def take_many(
+        self,
+        num_elements: int,
+        *,
+        allow_small_batch: bool = False,
+        wait_for_incomplete: bool = False,
+        linger_ms: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> TakenBatch: ...
+    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch]: ...
+    async def discard(self, key: Hashable) -> bool: ...
+    async def ready_size(self) -> int: ...
+    async def incomplete_size(self) -> int: ...
+    async def statistics(self) -> KeyedStatistics: ...
+    def __await__(self) -> Generator[Any, None, Taken]: ...
+    def __aiter__(self) -> AsyncIterator[Taken]: ...
+
+
+@runtime_checkable
+class StagingMap(_Closable, Protocol):
+    async def stage(
+        self,
+        key: Hashable,
+        values: Any,
+        *,
+        indices: Indices = None,
+        timeout_ms: float | None = None,
+    ) -> None: ...
+    async def unstage(
+        self, key: Hashable, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any: ...
+    async def peek(
+        self, key: Hashable, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any: ...
+    async def unstage_no_key(
+        self, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> tuple[Any, Any]: ...
+    async def discard(self, key: Hashable) -> bool: ...
+    async def clear(self) -> None: ...
+    async def size(self) -> int: ...
+    async def incomplete_size(self) -> int: ...
+    async def statistics(self) -> MapStatistics: ...
+    def __await__(self) -> Generator[Any, None, tuple[Any, Any]]: ...
+    def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]: ...
+
+
+@runtime_checkable
+class BroadcastGroup(_Closable, Protocol):
+    async def send(
+        self,
+        value: _V,
+        instance_key: Hashable,
+        *,
+        communication_hint: str = "auto",
+        timeout_seconds: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> _V: ...
+    async def recv(
+        self,
+        instance_key: Hashable,
+        *,
+        dtype: Any = None,
+        shape: Any = None,
+        communication_hint: str = "auto",
+        timeout_seconds: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> Any: ...
+    async def statistics(self) -> KeyedStatistics: ...
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """What `connect` gives. Each method creates the named object, or opens the existing one."""
+
+    async def fifo_queue(
+        self,
+        shared_name: str,
+        capacity: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        name: str | None = None,
+    ) -> FIFOQueue[Any, Any]: ...
+    async def barrier(
+        self,
+        shared_name: str,
+        dtypes: Any,
+        shapes: Any = None,
+        *,
+        capacity: int | None = None,
+        ttl_ms: float | None = None,
+        on_expire: OnExpire | None = None,
+        name: str | None = None,
+    ) -> Barrier: ...
+    async def staging_map(
+        self,
+        shared_name: str,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        capacity: int | None = None,
+        memory_limit: int | None = None,
+        ordered: bool = False,
+        sizeof: Sizeof | None = None,
+        ttl_ms: float | None = None,
+        on_expire: OnExpire | None = None,
+        name: str | None = None,
+    ) -> StagingMap: ...
+    async def broadcast_group(
+        self, group_size: int, group_key: int | str, *, name: str | None = None
+    ) -> BroadcastGroup: ...
+    async def reset(self) -> None:
+        """Cancel, close and forget every object in the container."""
