@@ -291,7 +291,7 @@ class Barrier(CountedReads, Expiring, ReadableBarrier):
         if self._closure.closed and not self._within_reach(read.patient):
             raise self._closure.ended_read(f"{read.call} ({self._state()})")
         if not count:
-            await self._pause(self._readers)
+            await self._readers.pause()
         elif not self._may_take(count):
             count = await self._wait_for_rows(read, timeout)
         indices, keys, blocks = self._table.pop_many(count)

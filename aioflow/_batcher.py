@@ -114,21 +114,25 @@ class Batcher:
         queue = self._queue
         if self._host is None and not queue._closure.closed:
             raise ClosedError(f"{self._label} is not running: enter it with `async with`")
-        clock = asyncio.get_running_loop().time
-        request = Request(self._schema.own(value) if self._schema.typed else value, clock())
-        if timeout == 0 and not queue._closure.closed:
-            raise queue._too_late(request)
-        if self._reject_when_full:
-            try:
-                queue.enqueue_nowait(request)
-            except WouldBlockError:
-                self._rejected += 1
-                raise OverloadedError(f"{self._label} is full ({queue._state()})") from None
-        else:
+        request = Request()
+        request.value = self._schema.own(value) if self._schema.typed else value
+        if timeout is not None or self._linger_ms:
+            request.arrived = asyncio.get_running_loop().time()
+            if timeout == 0 and not queue._closure.closed:
+                raise queue._too_late(request)
+        try:
+            queue.enqueue_nowait(request)  # no need to yield here: the answer is waited for
+            full = False
+        except WouldBlockError:
+            full = True
+        if full and self._reject_when_full:
+            self._rejected += 1
+            raise OverloadedError(f"{self._label} is full ({queue._state()})")
+        if full:
             await queue.enqueue(request, timeout_ms=timeout_ms)
         self._total_in += 1
         if timeout is not None:
-            timeout = max(0, request.arrived + timeout - clock())
+            timeout = max(0, request.arrived + timeout - asyncio.get_running_loop().time())
         try:
             await queue._wait(queue.answers, request, timeout)
         except BaseException:

@@ -1,5 +1,6 @@
 """One component of an element: its dtype and shape, and how its values are checked and copied."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ class Component:
         self.fixed = self.shape is not None and None not in self.shape
         self.block_dtype = self.dtype if self.fixed else np.dtype(object)
         self.block_shape = tuple(size or 0 for size in self.shape or ()) if self.fixed else ()
+        self.row_bytes = self.block_dtype.itemsize * math.prod(self.block_shape)
         self._numeric = None if self.dtype == object else self.dtype
 
     @property

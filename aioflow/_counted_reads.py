@@ -53,9 +53,12 @@ class CountedReads(Primitive):
 
     def _serve_readers(self) -> None:
         readers = self._readers
-        while readers.waiting:
-            read = next(iter(readers.waiting))
+        waiting = readers.waiting
+        while waiting:
             spare = self._spare()
+            if spare <= 0 and not self._closure.closed:
+                return
+            read = next(iter(waiting))
             if spare >= read.least:
                 readers.grant(read, spare if spare < read.want else read.want)
             elif not (self._closure.closed and self._serve_closed(read, spare)):

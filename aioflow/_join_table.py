@@ -1,7 +1,6 @@
 """A barrier's storage: one numpy array per component, with a row ("slot") for each key."""
 
 import heapq
-import math
 from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import compress, repeat
@@ -20,10 +19,20 @@ _KEPT_BYTES = 1 << 22
 NEW = -1
 
 
+def _scatter(column: Array, slots: Array, block: Array) -> None:
+    if column.ndim > 1 and block.size and block.flags.c_contiguous and not column.dtype.hasobject:
+        row = np.dtype((np.void, column.strides[0]))  # as single items, rows are copied faster
+        column, block = (
+            np.frombuffer(column.view(np.uint8), row),
+            np.frombuffer(block.view(np.uint8), row),
+        )
+    column[slots] = block
+
+
 class JoinTable:
     """Joins parts by key, and gives complete keys out in order of first insertion.
 
-    The arrays double when they are full. Above 4 MB, they shrink once 3/4 of them is free.
+    Full arrays grow eightfold up to 4 MB. Above that they double, and shrink once 3/4 is free.
     """
 
     def __init__(self, schema: Schema) -> None:
@@ -38,10 +47,11 @@ class JoinTable:
         self._ranks: Array = np.empty(0, np.int64)
         self._indices: Array = np.empty(0, np.int64)
         self._missing: Array = np.empty(0, np.int64)
+        self._marks: Array = np.empty(0, np.int64)
         self._present: list[Array] = [np.empty(0, bool) for _ in self._columns]
         self._free: list[int] = []
         self._arrivals = self._index = 0
-        slot_bytes = 100 + sum(c.itemsize * math.prod(c.shape[1:]) for c in self._columns)
+        slot_bytes = 100 + sum(component.row_bytes for component in self._components)
         self._kept = _KEPT_BYTES // slot_bytes
 
     def cost(self, key: Hashable, component: int, times: int) -> int | None:
@@ -61,8 +71,14 @@ class JoinTable:
             hash(tuple(keys))
             return np.full(len(keys), NEW)
         slots = np.fromiter(map(self.incomplete.get, keys, repeat(NEW)), np.int64, len(keys))
-        if len(set(keys)) == len(keys):
-            return None if self._present[component][slots[slots != NEW]].any() else slots
+        known = slots[slots != NEW]
+        if len(known) == len(keys):  # a repeated key would have its first row's mark overwritten
+            rows = self._marks[slots] = np.arange(len(keys))
+            distinct = not np.count_nonzero(self._marks[slots] != rows)
+        else:
+            distinct = len(set(keys)) == len(keys)
+        if distinct:
+            return None if np.count_nonzero(self._present[component][known]) else slots
         times: dict[Hashable, int] = {}
         for row, key in enumerate(keys):
             times[key] = times.get(key, 0) + 1
@@ -112,15 +128,22 @@ class JoinTable:
             self._missing[new] = self.width
             self._arrivals += count
             self._index += 1
-        self._columns[component][slots] = block
+        _scatter(self._columns[component], slots, block)
         self._present[component][slots] = True
         missing = self._missing[slots] = self._missing[slots] - 1
         done = slots[missing == 0]
-        deque(map(heapq.heappush, repeat(self.ready), np.sort(self._ranks[done]).tolist()), 0)
-        if self.width == 1:
-            return (), ()
-        completed = self._keys[done].tolist()
-        deque(map(self.incomplete.pop, completed), 0)
+        completed: list[Hashable] = []
+        if len(done):
+            ranks = np.sort(self._ranks[done]).tolist()
+            if len(ranks) * 8 >= len(self.ready):
+                self.ready += ranks
+                self.ready.sort()  # a sorted list is a heap
+            else:
+                deque(map(heapq.heappush, repeat(self.ready), ranks), 0)
+            if self.width == 1:
+                return (), ()
+            completed = keys if len(done) == len(keys) else self._keys[done].tolist()
+            deque(map(self.incomplete.pop, completed), 0)
         if count:
             self.incomplete.update(zip(started, claimed, strict=True))
         return completed, started
@@ -135,7 +158,7 @@ class JoinTable:
     def pop_many(self, count: int) -> tuple[Array, list[Hashable], list[Array]]:
         ready = self.ready
         if count * 8 >= len(ready):
-            ready.sort()  # a sorted list is a heap
+            ready.sort()
             ranks = ready[:count]
             del ready[:count]
         else:
@@ -173,7 +196,7 @@ class JoinTable:
         if count <= len(self._free) and self._arrivals < _LAST_ARRIVAL:
             return False
         used = len(self._keys) - len(self._free)
-        self._resize(max(used + count, 2 * used))
+        self._resize(max(used + count, 2 * used, min(8 * (used + count), self._kept)))
         return True
 
     def _resize(self, total: int) -> None:
@@ -190,7 +213,7 @@ class JoinTable:
         self._columns = [moved(column) for column in self._columns]
         self._present = [moved(present, np.zeros) for present in self._present]
         self._keys, self._indices = moved(self._keys), moved(self._indices)
-        self._missing = moved(self._missing)
+        self._missing, self._marks = moved(self._missing), np.empty(total, np.int64)
         self._ranks = np.arange(total, dtype=np.int64) * ((1 << _SLOT_BITS) + 1)
         waiting = np.flatnonzero(self._missing[:used])
         self.incomplete = dict(zip(self._keys[waiting].tolist(), waiting.tolist(), strict=True))

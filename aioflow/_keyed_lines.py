@@ -119,7 +119,7 @@ class KeyedReaders(Line[KeyedRead]):
         return next(iter(line)) if line else None
 
     def add(self, waiter: KeyedRead) -> None:
-        super().add(waiter)
+        self.waiting[waiter] = None
         waiter.ticket = next(self._tickets)
         self._enlist(waiter)
 

@@ -3,13 +3,14 @@
 Invariants:
 - `_size` counts the rows in the buffer, those held for woken readers included.
 - A reader waits only if it is not first, or if fewer rows are spare than it needs.
-- A writer waits only if it is not first, or if there is less room than it needs.
+- Once the woken writers have run, a writer waits only if it is not first, or lacks room.
+- A write below `_write_gate`, or a read above `_read_gate`, affects no waiter.
 - No reader gets the end while a waiting write, a held row or a leased row could satisfy it.
 """
 
 import math
 from asyncio import get_running_loop
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -24,6 +25,7 @@ from ._waiting import Line, Waiter
 _UNBOUNDED = 1 << 62
 _ALL_ROOM = 1 << 63
 """Held for a streaming write, so that no other writer gets in between its rows."""
+_SHUT = _UNBOUNDED
 _SMALL_INT = (1 << 30) - 1
 """The largest int that CPython compares on its fast path."""
 
@@ -44,17 +46,11 @@ class _Dequeue(Read):
     call = "dequeue()"
 
 
-class _Writers(Line[_Enqueue]):
-    def resume_stream(self, write: _Enqueue) -> None:
-        """Keep the front place for a streaming write that is about to wait again."""
-        self.add(write)
-        self.waiting.move_to_end(write, last=False)
-
-
 class Queue(CountedReads, ReadableQueue[T, B]):
     """A queue over any buffer."""
 
-    _writers: _Writers
+    _writers: Line[_Enqueue]
+    _pop: Callable[[], T]
 
     def _open(self, capacity: int | None, buffer: Buffer, floor: int = 0) -> None:
         capacity = _arguments.limit("capacity", capacity)
@@ -64,14 +60,9 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         self._check, self._push, self._pop = buffer.check, buffer.push, buffer.pop
         self._gathers = buffer.gathers
         self._floor = floor
-        self._writers, self._readers = _Writers(), Line()
-        self._size = self._leased = self._total_out = 0
-        self._update_fast_limit()
-
-    def _update_fast_limit(self) -> None:
-        """Set the size below which a write needs no closer look."""
-        room = min(self._capacity - self._leased, _SMALL_INT)
-        self._fast_limit = 0 if self._closure.closed else room
+        self._writers, self._readers = Line(in_order=True), Line(in_order=True)
+        self._size = self._leased = self._total_out = self._write_gate = self._read_gate = 0
+        self._count_leased(0)
 
     # Writing
 
@@ -84,44 +75,43 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         Cancellation:
             A call that is cancelled or times out adds nothing, and passes its turn on.
         """
-        timeout = None if timeout_ms is None else _arguments.timeout(timeout_ms)
-        check = self._check
-        if check is not None:
-            value = check(value)
+        if timeout_ms is not None:
+            timeout_ms = _arguments.timeout(timeout_ms)  # now in seconds
+        if self._check is not None:
+            value = self._check(value)
         writers = self._writers
-        if writers.waiting or not writers.budget:
-            free = False
-        elif self._size + writers.held < self._fast_limit and not self._readers.waiting:
+        if self._size < self._write_gate and writers.budget:
             writers.budget -= 1
-            push = self._push
-            push(value)
+            self._push(value)
             self._size += 1
             return
-        else:
-            free = self._room() > 0
         if self._closure.closed:
             raise self._closure.refused_write()
-        if free:
+        if not writers.waiting and writers.budget and self._room() > 0:
             self._guard()
             writers.budget -= 1
         else:
-            await self._wait(writers, _Enqueue(), timeout)
+            await self._wait(writers, _Enqueue(), timeout_ms)
         self._push(value)
         self._size += 1
-        self._settle()
+        if self._readers.waiting or not writers.woken:  # else the last woken writer will settle
+            self._settle()
 
     def enqueue_nowait(self, value: T) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
         if self._check is not None:
             value = self._check(value)
-        if self._closure.closed:
-            raise self._closure.refused_write()
-        self._guard()
-        if self._writers.waiting or self._room() < 1:
-            self._without_waiting(self._writers, _Enqueue())
+        quiet = self._size < self._write_gate
+        if not quiet:
+            if self._closure.closed:
+                raise self._closure.refused_write()
+            self._guard()
+            if self._writers.waiting or self._room() < 1:
+                self._without_waiting(self._writers, _Enqueue())
         self._push(value)
         self._size += 1
-        self._settle()
+        if not quiet:
+            self._settle()
 
     async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
         """Wait for room for a whole batch, then add it.
@@ -144,7 +134,7 @@ class Queue(CountedReads, ReadableQueue[T, B]):
             await self._stream(count, rows, timeout)
             return
         if not count:
-            await self._pause(writers)
+            await writers.pause()
             return
         if writers.budget and not writers.waiting and self._room() >= count:
             self._guard()
@@ -168,9 +158,8 @@ class Queue(CountedReads, ReadableQueue[T, B]):
             while done < count:
                 if done:
                     write.future = None
-                    self._writers.resume_stream(write)
                     timeout = None if timeout is None else max(0, deadline - clock())
-                await self._wait(self._writers, write, timeout)
+                await self._wait(self._writers, write, timeout, first=done > 0)
                 stop = min(count, done + max(1, self._room()))
                 self._buffer.extend(rows, done, stop)
                 self._size += stop - done
@@ -192,20 +181,23 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         Cancellation:
             A call that is cancelled or times out removes nothing, and passes its turn on.
         """
-        timeout = None if timeout_ms is None else _arguments.timeout(timeout_ms)
+        if timeout_ms is not None:
+            timeout_ms = _arguments.timeout(timeout_ms)  # now in seconds
         readers = self._readers
-        if self._size - readers.held > self._floor and readers.budget and not readers.waiting:
-            if self._writers.waiting:
-                self._guard()
+        if self._size > self._read_gate and readers.budget:
+            readers.budget -= 1
+            self._size -= 1
+            self._total_out += 1
+            return self._pop()
+        if not readers.waiting and readers.budget and self._spare() > 0:
+            self._guard()
             readers.budget -= 1
         else:
-            await self._wait(readers, _Dequeue(), timeout)
-        pop = self._pop
-        value: T = pop()
+            await self._wait(readers, _Dequeue(), timeout_ms)
+        value = self._pop()
         self._size -= 1
         self._total_out += 1
-        if self._writers.waiting or readers.waiting:
-            self._settle()
+        self._settle()
         return value
 
     def dequeue_nowait(self) -> T:
@@ -213,7 +205,7 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         self._guard()
         if self._readers.waiting or self._spare() < 1:
             self._without_waiting(self._readers, _Dequeue())
-        value: T = self._pop()
+        value = self._pop()
         self._size -= 1
         self._total_out += 1
         self._settle()
@@ -223,8 +215,14 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
     ) -> B:
         readers = self._readers
+        if self._size - self._read_gate >= count > 0 and readers.budget:
+            readers.budget -= 1
+            rows: B = self._buffer.pop_many(count)
+            self._size -= count
+            self._total_out += count
+            return rows
         if not count:
-            await self._pause(readers)
+            await readers.pause()
         elif readers.budget and not readers.waiting and self._spare() >= count:
             self._guard()
             readers.budget -= 1
@@ -257,7 +255,8 @@ class Queue(CountedReads, ReadableQueue[T, B]):
 
     def _count_leased(self, change: int) -> None:
         self._leased += change
-        self._update_fast_limit()
+        room = min(self._capacity - self._leased, _SMALL_INT)
+        self._open_room = 0 if self._closure.closed else room
         self._settle()
 
     # Looking
@@ -292,38 +291,51 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         return self._size - self._floor - self._readers.held
 
     def _settle(self) -> None:
-        if not self._readers.waiting:
-            if self._writers.waiting:
-                self._serve_writers()
-        elif not self._writers.waiting:
+        """Serve both lines. Then set the gates: the sizes at which a call needs no closer look."""
+        writers, readers = self._writers, self._readers
+        if readers.waiting:
+            if writers.waiting and not self._gathers:
+                self._serve_writers()  # so that a priority reader sees every row that fits
             self._serve_readers()
-        else:
-            if not self._gathers:  # so that a priority reader sees every row that fits
-                self._serve_writers()
-            self._serve_readers()
+        if writers.waiting:
             self._serve_writers()
-            self._serve_readers()  # the last writer of a closed queue may have been cancelled
+            if readers.waiting and self._closure.closed:  # its last writer may have been cancelled
+                self._serve_readers()
+        if readers.waiting:
+            self._write_gate, self._read_gate = 0, _SHUT
+        elif writers.waiting:
+            # A writer that is already woken will wake the others when it runs, all in one go.
+            self._write_gate = 0
+            self._read_gate = self._floor + readers.held if writers.woken else _SHUT
+        else:
+            self._write_gate = self._open_room - writers.held
+            self._read_gate = self._floor + readers.held
 
     def _serve(self, line: Line[Any]) -> None:
         if line is self._writers:
             self._serve_writers()
         else:
             self._serve_readers()
+        self._write_gate, self._read_gate = 0, _SHUT  # until the next settle
 
     def _serve_writers(self) -> None:
         writers = self._writers
-        while writers.waiting:
-            write = next(iter(writers.waiting))
-            if write.want > self._room() and not self._deadlocked():
+        waiting, room = writers.waiting, self._capacity - self._counted() - self._leased
+        while waiting:
+            write = next(iter(waiting))
+            want = write.want
+            if want > room - writers.held and (self._gathers or not self._deadlocked()):
                 return
-            if write.streams and writers.woken:
-                return
-            writers.grant(write, _ALL_ROOM if write.streams else write.want)
+            if write.streams:
+                if writers.woken:
+                    return
+                want = _ALL_ROOM
+            writers.grant(write, want)
 
     def _deadlocked(self) -> bool:
         """Whether only a write over the capacity can help the first reader."""
         readers = self._readers
-        if self._gathers or not readers.waiting or readers.woken or self._writers.woken:
+        if not readers.waiting or readers.woken or self._writers.woken:
             return False
         return not self._leased and next(iter(readers.waiting)).least > self._spare()
 
@@ -339,6 +351,5 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         return True
 
     def _after_close(self) -> None:
-        self._floor = 0
-        self._update_fast_limit()
+        self._floor = self._open_room = 0
         self._settle()

@@ -34,7 +34,7 @@ class ReadableQueue(Readable[T], Generic[T, B]):
 
     def _batch_size(self, n: int, least: int) -> int:
         self._schema.require_shapes()
-        return _arguments.count("n", n, least)
+        return n if type(n) is int and n >= least else _arguments.count("n", n, least)
 
     async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B:
         """Wait for `n` elements, then remove and return exactly that many, as a batch.

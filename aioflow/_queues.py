@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from . import _arguments
 from ._buffers import DequeBuffer, HeapBuffer, ShuffleBuffer
-from ._columns import ColumnBuffer
+from ._columns import column_buffer
 from ._errors import InvalidArgumentError
 from ._queue import Queue
 from ._queue_reads import B, T
@@ -56,7 +56,7 @@ class FIFOQueue(Queue[T, B]):
         super().__init__(name, shared_name, container)
         schema = Schema(self._label, dtypes, shapes)
         columnar = schema.typed and schema.fixed
-        self._open(capacity, ColumnBuffer(schema) if columnar else DequeBuffer(schema))
+        self._open(capacity, column_buffer(schema) if columnar else DequeBuffer(schema))
 
 
 class PaddingFIFOQueue(Queue[Any, Any]):

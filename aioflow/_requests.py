@@ -16,11 +16,9 @@ class Request(Waiter):
     """A row of input, and the call that waits for its answer."""
 
     call = "submit()"
+    value: Any = None
     result: Any = None
-
-    def __init__(self, value: Any, arrived: float) -> None:
-        self.value = value
-        self.arrived = arrived
+    arrived = 0.0
 
 
 class _Withdrawable(Buffer):
@@ -29,6 +27,10 @@ class _Withdrawable(Buffer):
         rows: OrderedDict[Request, None] = OrderedDict()
         self.rows = rows
         self.push, self.pop = rows.setdefault, lambda: rows.popitem(False)[0]
+
+    def pop_many(self, count: int) -> Any:
+        pop = self.rows.popitem
+        return [pop(False)[0] for _ in range(count)]
 
 
 class Requests(Queue[Request, list[Request]]):
@@ -39,7 +41,7 @@ class Requests(Queue[Request, list[Request]]):
         buffer = _Withdrawable(self._label)
         self._rows = buffer.rows
         self._open(capacity, buffer)
-        self.answers: Line[Request] = Line()
+        self.answers: Line[Request] = Line(in_order=True)
 
     def still_wanted(self, batch: list[Request]) -> list[Request]:
         waiting = self.answers.waiting

@@ -346,10 +346,18 @@ class StagingMap(Expiring, Readable[tuple[Any, Any]]):
         readers, writers = self._readers, self._writers
         overdue: list[Expired] = []
         while readers.changed or readers.waiting or writers.waiting:
-            overdue += self._review_changed_keys()
+            while readers.changed:
+                keys, readers.changed = readers.changed, []
+                for key in keys if len(keys) == 1 else dict.fromkeys(keys):
+                    entry = self._serve_key(key)
+                    if entry is not None and entry.overdue and key not in readers.claims:
+                        overdue += self._drop([key])
+                    if key in writers.by_key:
+                        self._recount(key)
             if writers.waiting:
                 self._serve(writers)
-            self._serve_keyless()
+            if ANY_KEY in readers.by_key:
+                self._serve_keyless()
             if not readers.changed:
                 break
         if overdue:
@@ -365,25 +373,13 @@ class StagingMap(Expiring, Readable[tuple[Any, Any]]):
                 self._serve_key(key)
             self._serve_keyless()
 
-    def _review_changed_keys(self) -> list[Expired]:
-        """Serve each changed key's readers, then recount its writers. Return what expired."""
-        readers, writers = self._readers, self._writers
-        overdue = []
-        while readers.changed:
-            keys, readers.changed = readers.changed, []
-            for key in dict.fromkeys(keys):
-                entry = self._serve_key(key)
-                if entry is not None and entry.overdue and key not in readers.claims:
-                    overdue += self._drop([key])
-                if key not in writers.by_key:
-                    continue
-                for write in list(writers.by_key[key]):
-                    error = self._refusal(write.entry, write.want)
-                    if error is None:
-                        writers.recount(write, write.want, *self._needs(write.entry))
-                    else:
-                        writers.fail(write, error)
-        return overdue
+    def _recount(self, key: Hashable) -> None:
+        for write in list(self._writers.by_key[key]):
+            error = self._refusal(write.entry, write.want)
+            if error is None:
+                self._writers.recount(write, write.want, *self._needs(write.entry))
+            else:
+                self._writers.fail(write, error)
 
     def _serve_key(self, key: Hashable) -> Entry | None:
         readers = self._readers
@@ -392,7 +388,8 @@ class StagingMap(Expiring, Readable[tuple[Any, Any]]):
             if self._closure.closed and key is not ANY_KEY and not self._may_come(key):
                 self._end_readers(key)
             return None
-        while (read := readers.first(key)) is not None:
+        while key in readers.by_key:
+            read = next(iter(readers.by_key[key]))
             claimants = readers.claims.get(key)
             if claimants and not (read.shares and next(iter(claimants)).shares):
                 break

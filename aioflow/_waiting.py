@@ -7,8 +7,8 @@ its return.
 Invariants:
 - A waiter is in `Line.waiting`, in `Line.woken`, or in neither because it has failed or left.
 - `Line.held` is the sum of what the woken waiters hold.
-- Whoever changes a primitive calls `_settle` before it returns or suspends, so no waiter that
-  could proceed is left waiting.
+- Whoever changes a primitive calls `_settle` before it returns or suspends, or leaves that to
+  a waiter that is already woken. So no waiter that could proceed is left waiting.
 """
 
 import types
@@ -54,7 +54,10 @@ W = TypeVar("W", bound=Waiter)
 class Line(Generic[W]):
     """The calls that wait for one thing, oldest first. Every method takes constant time."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_order: bool = False) -> None:
+        self.in_order = in_order
+        """Whether a call that joins behind another can change nothing by joining."""
+        self.loop: AbstractEventLoop | None = None
         self.waiting: OrderedDict[W, None] = OrderedDict()
         self.woken: dict[W, None] = {}
         self.held = 0
@@ -114,10 +117,21 @@ class Line(Generic[W]):
         for waiter in self.members():
             self.fail(waiter, make_error())
 
+    @types.coroutine
+    def pause(self) -> Generator[None, None, None]:
+        """Count a call that need not wait, and let the loop turn if the budget is spent.
 
-@types.coroutine
-def _next_turn() -> Generator[None, None, None]:
-    yield
+        Only the first call to yield refills the budget, so that they all keep their order.
+        """
+        if self.budget:
+            self.budget -= 1
+            return
+        first, self.yielding = not self.yielding, True
+        try:
+            yield
+        finally:
+            if first:
+                self.yielding, self.budget = False, BUDGET
 
 
 def wrong_thread(label: str) -> RuntimeError:
@@ -160,24 +174,37 @@ class Waitable:
                 raise wrong_thread(self._label)
             self._thread = get_ident()
 
-    async def _wait(self, line: Line[W], waiter: W, timeout: float | None) -> None:
+    async def _wait(
+        self, line: Line[W], waiter: W, timeout: float | None, first: bool = False
+    ) -> None:
         """Return once it is this call's turn, with what was held for it released.
 
-        The caller must then move its data and call `_settle`, without suspending.
+        The caller must then move its data and call `_settle`, without suspending. A call that
+        has only moved a part may wait again as the `first` in line.
         """
         if self._thread != get_ident():
             self._guard()
-        line.add(waiter)
+        waiting = line.waiting
+        behind_others = False
+        if waiting and line.in_order and not first:
+            behind_others, waiting[waiter] = True, None
+        else:
+            line.add(waiter)
+            if first:
+                waiting.move_to_end(waiter, last=False)
         try:
             if timeout == 0:
                 self._decide_now(line, waiter, self._too_late)
-            self._settle()
-            waiting = line.waiting
+                self._settle()
+            elif not behind_others:
+                self._settle()
             if waiter not in waiting and waiter.error is None:
-                await self._pause(line)
+                await line.pause()
             deadline = None
             while waiter in waiting:  # more than once only if a grant was revoked
-                loop = get_running_loop()
+                loop = line.loop
+                if not (behind_others and loop is not None and loop.is_running()):
+                    loop = line.loop = get_running_loop()  # a system call on Python 3.11
                 future = waiter.future = Future(loop=loop)
                 if timeout is None:
                     await future
@@ -206,23 +233,6 @@ class Waitable:
         line.remove(waiter)
         if waiter.error is not None:
             raise waiter.take_error()
-
-    async def _pause(self, line: Line[Any]) -> None:
-        """Count a call that needs no turn, and yield if the budget is spent."""
-        if line.budget:
-            line.budget -= 1
-        else:
-            await self._yield(line)
-
-    @staticmethod
-    async def _yield(line: Line[Any]) -> None:
-        """Let the loop turn. Only the first to yield refills the budget, to keep the order."""
-        first, line.yielding = not line.yielding, True
-        try:
-            await _next_turn()
-        finally:
-            if first:
-                line.yielding, line.budget = False, BUDGET
 
     def _decide_now(self, line: Line[W], waiter: W, refuse: Callable[[W], Exception]) -> None:
         self._last_chance(waiter)

@@ -76,9 +76,10 @@ def raw(array: Array) -> memoryview:
 def encode(label: str, value: Any) -> list[Bytes]:
     """Return a value's bytes, in parts that may share memory with its arrays."""
     arrays: list[Array] = []
-    header = msgpack.packb(_tagged(label, value, arrays, 0), unicode_errors="surrogatepass")
+    packer = msgpack.Packer(unicode_errors="surrogatepass", buf_size=256)
+    header = packer.pack(_tagged(label, value, arrays, 0))
     size = _LENGTH.size + len(header)
-    check_size(label, size + sum(array.nbytes for array in arrays))
+    check_size(label, size + sum([array.nbytes for array in arrays]))
     parts: list[Bytes] = [_LENGTH.pack(len(header)) + header]
     for array in arrays:
         padding = -size % _ALIGNMENT
@@ -90,7 +91,7 @@ def encode(label: str, value: Any) -> list[Bytes]:
 def _tagged(label: str, value: Any, arrays: list[Array], depth: int) -> Any:
     kind = type(value)
     if kind in _PLAIN:
-        if kind in (str, bytes):
+        if (kind is str or kind is bytes) and len(value) > MAX_BYTES:
             check_size(label, len(value))
         return value
     if kind is int:

@@ -78,6 +78,8 @@ class Blobs:
 
     def __init__(self, network: Network, route: Route, base: bytes) -> None:
         self._network, self._route, self._base = network, route, base
+        self.preview: tuple[bytes, bytes] | None = None
+        """The name and content of a blob that came with the last tick."""
 
     def _key(self, blob: bytes, chunk: int) -> bytes:
         return b"%sblob:%s:%d" % (self._base, blob, chunk)
@@ -102,6 +104,14 @@ class Blobs:
 
     async def fetch(self, pieces: Sequence[Piece]) -> tuple[Bytes, list[int]]:
         """Return the bytes of the pieces, one after another, and the length of each."""
+        if len(pieces) == 1:
+            [piece] = pieces
+            if len(piece) == 2:
+                return piece[1], [len(piece[1])]
+            if self.preview is not None and self.preview[0] == piece[1]:
+                content = memoryview(self.preview[1])[piece[2] : piece[2] + piece[3]]
+                self.preview = None
+                return content, [len(content)]
         sizes = [len(piece[1]) if len(piece) == 2 else piece[3] for piece in pieces]
         if all(len(piece) == 2 for piece in pieces):
             return b"".join([piece[1] for piece in pieces]), sizes

@@ -1,6 +1,5 @@
 """Elements as stored rows: raw bytes where every row is equally long, else encoded values."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ class Rows:
     def __init__(self, label: str, components: Sequence[Component]) -> None:
         self._label, self._components = label, components
         self.is_raw = all(c.fixed and not c.dtype.hasobject for c in components)
-        self._widths = [c.dtype.itemsize * math.prod(c.block_shape) for c in components]
+        self._widths = [component.row_bytes for component in components]
         self._width = sum(self._widths)
 
     def encode(self, cells: Sequence[Any]) -> list[Bytes]:
@@ -53,6 +52,8 @@ class Rows:
         if self.is_raw:
             return [block[0] for block in self.decode_many(data, [len(data)], 1)]
         cells = decode(data, copy=True)
+        if len(self._components) == 1 and self._components[0].by_reference:
+            return [cells]
         cells = [cells] if len(self._components) == 1 else cells
         checked = (c.check(cell) for c, cell in zip(self._components, cells, strict=True))
         pairs = zip(self._components, checked, strict=True)

@@ -87,7 +87,7 @@ class Session(Job):
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
         self._subscription: tuple[Node, bytes] | None = None
-        self._busy = self._poked = self._cached = False
+        self._busy = self._poked = self._cached = self._previews = False
         self._become_new_client()
 
     def _become_new_client(self) -> None:
@@ -159,9 +159,11 @@ class Session(Job):
         if self._tick is None:
             self._tick = self._next_tick()
         stores, operations, writes = self._tick
-        arguments = self.incarnation, self.client, self._seq, self._lease_ms, operations
+        arguments = self.incarnation, self.client, b"%d" % self._seq, self._lease_ms, operations
         code = script(self._kind, self._full or not writes)
-        tick = code.command(self._prefix, *arguments, int(self._full), cached=self._cached)
+        tick = code.command(self._prefix, *arguments, b"%d" % self._full, cached=self._cached)
+        if self._previews:
+            return [*stores, tick, (b"GETDEL", b"%spreview:%s" % (self._base, self.client))]
         return [*stores, tick]
 
     def _next_tick(self) -> tuple[list[Command], bytes, bool]:
@@ -185,9 +187,10 @@ class Session(Job):
                 if item.payload is not None:
                     stores += item.stores
                     weight, writes = weight + item.payload.weight, True
-        return stores, msgpack.packb(operations, use_bin_type=False), writes
+        return stores, msgpack.packb(operations, use_bin_type=False, buf_size=1024), writes
 
     def finish(self, replies: list[Any]) -> None:
+        preview = replies.pop() if self._previews else None
         reply = replies[-1]
         code = error_code(reply)
         if (code == "NOSCRIPT" and self._cached) or (code == "OOM" and not self._full):
@@ -210,7 +213,10 @@ class Session(Job):
         elif isinstance(reply, int):
             self.end(b"error", BackendError(f"{self.label}: the server has lost recent data"))
         else:
-            self._take(*msgpack.unpackb(reply, raw=True))
+            results, due_ms, blob = msgpack.unpackb(reply, raw=True)
+            self._previews = bool(blob) or (self._previews and self._seq % 64 > 0)
+            self.blobs.preview = (blob, preview) if blob and isinstance(preview, bytes) else None
+            self._take(results, due_ms)
 
     def _take(self, results: list[list[Any]], due_ms: int) -> None:
         for number, code, value in results:

@@ -11,7 +11,7 @@ local function split(piece, rows)
 end
 
 local function put(key, position, piece)
-  R('ZADD', key, position, pack({position, piece}))
+  R('ZADD', key, string.format('%d', position), pack({position, piece}))
   return position + piece[1]
 end
 
@@ -87,6 +87,18 @@ function kind.serve_closed(read)
     return false
   end
   return true
+end
+
+-- Name the first blob of one chunk that is granted in these results, if most of it is.
+function kind.preview()
+  for _, result in ipairs(results) do
+    local entry = result[2] == 'ok' and result[3] and result[3][1]
+    local piece = type(entry) == 'table' and entry[2]
+    if piece and piece[3] and string.sub(piece[2], -2) == '.1' then
+      local chunk = chunks_of(piece[2])[1]
+      if 2 * piece[4] >= R('STRLEN', chunk) then return piece[2], chunk end
+    end
+  end
 end
 
 function kind.size()

@@ -1,6 +1,6 @@
 -- One client's turn: renew its lease, drop dead clients, apply its operations, and wake others.
--- Returns {results, ms until the next tick is due}, packed; or 1 if the object is gone, 2 if the
--- client's lease has expired, 3 if the server has forgotten ticks that it answered.
+-- Returns {results, ms until the next tick is due, previewed blob}, packed; or 1 if the object is
+-- gone, 2 if the client's lease has expired, 3 if the server has forgotten ticks that it answered.
 
 local function finish(call, acknowledged)
   forget(call)
@@ -29,7 +29,7 @@ local function drop_client(client)
   R('ZREM', BASE .. 'clients', client)
   R('SREM', BASE .. 'listeners', client)
   R('HDEL', META, 'seq:' .. client, 'reply:' .. client)
-  R('DEL', BASE .. 'mail:' .. client)
+  R('DEL', BASE .. 'mail:' .. client, BASE .. 'preview:' .. client)
 end
 
 -- After an outage nobody could renew, so everybody gets a whole lease in which to come back.
@@ -42,7 +42,8 @@ end
 local function reap()
   while true do
     local oldest = R('ZRANGE', BASE .. 'clients', 0, 0, 'WITHSCORES')
-    if tonumber(oldest[2]) > now then return due(tonumber(oldest[2])) end
+    S.reap_at = tonumber(oldest[2])
+    if S.reap_at > now then return end
     drop_client(oldest[1])
   end
 end
@@ -113,7 +114,7 @@ local after_outage = now - S.last_tick > lease / 2
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
 if after_outage and (seq > 1 or operations[1].restarted) then forgive_everyone() end
 S.last_tick = now
-R('ZADD', BASE .. 'clients', math.ceil(now + lease), me)
+R('ZADD', BASE .. 'clients', string.format('%d', now + lease), me)
 -- Before anything expires, so that a newcomer hears of what fell due while nobody was connected.
 if seq == 1 and operations[1].listens then R('SADD', BASE .. 'listeners', me) end
 
@@ -121,7 +122,8 @@ local mail = R('LRANGE', BASE .. 'mail:' .. me, 0, -1)
 if mail[1] then R('DEL', BASE .. 'mail:' .. me) end
 for i, packed in ipairs(mail) do results[i] = unpack_(packed) end
 
-reap()
+if seq == 1 or now >= S.reap_at then reap() end
+due(S.reap_at)
 if kind.expire then kind.expire() end
 kind.settle()
 for _, op in ipairs(operations) do
@@ -142,10 +144,19 @@ for name, call in pairs(unsaved) do R('HSET', BASE .. 'calls', name, pack(call))
 to_wake[me] = nil
 for client in pairs(to_wake) do redis.pcall('SPUBLISH', BASE .. 'wake:' .. client, '') end
 
-local reply = pack({results, math.ceil(soonest - now)})
+-- A copy under a key that the client knows lets it fetch a blob in the same round trip.
+local blob, chunk
+if kind.preview and not leaving then blob, chunk = kind.preview() end
+if blob and R('COPY', chunk, BASE .. 'preview:' .. me, 'REPLACE') == 1 then
+  R('PEXPIRE', BASE .. 'preview:' .. me, lease)
+else
+  blob = false
+end
+
+local reply = pack({results, math.ceil(soonest - now), blob})
 if leaving then
   R('HSET', META, 'state', pack(S))
 else
-  R('HSET', META, 'state', pack(S), 'seq:' .. me, seq, 'reply:' .. me, reply)
+  R('HSET', META, 'state', pack(S), 'seq:' .. me, ARGV[3], 'reply:' .. me, reply)
 end
 return reply

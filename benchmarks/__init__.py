@@ -1,0 +1,6 @@
+"""aioflow beside its peers: `python -m benchmarks [SUITE...]`."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its servers and free ports

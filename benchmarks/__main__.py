@@ -1,0 +1,22 @@
+import argparse
+import importlib
+import os
+import platform
+from importlib.metadata import version
+
+SUITES = ("throughput", "latency", "growth", "cancellation", "across_processes")
+EXTRA = ("soak", "service")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES + EXTRA))
+parser.add_argument("--only", default="", help="run the rows whose title contains this")
+parser.add_argument("--chart", help="where `throughput` draws its chart, as SVG")
+
+if __name__ == "__main__":
+    args = parser.parse_args()
+    if unknown := set(args.suites) - {*SUITES, *EXTRA}:
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    print(f"Python {platform.python_version()}, numpy {version('numpy')}, {os.cpu_count()} cores")
+    for suite in args.suites or SUITES:
+        print(f"\n## {suite}\n", flush=True)
+        importlib.import_module(f"benchmarks.{suite}").main(args)

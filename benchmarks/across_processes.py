@@ -1,0 +1,162 @@
+"""The Redis back end against redis-py's lists, and its broadcast against torch's gloo."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+import redis.asyncio
+from servers import Server
+
+import aioflow
+from aioflow._redis import shared_memory
+
+from .harness import compare, installed
+
+SMALL = {"id": 7, "text": "a small item"}
+BLOCK = np.ones((256, 128), "float32")
+
+
+@contextlib.asynccontextmanager
+async def ours(url, batches):
+    async with aioflow.connect(url) as backend:
+        if batches:
+            queue = await backend.fifo_queue("rows", None, "float32", (128,))
+            yield queue.enqueue_many, partial(queue.dequeue_many, 256)
+        else:
+            queue = await backend.fifo_queue("items")
+            yield queue.enqueue, queue.dequeue
+
+
+@contextlib.asynccontextmanager
+async def lists(url, batches):
+    async with redis.asyncio.from_url(url) as client:
+
+        async def put(item):
+            await client.rpush("list", pickle.dumps(item, 5))
+
+        async def get():
+            return pickle.loads((await client.blpop("list"))[1])
+
+        yield put, get
+
+
+async def round_trips(connect, url, tasks, each, batches=False):
+    """Each task writes an item and reads one, again and again."""
+    async with connect(url, batches) as (put, get):
+
+        async def work(count):
+            for _ in range(count):
+                await put(BLOCK if batches else SMALL)
+                await get()
+
+        await asyncio.gather(*(work(2) for _ in range(tasks)))
+        began = time.perf_counter()
+        await asyncio.gather(*(work(each) for _ in range(tasks)))
+        return tasks * each / (time.perf_counter() - began)
+
+
+async def pipelined(url, each):
+    async with redis.asyncio.from_url(url) as client:
+        await client.ping()
+        began = time.perf_counter()
+        for _ in range(each):
+            pipeline = client.pipeline(transaction=False)
+            for _ in range(64):
+                pipeline.rpush("list", pickle.dumps(SMALL, 5))
+            await pipeline.execute()
+            for _ in range(64):
+                pipeline.blpop("list")
+            for _, data in await pipeline.execute():
+                pickle.loads(data)
+        return 64 * each / (time.perf_counter() - began)
+
+
+def member(rank, url, rendezvous, together, pipe):
+    """Take part in one broadcast per order. Receivers read every page of what they get."""
+    weights, host = np.ones(16 << 20, "float32"), shared_memory.host
+    if installed("torch"):
+        import torch
+        import torch.distributed as distributed
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=4)
+
+    async def serve():
+        async with aioflow.connect(url, lease_ms=600_000) as backend:
+            group = await backend.broadcast_group(4, "weights")
+            for step, way in enumerate(iter(pipe.recv, None)):
+                shared_memory.host = host if way == "memory" else lambda: None
+                together.wait()
+                began = time.perf_counter()
+                if way == "gloo":
+                    distributed.broadcast(torch.from_numpy(weights), 0)
+                    got = weights
+                else:
+                    got = await (group.recv(step) if rank else group.send(weights, step))
+                assert got[::1024].all()
+                ended = time.perf_counter()
+                await group.statistics()
+                together.wait()
+                del got
+                pipe.send((began, ended))
+
+    asyncio.run(serve())
+
+
+@contextlib.contextmanager
+def members(url):
+    context = multiprocessing.get_context("spawn")
+    together, pipes = context.Barrier(4), [context.Pipe() for _ in range(4)]
+
+    def broadcast(way):
+        for pipe, _ in pipes:
+            pipe.send(way)
+        began, ended = zip(*(pipe.recv() for pipe, _ in pipes), strict=True)
+        return 1 / (max(ended) - min(began))
+
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            context.Process(target=member, args=(n, url, f"{folder}/r", together, end), daemon=True)
+            for n, (_, end) in enumerate(pipes)
+        ]
+        for process in processes:
+            process.start()
+        for _, end in pipes:
+            end.close()
+        yield broadcast
+        for (pipe, _), process in zip(pipes, processes, strict=True):
+            pipe.send(None)
+            process.join()
+
+
+def table(url):
+    def work(function, *args):
+        return lambda: asyncio.run(function(*args))
+
+    def versus(title, floor, *shape, others=()):
+        peer = "`RPUSH`/`BLPOP` with pickle", work(round_trips, lists, url, *shape), floor
+        return title, work(round_trips, ours, url, *shape), [peer, *others]
+
+    yield versus("Small items, 1 task", 0.75, 1, 1000)
+    pipelines = "the same, in pipelines of 64", work(pipelined, url, 60), None
+    yield versus("Small items, 64 tasks", 3, 64, 60, others=[pipelines])
+    yield versus("Batches of 256 x 128 float32", 0.9, 1, 400, True)
+    with members(url) as broadcast:
+        gloo = installed("torch") and partial(broadcast, "gloo")
+        for way, most in (("memory", 0.75), ("Redis alone", 4.5)):
+            peers = [("torch's gloo", gloo, round(1 / most, 3))]
+            yield f"Broadcast 64 MB to 3 processes, by {way}", partial(broadcast, way), peers
+
+
+def main(args):
+    if not shutil.which("redis-server"):
+        return print("Skipped: redis-server is not installed.")
+    with Server() as server:
+        compare(table(server.url), args.only)
