@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint model serve test-valkey test-cluster mutations bench soak bench-service
+
+demo: $(VENV)/.has-base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+model: $(VENV)/.has-service
+	$(BIN)/hf download Xenova/all-MiniLM-L6-v2 tokenizer.json onnx/model.onnx
+
+serve: $(VENV)/.has-service
+	$(BIN)/python examples/embedding_service.py $(ARGS)
+
+VALKEY ?= valkey-server
+test-valkey: $(VENV)/.has-test
+	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_SERVER=$(VALKEY) $(BIN)/pytest -q tests/on_redis
+
+test-cluster: $(VENV)/.has-test
+	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_CLUSTER=1 $(BIN)/pytest -q tests/on_redis
+
+mutations: $(VENV)/.has-test
+	$(BIN)/python tests/mutations.py
+
+bench: $(VENV)/.has-test $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.has-base
+	$(BIN)/python -m benchmarks soak
+
+bench-service: $(VENV)/.has-test model
+	$(BIN)/python -m benchmarks service
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable "$(if $(filter base,$*),.,.[$*])"
+	touch $@
