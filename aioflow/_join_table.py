@@ -47,7 +47,6 @@ class JoinTable:
         self._ranks: Array = np.empty(0, np.int64)
         self._indices: Array = np.empty(0, np.int64)
         self._missing: Array = np.empty(0, np.int64)
-        self._marks: Array = np.empty(0, np.int64)
         self._present: list[Array] = [np.empty(0, bool) for _ in self._columns]
         self._free: list[int] = []
         self._arrivals = self._index = 0
@@ -72,12 +71,7 @@ class JoinTable:
             return np.full(len(keys), NEW)
         slots = np.fromiter(map(self.incomplete.get, keys, repeat(NEW)), np.int64, len(keys))
         known = slots[slots != NEW]
-        if len(known) == len(keys):  # a repeated key would have its first row's mark overwritten
-            rows = self._marks[slots] = np.arange(len(keys))
-            distinct = not np.count_nonzero(self._marks[slots] != rows)
-        else:
-            distinct = len(set(keys)) == len(keys)
-        if distinct:
+        if len(set(keys)) == len(keys):
             return None if np.count_nonzero(self._present[component][known]) else slots
         times: dict[Hashable, int] = {}
         for row, key in enumerate(keys):
@@ -122,7 +116,7 @@ class JoinTable:
             started = keys if count == len(keys) else list(compress(keys, fresh.tolist()))
             claimed = self._free[-count:]
             del self._free[-count:]
-            new = slots[fresh] = np.array(claimed)
+            new = slots[fresh] = np.fromiter(claimed, np.int64, count)
             self._keys[new], self._indices[new] = object_array(started), self._index
             self._ranks[new] = np.arange(self._arrivals, self._arrivals + count) << _SLOT_BITS | new
             self._missing[new] = self.width
@@ -134,12 +128,13 @@ class JoinTable:
         done = slots[missing == 0]
         completed: list[Hashable] = []
         if len(done):
-            ranks = np.sort(self._ranks[done]).tolist()
+            ranks = self._ranks[done]
+            ranks.sort()
             if len(ranks) * 8 >= len(self.ready):
-                self.ready += ranks
+                self.ready += ranks.tolist()
                 self.ready.sort()  # a sorted list is a heap
             else:
-                deque(map(heapq.heappush, repeat(self.ready), ranks), 0)
+                deque(map(heapq.heappush, repeat(self.ready), ranks.tolist()), 0)
             if self.width == 1:
                 return (), ()
             completed = keys if len(done) == len(keys) else self._keys[done].tolist()
@@ -163,8 +158,8 @@ class JoinTable:
             del ready[:count]
         else:
             ranks = list(map(heapq.heappop, repeat(ready, count)))
-        slots = np.array(ranks, np.int64) & _SLOT_MASK
-        blocks = [column.take(slots, axis=0) for column in self._columns]
+        slots = np.fromiter(ranks, np.int64, count) & _SLOT_MASK
+        blocks = [column.take(slots, axis=0, mode="clip") for column in self._columns]
         rows = self._indices[slots], self._keys[slots].tolist(), blocks
         self._release(slots, slots.tolist())
         return rows
@@ -213,7 +208,7 @@ class JoinTable:
         self._columns = [moved(column) for column in self._columns]
         self._present = [moved(present, np.zeros) for present in self._present]
         self._keys, self._indices = moved(self._keys), moved(self._indices)
-        self._missing, self._marks = moved(self._missing), np.empty(total, np.int64)
+        self._missing = moved(self._missing)
         self._ranks = np.arange(total, dtype=np.int64) * ((1 << _SLOT_BITS) + 1)
         waiting = np.flatnonzero(self._missing[:used])
         self.incomplete = dict(zip(self._keys[waiting].tolist(), waiting.tolist(), strict=True))

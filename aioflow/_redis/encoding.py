@@ -4,6 +4,7 @@ A value is a MessagePack header followed by the raw little-endian bytes of its a
 In the header, what MessagePack lacks is a list that starts with an empty extension as its tag.
 """
 
+import functools
 import math
 import operator
 import re
@@ -88,6 +89,10 @@ def encode(label: str, value: Any) -> list[Bytes]:
     return parts
 
 
+def _each_tagged(label: str, arrays: list[Array], depth: int, items: Any) -> list[Any]:
+    return [_tagged(label, item, arrays, depth) for item in items]
+
+
 def _tagged(label: str, value: Any, arrays: list[Array], depth: int) -> Any:
     kind = type(value)
     if kind in _PLAIN:
@@ -103,13 +108,11 @@ def _tagged(label: str, value: Any, arrays: list[Array], depth: int) -> Any:
             f"{label}: a value nested over {_MAX_DEPTH} deep cannot be stored"
         )
 
-    def each(items: Any) -> list[Any]:
-        return [_tagged(label, item, arrays, depth + 1) for item in items]
-
+    each = functools.partial(_each_tagged, label, arrays, depth + 1)
     if kind is list:
         return each(value)
     if kind is dict:
-        if all(type(key) is str for key in value):
+        if set(map(type, value)) <= {str}:
             return dict(zip(value, each(value.values()), strict=True))
         return [_TAGS["dict"], *each(item for pair in value.items() for item in pair)]
     if kind in (tuple, set, frozenset):

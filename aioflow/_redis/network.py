@@ -55,6 +55,9 @@ class Job:
         """Hear that the server has been away for a whole lease. Return whether to stop trying."""
         raise NotImplementedError
 
+    def abort(self, error: BackendError) -> None:
+        self.give_up(error)
+
     def submit(self) -> None:
         node = self.route.node
         (node.bulk if self.bulk else node.control).add(self)
@@ -232,7 +235,10 @@ class Node:
                 self.retry(job, reply, asyncio.get_running_loop().time())
                 return
         job.failures = 0
-        job.finish(replies)
+        try:
+            job.finish(replies)
+        except Exception as error:  # the link must live on for the other jobs
+            job.abort(BackendError(f"{self.name} gave an answer that makes no sense: {error!r}"))
 
     def retry(self, job: Job, error: Exception, since: float) -> None:
         network, loop = self.network, asyncio.get_running_loop()

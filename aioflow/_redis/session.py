@@ -85,9 +85,12 @@ class Session(Job):
         self._calls: dict[int, Call] = {}
         self._outbox: deque[Call | tuple[bytes, int]] = deque()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_due = 0.0
+        self._timer_due = self._idle = 0.0
+        self._sent_at = self.loop.time()
         self._subscription: tuple[Node, bytes] | None = None
-        self._busy = self._poked = self._cached = self._previews = False
+        self._busy = self._poked = self._cached = False
+        self._previews = self._asked = False
+        """Whether recent ticks had a preview, and whether the one in flight asks for it."""
         self._become_new_client()
 
     def _become_new_client(self) -> None:
@@ -150,19 +153,31 @@ class Session(Job):
     def poke(self) -> None:
         self._poked = True
         if not self._busy and (self.ended is None or self._calls):
-            self._busy = True
+            self._busy, self._idle = True, self.loop.time() - self._sent_at
             self.submit()
 
     # The network's side
 
     def commands(self) -> Sequence[Command]:
+        now = self.loop.time()
         if self._tick is None:
             self._tick = self._next_tick()
+            if not self.failures:  # any delay since the poke was this loop's, not the server's
+                self._idle = now - self._sent_at
+        self._sent_at = now
         stores, operations, writes = self._tick
-        arguments = self.incarnation, self.client, b"%d" % self._seq, self._lease_ms, operations
+        arguments: tuple[bytes, ...] = (
+            self.incarnation,
+            self.client,
+            b"%d" % self._seq,
+            self._lease_ms,
+            operations,
+        )
         code = script(self._kind, self._full or not writes)
-        tick = code.command(self._prefix, *arguments, b"%d" % self._full, cached=self._cached)
-        if self._previews:
+        arguments += b"%d" % self._full, b"%d" % (self._idle * 1000)
+        tick = code.command(self._prefix, *arguments, cached=self._cached)
+        self._asked = self._previews and not all(call.writes for call in self._calls.values())
+        if self._asked:
             return [*stores, tick, (b"GETDEL", b"%spreview:%s" % (self._base, self.client))]
         return [*stores, tick]
 
@@ -190,7 +205,7 @@ class Session(Job):
         return stores, msgpack.packb(operations, use_bin_type=False, buf_size=1024), writes
 
     def finish(self, replies: list[Any]) -> None:
-        preview = replies.pop() if self._previews else None
+        preview = replies.pop() if self._asked else None
         reply = replies[-1]
         code = error_code(reply)
         if (code == "NOSCRIPT" and self._cached) or (code == "OOM" and not self._full):
@@ -249,6 +264,9 @@ class Session(Job):
                 call.decide(b"error", self._doubt(call, error))
                 self.abandon(call)
         return self.ended is not None
+
+    def abort(self, error: BackendError) -> None:
+        self.end(b"error", error)
 
     def _tick_within(self, seconds: float) -> None:
         due = self.loop.time() + max(0.001, seconds)

@@ -48,7 +48,7 @@ class RedisStagingMap(RemoteKeyed, Readable[tuple[Any, Any]]):
             "op": "stage",
             "keys": [encode_key(self._label, key)],
             "places": [place + 1 for place in parts],
-            "sizes": [self._parts.weigh(place, cell) for place, cell in parts.items()],
+            "sizes": [min(self._parts.weigh(*part), 1 << 49) for part in parts.items()],
         }
         rows = [(1, self._rows[place].encode([cell])) for place, cell in parts.items()]
         await self._write(f"stage({brief(key)})", op, Payload(self._label, rows), timeout)

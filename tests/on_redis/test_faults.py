@@ -316,3 +316,27 @@ async def test_tls_and_unix_urls(tmp_path_factory):
             reader = await waiting(q, q.dequeue())
             await (await local.fifo_queue("q")).enqueue(bytes(3_000_000))
             assert await reader == bytes(3_000_000)
+
+
+async def test_survivor_that_keeps_blocking_its_loop_still_reaps_the_dead(backend, spawn):
+    q = await peer.open_object(backend, "queue")
+    await q.enqueue(1)
+    consumer = await spawn("lease", "queue")
+    await consumer.stdout.readline()
+    consumer.kill()
+    for _ in range(3):
+        time.sleep(0.6 * LEASE_MS / 1000)
+        size = await q.size()
+    assert size == 1
+
+
+async def test_corrupt_records_are_an_error_for_that_object_alone(server, backend):
+    good = await backend.fifo_queue("good")
+    for name, record in (("garbage", b"\xc1"), ("odd", b"\x92\x00\x92\x01\x81\x05\x05")):
+        q = await backend.fifo_queue(name)
+        await q.enqueue(1)
+        [rows] = server.keys(f"*{name}*:rows")
+        server.admin.zadd(rows, {record: -1})
+        with pytest.raises(BackendError):
+            await q.dequeue()
+    assert await good.size() == 0

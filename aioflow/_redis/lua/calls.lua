@@ -4,7 +4,8 @@
 -- client acknowledges or cancels it, or is over. Each call gets exactly one verdict.
 --
 -- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
--- ARGV: incarnation, client, sequence number, lease in ms, operations, '1' if the server is full.
+-- ARGV: incarnation, client, sequence number, lease in ms, operations, '1' if the server is full,
+-- and the ms that the client let pass between its last tick and this one.
 local R, pack, unpack_ = redis.call, cmsgpack.pack, cmsgpack.unpack
 local META, me, lease = KEYS[1], ARGV[2], tonumber(ARGV[4])
 local BASE = string.sub(META, 1, -5) .. ARGV[1] .. ':'

@@ -5,6 +5,8 @@
 local function give(read)
   local rows = math.min(S.size, read.want)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
+  stop_waiting(read)
+  read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
   grant(read, kind.take(rows))
 end
 

@@ -110,7 +110,8 @@ if seq ~= last + 1 then return 3 end
 
 local time, operations = R('TIME'), unpack_(ARGV[5])
 S, now = unpack_(meta[2]), time[1] * 1000 + time[2] / 1000
-local after_outage = now - S.last_tick > lease / 2
+-- Silence that the client did not choose. One that blocks its own loop must not save the dead.
+local after_outage = now - S.last_tick - ARGV[7] > lease / 4
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
 if after_outage and (seq > 1 or operations[1].restarted) then forgive_everyone() end
 S.last_tick = now
