@@ -12,6 +12,7 @@ from ._component import parse_dtype, parse_shape
 from ._errors import InvalidArgumentError
 
 _HINTS = ("auto", "copy", "shared", "ring", "nccl")
+_SCALARS = (Number, str, bytes, np.generic)
 
 
 def check_hint(hint: str) -> str:
@@ -29,6 +30,11 @@ def check_timeout(timeout_seconds: float | None, timeout_ms: float | None) -> fl
     return _arguments.timeout(timeout_seconds * 1000) or None
 
 
+def _holds(items: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether any item is of one of these kinds, without a Python step for each item."""
+    return any(issubclass(kind, kinds) for kind in set(map(type, items)))
+
+
 def map_arrays(value: Any, change: Callable[[Any], Any], inside: tuple[int, ...] = ()) -> Any:
     """Apply `change` to each array in tuples, lists and dicts. The rest stays by reference."""
     if isinstance(value, np.ndarray):
@@ -36,6 +42,8 @@ def map_arrays(value: Any, change: Callable[[Any], Any], inside: tuple[int, ...]
     if not isinstance(value, tuple | list | dict) or id(value) in inside:
         return value
     old = list(value.values() if isinstance(value, dict) else value)
+    if not _holds(old, (np.ndarray, tuple, list, dict)):
+        return value
     new = [map_arrays(item, change, (*inside, id(value))) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return value
@@ -85,14 +93,15 @@ def _exact_shape(spec: Any) -> Hashable:
 
 
 def _is_flat(items: Any) -> bool:
-    return not any(isinstance(item, list | tuple | Mapping) for item in items)
+    return not _holds(items, (list, tuple, Mapping))
 
 
 def _is_plain(value: Any) -> bool:
     """Whether this is a scalar, or nested lists of them, and so stands for one array."""
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, Number | str | bytes | np.generic)
+        scalars = all(issubclass(kind, _SCALARS) for kind in set(map(type, value)))
+        return scalars or all(map(_is_plain, value))
+    return isinstance(value, _SCALARS)
 
 
 def expected(dtype: Any, shape: Any) -> dict[str, Hashable]:
@@ -109,7 +118,10 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value
     try:
-        return np.asarray(value if _is_plain(value) or hasattr(value, "__array__") else None)
+        if not _is_plain(value):
+            return np.asarray(value if hasattr(value, "__array__") else None)
+        items = np.array(value, object)  # as text, every item would be padded to the longest
+        return items if _holds(items.flat, (str, bytes)) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         return np.asarray(None)
 

@@ -20,9 +20,12 @@ _MAX_DIMENSIONS = 64
 
 def to_dtype(value: Any, dtype: DType) -> Array:
     """Return `value` as an array of `dtype`. It may share memory with `value`."""
-    _refuse_masks(value)
     if dtype.kind in "US":
         return _exactly(to_text(value, str if dtype.kind == "U" else bytes), dtype)
+    for cls in _survey(value):
+        if issubclass(cls, str | bytes):  # before numpy pads every item to the longest
+            name = "text" if issubclass(cls, str) else "bytes"
+            raise ValueError(f"has {name} values, expected {dtype}")
     array = np.asarray(value)
     if array.dtype == dtype:
         return array
@@ -42,7 +45,7 @@ def to_dtype(value: Any, dtype: DType) -> Array:
 
 def to_text(value: Any, kind: type[str] | type[bytes]) -> Array:
     """Return a new object array whose items are exactly `str`, or exactly `bytes`."""
-    _refuse_masks(value)
+    _survey(value)
     array = np.array(_plain_bytes(value) if kind is bytes else value, dtype=object, order="C")
     flat = array.reshape(-1)
     if set(map(type, flat)) - {kind}:
@@ -63,15 +66,18 @@ def _plain_bytes(value: Any) -> Any:
     return [_plain_bytes(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _refuse_masks(value: Any, depth: int = 0) -> None:
+def _survey(value: Any, depth: int = 0) -> set[type]:
+    """Return the types of the items in nested lists. A mask or endless nesting is refused."""
     if isinstance(value, list | tuple):
         if depth > _MAX_DIMENSIONS:
             raise ValueError("is nested too deeply to be an array")
-        if set(map(type, value)) - {int, float, bool, str, bytes, np.ndarray}:
-            for item in value:
-                _refuse_masks(item, depth + 1)
-    elif isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
+        types = set(map(type, value))
+        if types <= {int, float, bool, str, bytes, np.ndarray}:
+            return types
+        return {cls for item in value for cls in _survey(item, depth + 1)}
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
         raise ValueError("has masked values, and the mask would be dropped; use .filled()")
+    return {type(value)}
 
 
 def _kind_of_objects(array: Array, dtype: DType) -> str:

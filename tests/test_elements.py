@@ -1,12 +1,21 @@
 """Values arrive unchanged or are refused, on every path that takes them."""
 
+import asyncio
 import collections
 import decimal
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from aioflow import Barrier, FIFOQueue, InvalidArgumentError, PriorityQueue, StagingMap
+from aioflow import (
+    Barrier,
+    BroadcastGroup,
+    FIFOQueue,
+    InvalidArgumentError,
+    PriorityQueue,
+    StagingMap,
+)
 
 pytestmark = pytest.mark.virtual_time
 
@@ -178,3 +187,17 @@ async def test_structure_is_checked():
             await call
     await q.enqueue(collections.namedtuple("Pair", "a b")(1, 2))
     assert await q == (1, 2)
+
+
+async def test_one_long_text_among_many_is_not_padded():
+    texts = ["a" * 10_000, *"b" * 1000]
+    numbers, group = FIFOQueue(None, "float32", ()), BroadcastGroup(2)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidArgumentError, match="text"):
+            await numbers.enqueue_many(texts)
+        _, got = await asyncio.gather(group.send(texts, 0), group.recv(0, dtype=str, shape=(1001,)))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert got == texts and peak < 1_000_000
