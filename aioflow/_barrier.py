@@ -311,11 +311,13 @@ class Barrier(CountedReads, Expiring, ReadableBarrier):
 
     async def ready_size(self) -> int:
         """Count the complete keys. Never suspends."""
-        return self.statistics_nowait().size
+        self._follow_loop()
+        return len(self._table.ready)
 
     async def incomplete_size(self) -> int:
         """Count the keys that lack a component. Never suspends."""
-        return self.statistics_nowait().incomplete
+        self._follow_loop()
+        return len(self._table.incomplete)
 
     async def statistics(self) -> KeyedStatistics:
         """Return a snapshot. The totals count complete keys. Never suspends."""

@@ -51,20 +51,22 @@ class CountedReads(Primitive):
     def _linger_start(self, now: float) -> float:
         return now
 
-    def _serve_readers(self) -> None:
+    def _serve_readers(self) -> int:
+        """Return how many more rows could come without affecting a reader that is left waiting."""
         readers = self._readers
-        waiting = readers.waiting
+        waiting, rows = readers.waiting, self._spare() + readers.held
         while waiting:
-            spare = self._spare()
+            spare = rows - readers.held
             if spare <= 0 and not self._closure.closed:
-                return
+                break
             read = next(iter(waiting))
             if spare >= read.least:
                 readers.grant(read, spare if spare < read.want else read.want)
             elif not (self._closure.closed and self._serve_closed(read, spare)):
                 if spare > 0 and read.timer is None and read.linger not in (None, math.inf):
                     self._start_lingering(read)
-                return
+                return read.least - spare - 1
+        return 0
 
     def _start_lingering(self, read: Read) -> None:
         loop = get_running_loop() if read.future is None else read.future.get_loop()

@@ -90,8 +90,8 @@ class Expiring(Primitive):
 
     def _follow_loop(self) -> bool:
         """Move the timer to the running loop, unless it is armed on one in another thread."""
-        clock, loop = self._clock, running_loop()
-        if self._ttl is None or loop is clock.loop:
+        clock = self._clock
+        if self._ttl is None or (loop := running_loop()) is clock.loop:
             return True
         if clock.timer is not None and clock.loop is not None and clock.loop.is_running():
             return False

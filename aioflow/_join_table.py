@@ -1,8 +1,9 @@
 """A barrier's storage: one numpy array per component, with a row ("slot") for each key."""
 
 import heapq
+import struct
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress, repeat
 from typing import Any
 
@@ -19,13 +20,17 @@ _KEPT_BYTES = 1 << 22
 NEW = -1
 
 
+def _int_array(numbers: Iterable[int], count: int) -> Array:
+    """As `np.fromiter`, which takes up to twice as long."""
+    array = np.empty(count, np.int64)
+    struct.pack_into(f"{count}q", array.data, 0, *numbers)
+    return array
+
+
 def _scatter(column: Array, slots: Array, block: Array) -> None:
     if column.ndim > 1 and block.size and block.flags.c_contiguous and not column.dtype.hasobject:
-        row = np.dtype((np.void, column.strides[0]))  # as single items, rows are copied faster
-        column, block = (
-            np.frombuffer(column.view(np.uint8), row),
-            np.frombuffer(block.view(np.uint8), row),
-        )
+        row = f"V{column.strides[0]}"  # as single items, rows are copied faster
+        column, block = np.ndarray(len(column), row, column), np.ndarray(len(block), row, block)
     column[slots] = block
 
 
@@ -47,7 +52,8 @@ class JoinTable:
         self._ranks: Array = np.empty(0, np.int64)
         self._indices: Array = np.empty(0, np.int64)
         self._missing: Array = np.empty(0, np.int64)
-        self._present: list[Array] = [np.empty(0, bool) for _ in self._columns]
+        self._present: list[Array] = [np.zeros(1, bool) for _ in self._columns]
+        """Each ends in one more False, which is where `NEW` points."""
         self._free: list[int] = []
         self._arrivals = self._index = 0
         slot_bytes = 100 + sum(component.row_bytes for component in self._components)
@@ -69,10 +75,9 @@ class JoinTable:
         if self.width == 1:
             hash(tuple(keys))
             return np.full(len(keys), NEW)
-        slots = np.fromiter(map(self.incomplete.get, keys, repeat(NEW)), np.int64, len(keys))
-        known = slots[slots != NEW]
+        slots = self._slots_of(keys)
         if len(set(keys)) == len(keys):
-            return None if np.count_nonzero(self._present[component][known]) else slots
+            return None if np.count_nonzero(self._present[component].take(slots)) else slots
         times: dict[Hashable, int] = {}
         for row, key in enumerate(keys):
             times[key] = times.get(key, 0) + 1
@@ -81,6 +86,9 @@ class JoinTable:
             if times[key] == 2:  # its first row completes the key, and this one starts it afresh
                 slots[row] = NEW
         return slots
+
+    def _slots_of(self, keys: list[Hashable]) -> Array:
+        return _int_array(map(self.incomplete.get, keys, repeat(NEW)), len(keys))
 
     def insert(self, component: int, key: Hashable, cell: Any) -> bool:
         """Store a part that does not clash. Return whether its key is now complete."""
@@ -112,11 +120,11 @@ class JoinTable:
         started: Sequence[Hashable] = ()
         if count:
             if self._make_room(count):
-                slots = np.fromiter(map(self.incomplete.get, keys, repeat(NEW)), np.int64)
-            started = keys if count == len(keys) else list(compress(keys, fresh.tolist()))
+                slots = self._slots_of(keys)
+            started = keys if count == len(keys) else list(compress(keys, fresh.tobytes()))
             claimed = self._free[-count:]
             del self._free[-count:]
-            new = slots[fresh] = np.fromiter(claimed, np.int64, count)
+            new = slots[fresh] = _int_array(claimed, count)
             self._keys[new], self._indices[new] = object_array(started), self._index
             self._ranks[new] = np.arange(self._arrivals, self._arrivals + count) << _SLOT_BITS | new
             self._missing[new] = self.width
@@ -158,7 +166,7 @@ class JoinTable:
             del ready[:count]
         else:
             ranks = list(map(heapq.heappop, repeat(ready, count)))
-        slots = np.fromiter(ranks, np.int64, count) & _SLOT_MASK
+        slots = _int_array(ranks, count) & _SLOT_MASK
         blocks = [column.take(slots, axis=0, mode="clip") for column in self._columns]
         rows = self._indices[slots], self._keys[slots].tolist(), blocks
         self._release(slots, slots.tolist())
@@ -200,13 +208,13 @@ class JoinTable:
         ranks = np.sort(np.concatenate([self._ranks[waiting], np.array(self.ready, np.int64)]))
         old, used = ranks & _SLOT_MASK, len(ranks)
 
-        def moved(array: Array, make: Any = np.empty) -> Array:
-            new: Array = make((total, *array.shape[1:]), array.dtype)
+        def moved(array: Array, make: Any = np.empty, rows: int = total) -> Array:
+            new: Array = make((rows, *array.shape[1:]), array.dtype)
             array.take(old, axis=0, out=new[:used], mode="clip")
             return new
 
         self._columns = [moved(column) for column in self._columns]
-        self._present = [moved(present, np.zeros) for present in self._present]
+        self._present = [moved(present, np.zeros, total + 1) for present in self._present]
         self._keys, self._indices = moved(self._keys), moved(self._indices)
         self._missing = moved(self._missing)
         self._ranks = np.arange(total, dtype=np.int64) * ((1 << _SLOT_BITS) + 1)

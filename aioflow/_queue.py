@@ -26,8 +26,8 @@ _UNBOUNDED = 1 << 62
 _ALL_ROOM = 1 << 63
 """Held for a streaming write, so that no other writer gets in between its rows."""
 _SHUT = _UNBOUNDED
-_SMALL_INT = (1 << 30) - 1
-"""The largest int that CPython compares on its fast path."""
+_SMALL_INT = 1 << 29
+"""Keeps a gate among the ints that CPython compares on its fast path."""
 
 
 class _Enqueue(Waiter):
@@ -197,7 +197,10 @@ class Queue(CountedReads, ReadableQueue[T, B]):
         value = self._pop()
         self._size -= 1
         self._total_out += 1
-        self._settle()
+        if readers.woken and readers.waiting and not self._writers.waiting:
+            self._write_gate = 0  # until the last woken reader settles
+        else:
+            self._settle()
         return value
 
     def dequeue_nowait(self) -> T:
@@ -292,23 +295,26 @@ class Queue(CountedReads, ReadableQueue[T, B]):
 
     def _settle(self) -> None:
         """Serve both lines. Then set the gates: the sizes at which a call needs no closer look."""
-        writers, readers = self._writers, self._readers
+        writers, readers, too_few = self._writers, self._readers, 0
         if readers.waiting:
             if writers.waiting and not self._gathers:
                 self._serve_writers()  # so that a priority reader sees every row that fits
-            self._serve_readers()
+            too_few = self._serve_readers()
         if writers.waiting:
+            too_few = 0
             self._serve_writers()
             if readers.waiting and self._closure.closed:  # its last writer may have been cancelled
                 self._serve_readers()
         if readers.waiting:
-            self._write_gate, self._read_gate = 0, _SHUT
+            self._write_gate = too_few and min(self._size + too_few, self._open_room - writers.held)
+            self._read_gate = _SHUT
         elif writers.waiting:
             # A writer that is already woken will wake the others when it runs, all in one go.
             self._write_gate = 0
             self._read_gate = self._floor + readers.held if writers.woken else _SHUT
         else:
-            self._write_gate = self._open_room - writers.held
+            gathered = readers.held if self._gathers and self._open_room else 0
+            self._write_gate = self._open_room + gathered - writers.held
             self._read_gate = self._floor + readers.held
 
     def _serve(self, line: Line[Any]) -> None:

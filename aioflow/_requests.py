@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from ._buffers import Buffer
@@ -29,8 +29,7 @@ class _Withdrawable(Buffer):
         self.push, self.pop = rows.setdefault, lambda: rows.popitem(False)[0]
 
     def pop_many(self, count: int) -> Any:
-        pop = self.rows.popitem
-        return [pop(False)[0] for _ in range(count)]
+        return [request for request, _ in map(self.rows.popitem, repeat(False, count))]
 
 
 class Requests(Queue[Request, list[Request]]):

@@ -12,7 +12,7 @@ Invariants:
 """
 
 import types
-from asyncio import AbstractEventLoop, Future, get_running_loop
+from asyncio import AbstractEventLoop, Future, InvalidStateError, get_running_loop
 from collections import OrderedDict
 from collections.abc import Callable, Generator
 from threading import get_ident
@@ -77,15 +77,13 @@ class Line(Generic[W]):
         """Wake a waiter and hold `amount` for it. One that was cancelled is dropped instead."""
         future = waiter.future
         if future is not None:
-            if not future.done():
-                try:
-                    future.set_result(None)
-                except RuntimeError:  # its loop was closed with the task still pending
+            try:
+                future.set_result(None)
+            except (InvalidStateError, RuntimeError) as error:
+                # A future that is done may be from a revoked grant. RuntimeError: a closed loop.
+                if future.cancelled() or isinstance(error, RuntimeError):
                     self.remove(waiter)
                     return False
-            elif future.cancelled():
-                self.remove(waiter)
-                return False
         del self.waiting[waiter]
         self.woken[waiter] = None
         waiter.held = amount
@@ -185,25 +183,21 @@ class Waitable:
         if self._thread != get_ident():
             self._guard()
         waiting = line.waiting
-        behind_others = False
-        if waiting and line.in_order and not first:
-            behind_others, waiting[waiter] = True, None
-        else:
-            line.add(waiter)
-            if first:
-                waiting.move_to_end(waiter, last=False)
+        loop = deadline = None
         try:
-            if timeout == 0:
-                self._decide_now(line, waiter, self._too_late)
+            if waiting and line.in_order and not first and (timeout is None or timeout):
+                waiting[waiter], loop = None, line.loop
+            else:
+                line.add(waiter)
+                if first:
+                    waiting.move_to_end(waiter, last=False)
+                if timeout == 0:
+                    self._decide_now(line, waiter, self._too_late)
                 self._settle()
-            elif not behind_others:
-                self._settle()
-            if waiter not in waiting and waiter.error is None:
-                await line.pause()
-            deadline = None
+                if waiter not in waiting and waiter.error is None:
+                    await line.pause()
             while waiter in waiting:  # more than once only if a grant was revoked
-                loop = line.loop
-                if not (behind_others and loop is not None and loop.is_running()):
+                if loop is None or not loop.is_running():
                     loop = line.loop = get_running_loop()  # a system call on Python 3.11
                 future = waiter.future = Future(loop=loop)
                 if timeout is None:

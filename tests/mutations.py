@@ -38,7 +38,7 @@ MUTATIONS = {
         "_barrier.py",
         "writers.recount(write, want, slot=False, urgent=not want)",
         "pass",
-        "tests/test_state_machines.py",
+        "tests/test_barrier.py",
     ),
     "Redis: a cancelled write does not wait for its verdict": (
         "_redis/calling.py",
