@@ -14,7 +14,7 @@ from . import shared_memory
 from .encoding import decode, decode_key, encode, encode_key
 from .payloads import Payload
 from .remote import Remote
-from .session import Call
+from .session import Call, Session
 
 V = TypeVar("V")
 _SMALL = 1 << 18
@@ -25,6 +25,11 @@ class RedisBroadcastGroup(Remote):
     def __init__(self, label: str, shared_name: str, group_size: int) -> None:
         self._limits = {"group_size": _arguments.count("group_size", group_size, 1)}
         super().__init__(label, shared_name, dict(self._limits))
+
+    def _attach(self, session: Session) -> None:
+        super()._attach(session)
+        self._segments = shared_memory.Segments(session.network.lease)
+        session.on_end = self._segments.close
 
     def _join(self, key: Hashable, sends: bool, facts: dict[str, Hashable]) -> Call:
         op = {
@@ -62,12 +67,12 @@ class RedisBroadcastGroup(Remote):
         async def provide(call: Call, notice: list[Any]) -> None:
             if notice[0] == b"share":
                 with contextlib.suppress(OSError):
-                    segment = segments.enter_context(contextlib.closing(shared_memory.Segment()))
+                    segment = lent.enter_context(self._segments.use(sum(map(len, parts))))
                     await segment.fill(parts)
                     return await self._update(call, segment=segment.address)
             await self._update(call, payload)
 
-        with contextlib.ExitStack() as segments:
+        with contextlib.ExitStack() as lent:
             await self._run(call, f"send({brief(instance_key)})", timeout, provide)
         return value
 

@@ -15,6 +15,7 @@ from redis import exceptions
 from redis.asyncio.connection import Connection, parse_url
 
 from .._errors import BackendError, InvalidArgumentError
+from .watchdog import Silence, watchdog
 
 Command = tuple[Any, ...]
 Address = tuple[str, int]
@@ -90,9 +91,10 @@ class _Request(Job):
 class _Link:
     """One connection, and the task that sends it everything that is queued, as one pipeline."""
 
-    def __init__(self, node: "Node", watchdog: float) -> None:
-        self._node, self._watchdog = node, watchdog
+    def __init__(self, node: "Node", patience: float) -> None:
+        self._node, self._patience = node, patience
         self._jobs: list[Job] = []
+        self._sent: list[Job] = []
         self._work = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -103,41 +105,39 @@ class _Link:
             self._task = self._node.network.spawn(self._run())
 
     async def _run(self) -> None:
-        connection, clock = self._node.connection(), asyncio.get_running_loop().time
-        try:
-            while True:
-                await self._work.wait()
-                self._work.clear()
-                jobs, self._jobs, began = self._jobs, [], clock()
-                try:
-                    answers = await self._exchange(connection, jobs)
-                except _BROKEN as error:
-                    await connection.disconnect(nowait=True)
-                    for job in jobs:
-                        # At most the watchdog's time: the rest was this loop being blocked.
-                        self._node.retry(job, error, max(began, clock() - self._watchdog))
-                    continue
-                for job, replies in zip(jobs, answers, strict=True):
-                    self._node.answer(job, replies)
-                jobs.clear()
-                answers.clear()
-        finally:
-            await connection.disconnect(nowait=True)
+        connection = self._node.connection()
+        while True:
+            try:
+                async with watchdog(self._patience) as silence:
+                    while True:
+                        if not self._jobs:
+                            await asyncio.sleep(0)  # the callers just answered may add more
+                        await self._work.wait()
+                        self._work.clear()
+                        await self._exchange(connection, silence)
+            except _BROKEN as error:
+                jobs, self._sent = self._sent, []
+                for job in jobs:
+                    self._node.retry(job, error, silence.since())
+            finally:
+                await connection.disconnect(nowait=True)
 
-    async def _exchange(self, connection: Connection, jobs: list[Job]) -> list[list[Any]]:
-        loop = asyncio.get_running_loop()
-        async with asyncio.timeout(self._watchdog) as watchdog:
-            if not connection.is_connected:
-                await connection.connect()  # type: ignore[no-untyped-call]
-            batches = [job.commands() for job in jobs]
-            packed = connection.pack_commands([each for batch in batches for each in batch])
-            await connection.send_packed_command(packed, check_health=False)
-            answers: list[list[Any]] = []
-            for batch in batches:
-                if answers:  # the server is alive, however long the whole pipeline takes
-                    watchdog.reschedule(loop.time() + self._watchdog)
-                answers.append([await _reply(connection) for _ in batch])
-            return answers
+    async def _exchange(self, connection: Connection, silence: Silence) -> None:
+        self._sent, self._jobs = self._jobs, []
+        silence.begin()
+        if not connection.is_connected:
+            await connection.connect()  # type: ignore[no-untyped-call]
+        batches = [job.commands() for job in self._sent]
+        packed = connection.pack_commands([each for batch in batches for each in batch])
+        await connection.send_packed_command(packed, check_health=False)
+        answers: list[list[Any]] = []
+        for batch in batches:
+            answers.append([await _reply(connection) for _ in batch])
+            silence.begin()  # the server is alive, however long the whole pipeline takes
+        silence.end()
+        jobs, self._sent = self._sent, []
+        for job, replies in zip(jobs, answers, strict=True):
+            self._node.answer(job, replies)
 
 
 async def _reply(connection: Connection) -> Any:

@@ -22,6 +22,9 @@ from .scripts import script
 
 _TICK_BYTES = 1 << 22
 _TICK_OPERATIONS = 1000
+_LEAST_CALLS, _CALLS_PER_SECOND = 32, 100_000
+"""A tick takes about as many calls as fit in the time of an empty round trip. The server then
+works on the next tick while the callers of the last one run."""
 _GONE, _LEASE_EXPIRED = 1, 2
 _RESET_NOTICE_SECONDS = 0.2
 
@@ -77,15 +80,19 @@ class Session(Job):
         self._base = prefix + incarnation + b":"
         self.blobs = Blobs(network, route, self._base)
         self.on_report: Callable[[Call], None] = self.acknowledge
+        self.on_end: Callable[[], None] = lambda: None
         self.subscribed = asyncio.Event()
         self.ended: tuple[bytes, Any] | None = None
         """Once the session is over, the verdict of every call."""
         self._ids = itertools.count(1)
-        self._lease_ms = b"%d" % (network.lease * 1000)
+        self._lease_ms = int(network.lease * 1000)
+        self._pack = msgpack.Packer(use_bin_type=False, buf_size=1024).pack
         self._calls: dict[int, Call] = {}
         self._outbox: deque[Call | tuple[bytes, int]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._idle = 0.0
+        self._round_trip = network.lease
+        """The shortest time that a tick has taken."""
         self._sent_at = self.loop.time()
         self._subscription: tuple[Node, bytes] | None = None
         self._busy = self._poked = self._cached = False
@@ -166,16 +173,10 @@ class Session(Job):
                 self._idle = now - self._sent_at
         self._sent_at = now
         stores, operations, writes = self._tick
-        arguments: tuple[bytes, ...] = (
-            self.incarnation,
-            self.client,
-            b"%d" % self._seq,
-            self._lease_ms,
-            operations,
-        )
+        idle_ms = int(self._idle * 1000)
+        head = self.incarnation, self.client, self._seq, self._lease_ms, self._full, idle_ms
         code = script(self._kind, self._full or not writes)
-        arguments += b"%d" % self._full, b"%d" % (self._idle * 1000)
-        tick = code.command(self._prefix, *arguments, cached=self._cached)
+        tick = code.command(self._prefix, self._pack(head) + operations, cached=self._cached)
         self._asked = self._previews and not all(call.writes for call in self._calls.values())
         if self._asked:
             return [*stores, tick, (b"GETDEL", b"%spreview:%s" % (self._base, self.client))]
@@ -187,9 +188,10 @@ class Session(Job):
         stores: list[Command] = []
         operations: list[Any] = []
         weight, writes = 0, False
+        calls = max(_LEAST_CALLS, int(self._round_trip * _CALLS_PER_SECOND))
         if self._seq == 1:  # alone: a repeat of it could find the client reaped, and run again
             operations.append({"op": "hello", "id": 0, **self.hello})
-        while self._seq > 1 and self._outbox and weight < _TICK_BYTES:
+        while self._seq > 1 and self._outbox and calls and weight < _TICK_BYTES:
             item = self._outbox.popleft()
             weight += _TICK_BYTES // _TICK_OPERATIONS
             if isinstance(item, tuple):
@@ -197,7 +199,7 @@ class Session(Job):
             elif item.op and item.code is None:
                 if not item.insists and item.future is not None and item.future.cancelled():
                     continue  # its caller is about to recall it
-                item.sent, item.client = True, self.client
+                item.sent, item.client, calls = True, self.client, calls - 1
                 operations.append(item.op)
                 if item.payload is not None:
                     stores += item.stores
@@ -228,6 +230,7 @@ class Session(Job):
         elif isinstance(reply, int):
             self.end(b"error", BackendError(f"{self.label}: the server has lost recent data"))
         else:
+            self._round_trip = min(self._round_trip, self.loop.time() - self._sent_at)
             results, due_ms, blob = msgpack.unpackb(reply, raw=True)
             self._previews = bool(blob) or (self._previews and self._seq % 64 > 0)
             self.blobs.preview = (blob, preview) if blob and isinstance(preview, bytes) else None
@@ -312,6 +315,7 @@ class Session(Job):
         self._unsubscribe()
         if self._timer is not None:
             self._timer.cancel()
+        self.on_end()
 
     def _refusal(self, call: Call) -> tuple[bytes, Any]:
         assert self.ended is not None

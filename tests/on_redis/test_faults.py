@@ -171,6 +171,40 @@ async def test_sender_killed_with_its_segment_open_is_replaced(backend, spawn):
     assert segments() == []
 
 
+@pytest.mark.parametrize("hint", ["auto", "copy"])
+async def test_segment_is_used_again_only_once_no_value_needs_it(connect, hint):
+    backend = await connect()
+    g = await backend.broadcast_group(2, "g")
+
+    async def exchange(step):
+        sender = asyncio.create_task(g.send(np.full(100_000, step), step))
+        value = await g.recv(step, communication_hint=hint)
+        await sender
+        return value[-2:]
+
+    held = [await exchange(step) for step in range(4)]
+    assert [value.tolist() for value in held] == [[step] * 2 for step in range(4)]
+    del held
+    kept = set(segments())
+    assert len(kept) == 2
+    for step in range(4, 10):
+        latest = await exchange(step)
+        assert latest.tolist() == [step] * 2 and set(segments()) == kept
+    del latest
+    await backend.reset()
+    assert segments() == []
+
+
+async def test_idle_sender_lets_its_segment_go(backend):
+    async def gone():
+        return not segments()
+
+    g = await backend.broadcast_group(2, "g")
+    await asyncio.gather(g.send(np.ones(100_000), 0), g.recv(0))
+    assert segments()
+    await eventually(gone)
+
+
 async def test_outage_longer_than_the_lease_fails_calls_and_expires_nobody(server, backend):
     async with aioflow.connect(server.url, lease_ms=LEASE_MS) as second:
         q, other = await backend.fifo_queue("q", 1), await second.fifo_queue("q", 1)

@@ -4,11 +4,14 @@
 -- client acknowledges or cancels it, or is over. Each call gets exactly one verdict.
 --
 -- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
--- ARGV: incarnation, client, sequence number, lease in ms, operations, '1' if the server is full,
--- and the ms that the client let pass between its last tick and this one.
+-- ARGV: two packed lists in one string. The first has the incarnation, the client, the sequence
+-- number, the lease in ms, whether the server is full, and the ms that the client let pass between
+-- its last tick and this one. The second has the operations.
 local R, pack, unpack_ = redis.call, cmsgpack.pack, cmsgpack.unpack
-local META, me, lease = KEYS[1], ARGV[2], tonumber(ARGV[4])
-local BASE = string.sub(META, 1, -5) .. ARGV[1] .. ':'
+local head, operations = unpack_(ARGV[1])
+local incarnation, me, seq, lease, server_is_full, idle = unpack(head)
+local META = KEYS[1]
+local BASE = string.sub(META, 1, -5) .. incarnation .. ':'
 
 local S, now -- the object's settings and counters, and the server's clock in ms; set by tick.lua
 local kind = {} -- the rules of one primitive
@@ -54,7 +57,7 @@ end
 
 -- Keep the blob that was uploaded for a call. Return false if there is no room for the call.
 local function adopt(call)
-  local whole = ARGV[6] ~= '1'
+  local whole = not server_is_full
   if call.blob then
     for _, key in ipairs(chunks_of(call.blob)) do
       whole = whole and R('PERSIST', key) == 1

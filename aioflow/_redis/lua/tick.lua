@@ -100,18 +100,17 @@ local function apply(op)
   else time_is_up(call) end
 end
 
-local seq = tonumber(ARGV[3])
 local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me)
-if meta[1] ~= ARGV[1] then return 1 end
+if meta[1] ~= incarnation then return 1 end
 if not meta[3] and seq > 1 then return 2 end
 local last = tonumber(meta[3] or 0)
 if seq == last then return R('HGET', META, 'reply:' .. me) end
 if seq ~= last + 1 then return 3 end
 
-local time, operations = R('TIME'), unpack_(ARGV[5])
+local time = R('TIME')
 S, now = unpack_(meta[2]), time[1] * 1000 + time[2] / 1000
 -- Silence that the client did not choose. One that blocks its own loop must not save the dead.
-local after_outage = now - S.last_tick - ARGV[7] > lease / 4
+local after_outage = now - S.last_tick - idle > lease / 4
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
 if after_outage and (seq > 1 or operations[1].restarted) then forgive_everyone() end
 S.last_tick = now
@@ -158,6 +157,6 @@ local reply = pack({results, math.ceil(soonest - now), blob})
 if leaving then
   R('HSET', META, 'state', pack(S))
 else
-  R('HSET', META, 'state', pack(S), 'seq:' .. me, ARGV[3], 'reply:' .. me, reply)
+  R('HSET', META, 'state', pack(S), 'seq:' .. me, string.format('%d', seq), 'reply:' .. me, reply)
 end
 return reply

@@ -1,0 +1,47 @@
+"""Noticing a silent server, without arming and cancelling a timer for each round trip."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class Silence:
+    """The time for which an answer has been owed."""
+
+    def __init__(self, patience: float, scope: asyncio.Timeout) -> None:
+        self._patience, self._scope = patience, scope
+        self._loop = asyncio.get_running_loop()
+        self._began: float | None = None
+        self.timer: asyncio.TimerHandle | None = None
+
+    def begin(self) -> None:
+        self._began = self._loop.time()
+        if self.timer is None:
+            self._check()
+
+    def end(self) -> None:
+        self._began = None
+
+    def since(self) -> float:
+        """Return when it began. Any time beyond the patience was this loop being blocked."""
+        return max(self._began or 0, self._loop.time() - self._patience)
+
+    def _check(self) -> None:
+        if self._began is None:
+            self.timer = None
+        elif self._loop.time() < self._began + self._patience:
+            self.timer = self._loop.call_at(self._began + self._patience, self._check)
+        else:
+            self._scope.reschedule(self._loop.time())
+
+
+@asynccontextmanager
+async def watchdog(patience: float) -> AsyncIterator[Silence]:
+    """Raise `TimeoutError` once a silence in the block has lasted `patience` seconds."""
+    async with asyncio.timeout(None) as scope:
+        silence = Silence(patience, scope)
+        try:
+            yield silence
+        finally:
+            if silence.timer is not None:
+                silence.timer.cancel()
