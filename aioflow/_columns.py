@@ -12,7 +12,7 @@ from ._component import Component
 from ._schema import Schema
 
 _SMALL_CHUNK = 1 << 12
-_KEPT_CHUNK = 1 << 16
+_FIRST_KEPT, _MOST_KEPT = 1 << 16, 1 << 19
 _LARGE_CHUNK = 1 << 20
 
 
@@ -21,14 +21,15 @@ class Column:
 
     Rows start at `_start` in the first chunk and end at `_fill` in the last. A new chunk is as
     large as the content, between 4 kB and 1 MB, and the last two that were read are kept for
-    reuse. An empty column keeps at most 64 kB.
+    reuse. An empty column keeps at most 64 kB, or 512 kB if it is filled and emptied again and
+    again.
     """
 
     def __init__(self, component: Component) -> None:
         self._component = component
         row_bytes = max(1, component.row_bytes)
         self._least = max(1, _SMALL_CHUNK // row_bytes)
-        self._kept = _KEPT_CHUNK // row_bytes
+        self._kept = _FIRST_KEPT
         self._most = max(1, _LARGE_CHUNK // row_bytes)
         self._holds_objects = component.block_dtype.hasobject
         self._none = self._tail = component.empty(0)
@@ -94,10 +95,11 @@ class Column:
             self._start = self._fill = 0
             self._chunks.clear()
             self._spare.clear()
-            if 0 < self._end <= self._kept:
+            if 0 < self._tail.nbytes <= self._kept:
                 self._chunks.append(self._tail)
             else:
                 self._tail, self._end = self._none, 0
+                self._kept = min(2 * self._kept, _MOST_KEPT)
         elif self._start == len(head):
             self._spare[:-1] = ()  # fresh pages cost more than copying into them does
             self._spare.append(self._chunks.popleft())

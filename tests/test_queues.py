@@ -185,6 +185,21 @@ async def test_memory_follows_the_content_and_returns_after_a_burst():
     assert left < 100_000
 
 
+@pytest.mark.parametrize(("rows", "least", "most"), [(1000, 512_000, 600_000), (5000, 0, 100_000)])
+async def test_repeated_bursts_keep_only_a_modest_chunk(rows, least, most):
+    block = np.ones((rows, 128), "float32")
+    tracemalloc.start()
+    try:
+        q = FIFOQueue(None, "float32", (128,))
+        for _ in range(20):
+            await q.enqueue_many(block)
+            await q.dequeue_many(rows)
+        left = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert least <= left < most
+
+
 async def test_a_read_object_is_not_kept_alive():
     q, item = FIFOQueue(None, object), np.zeros(1)
     ref = weakref.ref(item)
