@@ -9,6 +9,7 @@ Invariants:
 import asyncio
 import itertools
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ _TICK_OPERATIONS = 1000
 _LEAST_CALLS, _CALLS_PER_SECOND = 32, 100_000
 """A tick takes about as many calls as fit in the time of an empty round trip. The server then
 works on the next tick while the callers of the last one run."""
-_GONE, _LEASE_EXPIRED = 1, 2
+_GONE, _UNKNOWN_CLIENT = 1, 2
 _RESET_NOTICE_SECONDS = 0.2
 
 
@@ -94,6 +95,9 @@ class Session(Job):
         self._round_trip = network.lease
         """The shortest time that a tick has taken."""
         self._sent_at = self.loop.time()
+        self._tick_made = self._renewed = 0.0
+        """When the latest tick, and the last answered one, were made. By the wall clock, which
+        runs while the machine is suspended, as the lease does."""
         self._subscription: tuple[Node, bytes] | None = None
         self._busy = self._poked = self._cached = False
         self._previews = self._asked = False
@@ -184,7 +188,7 @@ class Session(Job):
 
     def _next_tick(self) -> tuple[list[Command], bytes, bool]:
         self._seq += 1
-        self._poked = False
+        self._poked, self._tick_made = False, time.time()
         stores: list[Command] = []
         operations: list[Any] = []
         weight, writes = 0, False
@@ -222,7 +226,7 @@ class Session(Job):
             self._busy = True  # if it was reset, the notice is on its way over another connection
             lost = BackendError(f"{self.label} is gone: it was reset, or the server lost its data")
             self.loop.call_later(_RESET_NOTICE_SECONDS, self.end, b"error", lost)
-        elif reply == _LEASE_EXPIRED:
+        elif reply == _UNKNOWN_CLIENT and self._lease_may_have_expired():
             self._fail_calls(b"error", self._lease_error(), sent_only=True)
             self._outbox = deque(item for item in self._outbox if isinstance(item, Call))
             self._become_new_client()
@@ -230,6 +234,7 @@ class Session(Job):
         elif isinstance(reply, int):
             self.end(b"error", BackendError(f"{self.label}: the server has lost recent data"))
         else:
+            self._renewed = self._tick_made
             self._round_trip = min(self._round_trip, self.loop.time() - self._sent_at)
             results, due_ms, blob = msgpack.unpackb(reply, raw=True)
             self._previews = bool(blob) or (self._previews and self._seq % 64 > 0)
@@ -332,6 +337,9 @@ class Session(Job):
         if call.writes and call.sent:
             return OutcomeUnknownError(f"{error}; the write may or may not have happened")
         return BackendError(str(error))
+
+    def _lease_may_have_expired(self) -> bool:
+        return time.time() - self._renewed > 0.9 * self.network.lease  # the clocks may drift
 
     def _lease_error(self) -> BackendError:
         return BackendError(

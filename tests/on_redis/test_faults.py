@@ -26,7 +26,8 @@ LEASE_MS = 1000
 
 @pytest.fixture
 def server():
-    with Server("--appendonly", "yes") as server:
+    # Like "always", "no" writes before it replies, which "everysec" may not do.
+    with Server("--appendonly", "yes", "--appendfsync", "no") as server:
         yield server
 
 
@@ -262,6 +263,19 @@ async def test_lost_data_is_an_error(server, backend):
     server.admin.restore(meta, 0, snapshot, replace=True)  # as after a restart from a snapshot
     with pytest.raises(BackendError, match="lost recent data"):
         await q.dequeue()
+
+
+async def test_server_set_back_to_before_a_client_came_is_not_a_lapsed_lease(server, backend):
+    await backend.fifo_queue("q")
+    [meta] = server.keys("*:meta")
+    snapshot = server.admin.dump(meta)
+    async with aioflow.connect(server.url) as newcomer:
+        q = await newcomer.fifo_queue("q")
+        await q.enqueue(1)
+        server.admin.restore(meta, 0, snapshot, replace=True)
+        for _ in range(2):
+            with pytest.raises(BackendError, match="lost recent data"):
+                await q.size()
 
 
 async def test_full_server_refuses_writes_and_can_be_drained(server, backend):

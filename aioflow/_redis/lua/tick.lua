@@ -1,6 +1,6 @@
 -- One client's turn: renew its lease, drop dead clients, apply its operations, and wake others.
 -- Returns {results, ms until the next tick is due, previewed blob}, packed; or 1 if the object is
--- gone, 2 if the client's lease has expired, 3 if the server has forgotten ticks that it answered.
+-- gone, 2 if the client is unknown, 3 if the server has forgotten ticks that it answered.
 
 local function finish(call, acknowledged)
   forget(call)
