@@ -55,7 +55,10 @@ async def backend(server):
 
 
 def segments(pid="self"):
-    links = [fd.readlink().name for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.exists()]
+    links = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+            links.append(fd.readlink().name)
     return [link for link in links if "memfd:aioflow" in link]
 
 
