@@ -136,11 +136,11 @@ def members(url):
             process.join()
 
 
-def table(url):
+def table(url, durable_url):
     def work(function, *args):
         return lambda: asyncio.run(function(*args))
 
-    def versus(title, floor, *shape, others=()):
+    def versus(title, floor, *shape, others=(), url=url):
         peer = "`RPUSH`/`BLPOP` with pickle", work(round_trips, lists, url, *shape), floor
         return title, work(round_trips, ours, url, *shape), [peer, *others]
 
@@ -148,6 +148,9 @@ def table(url):
     pipelines = "the same, in pipelines of 64", work(pipelined, url, 60), None
     yield versus("Small items, 64 tasks", 3, 64, 60, others=[pipelines])
     yield versus("Batches of 256 x 128 float32", 0.9, 1, 400, True)
+    yield versus("`appendfsync always`: small items, 1 task", None, 1, 300, url=durable_url)
+    yield versus("`appendfsync always`: small items, 64 tasks", None, 64, 30, url=durable_url)
+    yield versus("`appendfsync always`: batches", None, 1, 100, True, url=durable_url)
     with members(url) as broadcast:
         gloo = installed("torch") and partial(broadcast, "gloo")
         for way, most in (("memory", 0.75), ("Redis alone", 4.5)):
@@ -158,5 +161,5 @@ def table(url):
 def main(args):
     if not shutil.which("redis-server"):
         return print("Skipped: redis-server is not installed.")
-    with Server() as server:
-        compare(table(server.url), args.only)
+    with Server() as server, Server("--appendonly", "yes", "--appendfsync", "always") as durable:
+        compare(table(server.url, durable.url), args.only)
