@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import os
 import socket
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,16 @@ async def ends(call):
 
 def now():
     return asyncio.get_running_loop().time()
+
+
+@contextlib.contextmanager
+def tracing_memory():
+    """Yield a function that, within the block, returns the bytes allocated now and at the peak."""
+    tracemalloc.start()
+    try:
+        yield tracemalloc.get_traced_memory
+    finally:
+        tracemalloc.stop()
 
 
 def missing(what):

@@ -1,10 +1,9 @@
 import asyncio
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import drain, now, start
+from helpers import drain, now, start, tracing_memory
 
 import aioflow
 from aioflow import Barrier, InvalidArgumentError
@@ -84,8 +83,7 @@ async def test_linger_and_batches():
 async def test_a_burst_keeps_order_through_resizing_and_gives_memory_back():
     keys, rng = list(range(20_000)), random.Random(0)
     rows = np.repeat(np.arange(20_000, dtype="float32")[:, None], 128, 1)
-    tracemalloc.start()
-    try:
+    with tracing_memory() as memory:
         b = Barrier(["float32", object], [(128,), ()])
         for first in range(0, 20_000, 500):
             await b.insert_many(0, keys[first : first + 500], rows[first : first + 500])
@@ -94,9 +92,7 @@ async def test_a_burst_keeps_order_through_resizing_and_gives_memory_back():
         for first in range(0, 19_900, 100):
             _, got, (floats, objects) = await b.take_many(100)
             assert got == floats[:, -1].tolist() == objects.tolist() == keys[first : first + 100]
-        left = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
+        left = memory()[0]
     assert left < rows.nbytes / 2
     await b.insert_many(1, keys[-3:], keys[-3:])
     assert [(row.key, row.values[0][0]) for row in await drain(b)] == [(k, k) for k in keys[-100:]]

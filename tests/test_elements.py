@@ -3,10 +3,10 @@
 import asyncio
 import collections
 import decimal
-import tracemalloc
 
 import numpy as np
 import pytest
+from helpers import tracing_memory
 
 from aioflow import (
     Barrier,
@@ -192,12 +192,9 @@ async def test_structure_is_checked():
 async def test_one_long_text_among_many_is_not_padded():
     texts = ["a" * 10_000, *"b" * 1000]
     numbers, group = FIFOQueue(None, "float32", ()), BroadcastGroup(2)
-    tracemalloc.start()
-    try:
+    with tracing_memory() as memory:
         with pytest.raises(InvalidArgumentError, match="text"):
             await numbers.enqueue_many(texts)
         _, got = await asyncio.gather(group.send(texts, 0), group.recv(0, dtype=str, shape=(1001,)))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+        peak = memory()[1]
     assert got == texts and peak < 1_000_000

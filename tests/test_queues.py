@@ -2,12 +2,11 @@ import asyncio
 import collections
 import dataclasses
 import random
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
-from helpers import cancel, drain, ends, now, start
+from helpers import cancel, drain, ends, now, start, tracing_memory
 
 import aioflow
 from aioflow import (
@@ -171,16 +170,13 @@ async def test_typed_rows_keep_their_order_across_chunks_and_leases():
 
 async def test_memory_follows_the_content_and_returns_after_a_burst():
     block = np.ones((1000, 128), "float32")
-    tracemalloc.start()
-    try:
+    with tracing_memory() as memory:
         q = FIFOQueue(10**9, "float32", (128,))
         for _ in range(20):
             await q.enqueue_many(block)
         for _ in range(20):
             await q.dequeue_many(1000)
-        left, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+        left, peak = memory()
     assert peak < 1.25 * 20 * block.nbytes
     assert left < 100_000
 
@@ -188,15 +184,12 @@ async def test_memory_follows_the_content_and_returns_after_a_burst():
 @pytest.mark.parametrize(("rows", "least", "most"), [(1000, 512_000, 600_000), (5000, 0, 100_000)])
 async def test_repeated_bursts_keep_only_a_modest_chunk(rows, least, most):
     block = np.ones((rows, 128), "float32")
-    tracemalloc.start()
-    try:
+    with tracing_memory() as memory:
         q = FIFOQueue(None, "float32", (128,))
         for _ in range(20):
             await q.enqueue_many(block)
             await q.dequeue_many(rows)
-        left = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
+        left = memory()[0]
     assert least <= left < most
 
 

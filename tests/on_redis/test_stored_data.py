@@ -6,12 +6,11 @@ import os
 import pickle
 import random
 import struct
-import tracemalloc
 
 import msgpack
 import numpy as np
 import pytest
-from helpers import ROOT, drain
+from helpers import ROOT, drain, tracing_memory
 from servers import Server
 from test_contract import until
 
@@ -143,14 +142,11 @@ async def test_hostile_payload_is_an_error_that_allocates_little(server, name):
         [rows] = server.keys("*:rows")
         server.admin.zpopmin(rows)
         server.admin.zadd(rows, {msgpack.packb([0, PIECES[name]], use_bin_type=False): 0})
-        tracemalloc.start()
-        try:
+        with tracing_memory() as memory:
             for call in (q.dequeue_many(2), q.dequeue()):
                 with pytest.raises(BackendError, match="corrupt"):
                     await call
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+            peak = memory()[1]
         assert peak < 1_000_000
         assert await q == "next"
 
@@ -158,8 +154,7 @@ async def test_hostile_payload_is_an_error_that_allocates_little(server, name):
 def test_damaged_bytes_raise_or_decode_without_a_large_allocation():
     rng, refused = random.Random(0), 0
     whole = b"".join(encoding.encode("", VALUES))
-    tracemalloc.start()
-    try:
+    with tracing_memory() as memory:
         for _ in range(2000):
             data = bytearray(whole)
             data[rng.randrange(300)] = rng.randrange(256)
@@ -167,9 +162,7 @@ def test_damaged_bytes_raise_or_decode_without_a_large_allocation():
                 encoding.decode(bytes(data), copy=True)
             except Exception:
                 refused += 1
-        assert refused > 500 and tracemalloc.get_traced_memory()[1] < 1_000_000
-    finally:
-        tracemalloc.stop()
+        assert refused > 500 and memory()[1] < 1_000_000
 
 
 async def test_600_mb_goes_through_and_2_gb_is_refused(connect):
