@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from ._api import *  # noqa: F403
+    from aioflow._api import *  # noqa: F403
 else:
     # pytest imports this package for its plugin in every suite, so numpy must load only on use.
     def __getattr__(name):

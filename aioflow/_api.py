@@ -1,10 +1,6 @@
 """Every public name, from the module that defines it."""
 
-from ._barrier import Barrier
-from ._batcher import Batcher
-from ._broadcast import BroadcastGroup
-from ._connect import connect
-from ._errors import (
+from aioflow._base.errors import (
     BackendError,
     BrokenError,
     ClosedError,
@@ -18,11 +14,20 @@ from ._errors import (
     ResourceExhaustedError,
     WouldBlockError,
 )
-from ._expiry import Expired
-from ._pipe import pipe
-from ._queues import FIFOQueue, PaddingFIFOQueue, PriorityQueue, RandomShuffleQueue
-from ._registry import reset
-from ._staging_map import StagingMap
+from aioflow._connect import connect
+from aioflow._flow.batcher.api import Batcher
+from aioflow._flow.pipe import pipe
+from aioflow._local.barrier.rules import Barrier
+from aioflow._local.broadcast.rules import BroadcastGroup
+from aioflow._local.expiry import Expired
+from aioflow._local.queue.kinds import (
+    FIFOQueue,
+    PaddingFIFOQueue,
+    PriorityQueue,
+    RandomShuffleQueue,
+)
+from aioflow._local.registry import reset
+from aioflow._local.staging_map.rules import StagingMap
 
 __all__ = [
     "BackendError",

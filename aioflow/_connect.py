@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
-from . import _arguments, abc
-from ._barrier import Barrier
-from ._broadcast import BroadcastGroup, group_name
-from ._errors import BackendError, InvalidArgumentError
-from ._queues import FIFOQueue
-from ._registry import reset
-from ._staging_map import StagingMap
+from aioflow import abc
+from aioflow._base import arguments
+from aioflow._base.errors import BackendError, InvalidArgumentError
+from aioflow._local.barrier.rules import Barrier
+from aioflow._local.broadcast.rules import BroadcastGroup, group_name
+from aioflow._local.queue.kinds import FIFOQueue
+from aioflow._local.registry import reset
+from aioflow._local.staging_map.rules import StagingMap
 
 
 class _InProcess:
@@ -18,7 +19,7 @@ class _InProcess:
         self._container = container
 
     def _open(self, kind: Any, shared_name: Any, args: Any, settings: dict[str, Any]) -> Any:
-        _arguments.text("shared_name", shared_name)
+        arguments.text("shared_name", shared_name)
         return kind(*args, shared_name=shared_name, container=self._container, **settings)
 
     async def fifo_queue(self, shared_name: str, *args: Any, **settings: Any) -> Any:
@@ -54,8 +55,8 @@ def connect(
     Raises:
         BackendError: The server is unreachable, wants a password or is not set up as needed.
     """
-    _arguments.text("container", container)
-    lease = _arguments.duration("lease_ms", lease_ms)
+    arguments.text("container", container)
+    lease = arguments.duration("lease_ms", lease_ms)
     if not 0.1 <= lease <= 86_400:
         raise InvalidArgumentError(f"lease_ms must be from 100 to 86,400,000; got {lease_ms}")
     if url is None:
@@ -63,7 +64,7 @@ def connect(
     if not isinstance(url, str):
         raise InvalidArgumentError(f"url must be a str or None; got a {type(url).__name__}")
     try:
-        from ._redis import backend
+        from aioflow._redis import backend
     except ModuleNotFoundError as error:
         raise BackendError(f"a URL needs aioflow's `redis` extra: {error}") from error
     return backend.connect(url.strip(), container, lease)

@@ -13,14 +13,14 @@ _of_earlier_tests: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _live() -> list[Any]:
-    registry = sys.modules.get("aioflow._registry")
+    registry = sys.modules.get("aioflow._local.registry")
     return [] if registry is None else list(registry.live())
 
 
 @pytest.fixture
 def aioflow_container() -> Iterator[str]:
     """The name of a fresh container, whose shared objects are closed and forgotten afterwards."""
-    from ._registry import reset
+    from aioflow._local.registry import reset
 
     container = f"test-{uuid.uuid4().hex}"
     yield container
@@ -33,7 +33,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
     objects = _live()
     if report.failed and objects:
-        from .testing._diagnosis import describe_objects, has_waiters
+        from aioflow.testing._diagnosis import describe_objects, has_waiters
 
         shown = [each for each in objects if each not in _of_earlier_tests or has_waiters(each)]
         if shown:

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Generator, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, overload, runtime_checkable
 
-from ._barrier_parts import Taken, TakenBatch
-from ._expiry import OnExpire
-from ._map_parts import Indices, Sizeof
-from ._queue_reads import B, T
-from ._statistics import KeyedStatistics, MapStatistics, Statistics
+from aioflow._contract.barrier import Taken, TakenBatch
+from aioflow._contract.queue import B, T
+from aioflow._contract.staging_map import Indices, Sizeof
+from aioflow._contract.statistics import KeyedStatistics, MapStatistics, Statistics
+from aioflow._local.expiry import OnExpire
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
 

@@ -11,21 +11,21 @@ from urllib.parse import quote
 import anyio
 import msgpack
 
-from .. import _arguments
-from .._broadcast import group_name
-from .._errors import BackendError
-from .._expiry import OnExpire
-from .._map_parts import MapParts, Sizeof
-from .._primitive import label_of
-from .._registry import require_same
-from .barrier import RedisBarrier
-from .broadcast import RedisBroadcastGroup
-from .network import Network, Node, Route
-from .queue import RedisQueue
-from .remote import Remote
-from .scripts import script
-from .session import Session
-from .staging_map import RedisStagingMap
+from aioflow._base import arguments
+from aioflow._base.errors import BackendError
+from aioflow._contract.staging_map import MapParts, Sizeof
+from aioflow._local.broadcast.rules import group_name
+from aioflow._local.expiry import OnExpire
+from aioflow._local.primitive import label_of
+from aioflow._local.registry import require_same
+from aioflow._redis.objects.barrier import RedisBarrier
+from aioflow._redis.objects.broadcast import RedisBroadcastGroup
+from aioflow._redis.objects.queue import RedisQueue
+from aioflow._redis.objects.remote import Remote
+from aioflow._redis.objects.staging_map import RedisStagingMap
+from aioflow._redis.protocol.scripts import script
+from aioflow._redis.protocol.session import Session
+from aioflow._redis.transport.network import Network, Node, Route
 
 FORMAT = 1
 _COUNTERS = (
@@ -41,8 +41,8 @@ def _escaped(text: str) -> bytes:
 
 
 def _label(kind: str, shared_name: str, name: str | None) -> str:
-    _arguments.text("shared_name", shared_name)
-    return label_of(kind, shared_name if name is None else _arguments.text("name", name))
+    arguments.text("shared_name", shared_name)
+    return label_of(kind, shared_name if name is None else arguments.text("name", name))
 
 
 class RedisBackend:
@@ -105,7 +105,7 @@ class RedisBackend:
     async def broadcast_group(
         self, group_size: int, group_key: int | str, *, name: str | None = None
     ) -> RedisBroadcastGroup:
-        shared_name = _arguments.text("group_key", group_name(group_key, None))
+        shared_name = arguments.text("group_key", group_name(group_key, None))
         label = _label("BroadcastGroup", shared_name, name)
         return await self._open(
             "BroadcastGroup", RedisBroadcastGroup(label, shared_name, group_size)

@@ -1,7 +1,7 @@
 """Tools for async test suites: virtual time, hangs that explain themselves, and leak checks."""
 
-from ._idle import wait_until_idle
-from ._leaks import assert_no_leaks
-from ._virtual_time import DeadlockError, VirtualTimeLoop, run
+from aioflow.testing._idle import wait_until_idle
+from aioflow.testing._leaks import assert_no_leaks
+from aioflow.testing._virtual_time import DeadlockError, VirtualTimeLoop, run
 
 __all__ = ["DeadlockError", "VirtualTimeLoop", "assert_no_leaks", "run", "wait_until_idle"]

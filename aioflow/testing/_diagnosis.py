@@ -11,8 +11,8 @@ from textwrap import indent
 from types import FrameType
 from typing import Any
 
-from .._primitive import Primitive
-from .._waiting import Waitable, running_loop
+from aioflow._local.primitive import Primitive
+from aioflow._waiting.line import Waitable, running_loop
 
 _LIBRARIES = {"aioflow", "anyio", "asyncio", "contextlib", "pytest_asyncio"}
 _MOST = 50

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import _registry
-from .._primitive import Primitive
-from ._diagnosis import describe_objects, has_waiters
+from aioflow._local import registry
+from aioflow._local.primitive import Primitive
+from aioflow.testing._diagnosis import describe_objects, has_waiters
 
 
 @contextmanager
@@ -17,11 +17,11 @@ def assert_no_leaks() -> Iterator[None]:
     """
     __tracebackhide__ = True
     made: list[Primitive] = []
-    _registry.recorders.append(made)
+    registry.recorders.append(made)
     try:
         yield
     finally:
-        _registry.recorders[:] = [other for other in _registry.recorders if other is not made]
+        registry.recorders[:] = [other for other in registry.recorders if other is not made]
     leaking = [each for each in made if each._leftovers() or has_waiters(each)]
     if leaking:
         raise AssertionError(f"left with waiters or unread data:\n{describe_objects(leaking)}")

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from .._errors import FlowError
-from ._diagnosis import describe_death, describe_tasks
+from aioflow._base.errors import FlowError
+from aioflow.testing._diagnosis import describe_death, describe_tasks
 
 T = TypeVar("T")
 _Events = list[tuple[selectors.SelectorKey, int]]

@@ -16,7 +16,8 @@ from test_contract import until
 
 import aioflow
 from aioflow import BackendError, InvalidArgumentError
-from aioflow._redis import encoding, shared_memory
+from aioflow._redis.codec import values as encoding
+from aioflow._redis.transport import shared_memory
 
 pytestmark = pytest.mark.real_time
 FIXTURE = ROOT / "tests" / "data" / "redis-format-1.jsonl"

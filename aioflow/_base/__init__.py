@@ -1,0 +1,1 @@
+"""What everything else stands on: the errors, and checks of plain arguments."""

@@ -1,0 +1,113 @@
+"""Checks of the plain arguments that several calls share: times, counts, names and keys."""
+
+import inspect
+import math
+import operator
+import reprlib
+from collections.abc import Hashable, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+from aioflow._base.errors import InvalidArgumentError
+
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = 80
+brief = _repr.repr
+"""`repr`, cut to a length that suits a message."""
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
+
+
+def duration(name: str, milliseconds: Any) -> float:
+    """Return a time in seconds. Infinity is allowed."""
+    if not _is_number(milliseconds) or not milliseconds >= 0:
+        raise InvalidArgumentError(f"{name} must be a number, 0 or more; got {brief(milliseconds)}")
+    return float(milliseconds) / 1000 if milliseconds < 10**18 else math.inf
+
+
+def timeout(timeout_ms: Any) -> float | None:
+    """Return `timeout_ms` in seconds, or None for no limit."""
+    if type(timeout_ms) in (int, float) and 0 <= timeout_ms < 10**18:
+        return float(timeout_ms / 1000)
+    if timeout_ms is None or (_is_number(timeout_ms) and timeout_ms == -1):
+        return None
+    seconds = duration("timeout_ms (None or -1 for no limit)", timeout_ms)
+    return None if seconds == math.inf else seconds
+
+
+def linger(linger_ms: Any) -> float | None:
+    return None if linger_ms is None else duration("linger_ms", linger_ms)
+
+
+def integer(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise InvalidArgumentError(f"{name} must be an integer; got {brief(value)}")
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    number = value if type(value) is int else integer(name, value)
+    if number < least:
+        raise InvalidArgumentError(f"{name} must be at least {least}; got {number}")
+    return number
+
+
+def limit(name: str, value: Any, *, zero_is_unbounded: bool = False) -> int | None:
+    """Return a capacity or a memory limit, or None for unbounded."""
+    if value is None:
+        return None
+    number = integer(name, value)
+    if number == 0 and not zero_is_unbounded:
+        raise InvalidArgumentError(f"{name}=0 is ambiguous: use None for unbounded, or 1 or more")
+    return number if number > 0 else None
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgumentError(f"{name} must be a str; got {brief(value)}")
+    return value
+
+
+def callback(name: str, function: Any) -> None:
+    """Accept None or a plain function."""
+    if function is not None and (not callable(function) or is_async(function)):
+        raise InvalidArgumentError(f"{name} must be a plain function, not async; got {function!r}")
+
+
+def is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def key(label: str, value: Any) -> None:
+    try:
+        hash(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{label}: key {brief(value)} is not hashable") from None
+
+
+def listed(what: str, values: Any) -> list[Any]:
+    """Return the items of an iterable. Text and mappings are one value, so they are refused."""
+    if type(values) is list:
+        return values.copy()
+    if not isinstance(values, str | bytes | bytearray | Mapping):
+        try:
+            items = iter(values)
+        except TypeError:
+            pass
+        else:
+            return list(items)
+    raise InvalidArgumentError(f"{what} must be a list or other iterable; got {brief(values)}")
+
+
+def keys(label: str, values: Iterable[Hashable]) -> list[Any]:
+    """Return a batch of keys as a list. Those in an array become Python values."""
+    tolist = getattr(values, "tolist", None)
+    # `tolist` would turn nanosecond times into ints, which no longer equal them.
+    if tolist is None or getattr(getattr(values, "dtype", None), "kind", "") in ("m", "M"):
+        return listed(f"{label}: keys", values)
+    return listed(f"{label}: keys", tolist())

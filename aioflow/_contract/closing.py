@@ -1,0 +1,56 @@
+"""How far an object is closed, and which error each call gets because of that."""
+
+from dataclasses import dataclass
+
+from aioflow._base.arguments import brief
+from aioflow._base.errors import (
+    BrokenError,
+    ClosedError,
+    EnqueueCancelledError,
+    FlowError,
+    InvalidArgumentError,
+    OutOfRangeError,
+)
+
+
+def reason_of(error: BaseException | None) -> str | None:
+    """Return the type and text of the `error` argument of `close`."""
+    if error is None:
+        return None
+    if not isinstance(error, BaseException):
+        raise InvalidArgumentError(f"error must be an exception instance; got {brief(error)}")
+    text = str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@dataclass(slots=True)
+class Closure:
+    label: str
+    closed: bool = False
+    cancelled: bool = False
+    reason: str | None = None
+    cause: BaseException | None = None
+
+    def close(self, cancel: bool, error: BaseException | None) -> None:
+        """Close, or escalate an earlier close. The first error wins."""
+        reason = reason_of(error)
+        self.closed = True
+        self.cancelled = self.cancelled or bool(cancel) or error is not None
+        if self.reason is None:
+            self.reason, self.cause = reason, error
+
+    def refused_write(self) -> FlowError:
+        return self._error(ClosedError, "is closed; nothing was written")
+
+    def cancelled_write(self) -> FlowError:
+        return self._error(EnqueueCancelledError, "was closed while this write was waiting")
+
+    def ended_read(self, call: str) -> FlowError:
+        return self._error(OutOfRangeError, f"is closed and can never satisfy {call}")
+
+    def _error(self, kind: type[FlowError], text: str) -> FlowError:
+        if self.reason is None:
+            return kind(f"{self.label} {text}")
+        error = BrokenError(f"{self.label} was closed by {self.reason}", self.reason)
+        error.__cause__ = self.cause
+        return error

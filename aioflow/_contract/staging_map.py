@@ -1,0 +1,113 @@
+"""What a staging map's `values` and `indices` mean, and how many bytes a part counts for."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aioflow._base import arguments
+from aioflow._base.arguments import brief
+from aioflow._base.errors import FlowError, InvalidArgumentError, ResourceExhaustedError
+from aioflow._elements.component import Component
+from aioflow._elements.schema import Schema
+
+Indices = Iterable[int] | Iterable[str] | None
+Sizeof = Callable[[Any], int]
+
+
+def map_limits(capacity: int | None, memory_limit: int | None, ordered: bool) -> dict[str, Any]:
+    return {
+        "capacity": arguments.limit("capacity", capacity, zero_is_unbounded=True),
+        "memory_limit": arguments.limit("memory_limit", memory_limit, zero_is_unbounded=True),
+        "ordered": bool(ordered),
+    }
+
+
+class MapParts:
+    """Converts between a caller's values and parts by position."""
+
+    def __init__(self, label: str, dtypes: Any, shapes: Any, sizeof: Sizeof | None) -> None:
+        arguments.callback("sizeof", sizeof)
+        self.label = label
+        self.schema = Schema(label, dtypes, shapes, ragged=True)
+        self.sizeof = sizeof
+        self._everything = range(self.schema.width)
+
+    def positions(self, indices: Indices) -> Sequence[int]:
+        if indices is None:
+            return self._everything
+        given = arguments.listed(f"{self.label}: indices", indices)
+        places = [self.schema.position(index) for index in given]
+        in_order = sorted(places) if self.schema.named else places
+        if not places or in_order != sorted(set(places)):
+            raise InvalidArgumentError(
+                f"{self.label}: indices must be rising positions, or different names, "
+                f"and at least one; got {brief(given)}"
+            )
+        return places
+
+    def check(self, values: Any, indices: Indices, copy: bool = True) -> dict[int, Any]:
+        """Return the checked values of a stage, by position."""
+        schema, check = self.schema, Component.own if copy else Component.check
+        if indices is None and schema.single:
+            return {0: check(schema.components[0], values) if schema.typed else values}
+        if schema.named and isinstance(values, Mapping):
+            places = self.positions(list(values))
+            if indices is not None and set(self.positions(indices)) != set(places):
+                raise InvalidArgumentError(
+                    f"{self.label}: values has the names {brief(list(values))}, unlike indices"
+                )
+            values = list(values.values())
+        else:
+            places = self.positions(indices)
+            values = schema.unpack(values) if indices is None else values
+        if not isinstance(values, list | tuple) or len(values) != len(places):
+            raise InvalidArgumentError(
+                f"{self.label}: expected a list of {len(places)} values, one for each index; "
+                f"got {brief(values)}"
+            )
+        return {p: check(schema.components[p], v) for p, v in zip(places, values, strict=True)}
+
+    def weigh(self, place: int, cell: Any) -> int:
+        if isinstance(cell, str | bytes):
+            return len(cell)
+        if isinstance(cell, np.ndarray | np.generic):
+            text = self.schema.components[place].text
+            return sum(map(len, cell.ravel().tolist())) if text else cell.nbytes
+        if self.sizeof is not None:
+            return arguments.count(f"{self.label}: the result of sizeof", self.sizeof(cell))
+        nbytes = getattr(cell, "nbytes", None)
+        return int(nbytes) if isinstance(nbytes, int | np.integer) else sys.getsizeof(cell)
+
+    def pack(self, places: Sequence[int], cells: list[Any]) -> Any:
+        """Return what a read of these positions gives."""
+        if places is self._everything:
+            return self.schema.pack(cells)
+        if self.schema.named:
+            return {self.schema.names[p]: cell for p, cell in zip(places, cells, strict=True)}
+        return tuple(cells)
+
+    def read_only(self, place: int, cell: Any) -> Any:
+        if self.schema.components[place].by_reference or not isinstance(cell, np.ndarray):
+            return cell
+        cell.flags.writeable = False
+        return cell.view()
+
+    def already_staged(self, key: Hashable) -> FlowError:
+        return InvalidArgumentError(
+            f"{self.label}: key {brief(key)} is already staged, or has that component; "
+            "nothing was staged"
+        )
+
+    def already_taken(self, key: Hashable) -> FlowError:
+        return InvalidArgumentError(
+            f"{self.label}: a wanted component of key {brief(key)} was already unstaged; "
+            "ask for the others with indices="
+        )
+
+    def too_large(self, key: Hashable, nbytes: int, limit: float) -> FlowError:
+        return ResourceExhaustedError(
+            f"{self.label}: key {brief(key)} needs {nbytes} bytes and can never fit "
+            f"memory_limit={limit}"
+        )

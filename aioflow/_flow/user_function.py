@@ -1,0 +1,56 @@
+"""Calling the `fn` of a `Batcher` or a `pipe`: on the loop if it is async, else in a thread."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
+
+
+def ordinary(error: BaseException) -> Exception:
+    """Wrap what would end an iteration or look like a cancellation if it were raised as it is."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    wrapper = RuntimeError(f"fn raised {type(error).__name__}")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+class UserFunction:
+    def __init__(self, fn: Callable[[Any], Any], threads: int) -> None:
+        if not callable(fn):
+            raise InvalidArgumentError(f"fn must be callable; got {arguments.brief(fn)}")
+        self._fn = fn
+        self._is_async = arguments.is_async(fn)
+        self._threads = threads
+        self._limiter: anyio.CapacityLimiter | None = None
+
+    def forget_loop(self) -> None:
+        self._limiter = None
+
+    async def __call__(self, argument: Any) -> Any:
+        """Return `fn(argument)`. If this is cancelled, a thread runs on and its result is lost."""
+        try:
+            if self._is_async:
+                return await self._fn(argument)
+            # Its own limiter: anyio's default one is shared, and allows 40 threads.
+            self._limiter = self._limiter or anyio.CapacityLimiter(self._threads)
+            result = await anyio.to_thread.run_sync(
+                self._in_thread, argument, abandon_on_cancel=True, limiter=self._limiter
+            )
+            return await result if inspect.iscoroutine(result) else result
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                raise
+            raise ordinary(error) from error
+
+    def _in_thread(self, argument: Any) -> Any:
+        try:
+            return self._fn(argument)
+        except (StopIteration, asyncio.CancelledError) as error:
+            raise ordinary(error) from error

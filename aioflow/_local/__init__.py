@@ -1,0 +1,1 @@
+"""The primitives that live in one process."""

@@ -1,0 +1,1 @@
+"""The barrier, which joins parts by key."""

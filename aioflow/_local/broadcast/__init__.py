@@ -1,0 +1,1 @@
+"""The broadcast group, whose members meet in rounds."""

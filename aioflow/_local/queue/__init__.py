@@ -1,0 +1,1 @@
+"""The four queues: one set of rules, over a choice of buffer."""

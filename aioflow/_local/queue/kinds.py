@@ -1,0 +1,172 @@
+"""The four queues. Each is a choice of buffer under the rules in `_queue`."""
+
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+
+from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
+from aioflow._contract.queue import B, T
+from aioflow._elements.schema import Schema
+from aioflow._local.queue.buffers import DequeBuffer, HeapBuffer, ShuffleBuffer
+from aioflow._local.queue.columns import column_buffer
+from aioflow._local.queue.rules import Queue
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from numpy.typing import DTypeLike
+
+    DTypes = DTypeLike | Sequence[Any] | Mapping[str, Any]
+
+
+class _Naming(TypedDict, total=False):
+    name: str | None
+    shared_name: str | None
+    container: str
+
+
+class FIFOQueue(Queue[T, B]):
+    """A first-in, first-out queue of Python objects or, with `dtypes`, of copied arrays."""
+
+    @overload
+    def __init__(
+        self,
+        capacity: int | None = None,
+        dtypes: None = None,
+        shapes: None = None,
+        **naming: Unpack[_Naming],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "FIFOQueue[Any, Any]",
+        capacity: int | None = None,
+        dtypes: "DTypes" = ...,
+        shapes: Any = None,
+        **naming: Unpack[_Naming],
+    ) -> None: ...
+    def __init__(
+        self,
+        capacity: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        name: str | None = None,
+        shared_name: str | None = None,
+        container: str = "",
+    ) -> None:
+        super().__init__(name, shared_name, container)
+        schema = Schema(self._label, dtypes, shapes)
+        columnar = schema.typed and schema.fixed
+        self._open(capacity, column_buffer(schema) if columnar else DequeBuffer(schema))
+
+
+class PaddingFIFOQueue(Queue[Any, Any]):
+    """A FIFO queue whose `None` dimensions are padded, per batch, with 0, False or ""."""
+
+    def __init__(
+        self,
+        capacity: int | None,
+        dtypes: Any,
+        shapes: Any,
+        *,
+        name: str | None = None,
+        shared_name: str | None = None,
+        container: str = "",
+    ) -> None:
+        super().__init__(name, shared_name, container)
+        if dtypes is None:
+            raise InvalidArgumentError(f"{self._label} needs dtypes and shapes in order to pad")
+        schema = Schema(self._label, dtypes, shapes, ragged=True)
+        schema.require_shapes("with None for the dimensions to pad")
+        self._open(capacity, DequeBuffer(schema))
+
+
+class PriorityQueue(Queue[T, B]):
+    """A queue that gives the smallest first component first, and ties in order of arrival.
+
+    Without `dtypes`, the priority is the first item of a tuple or list, or else the element.
+    """
+
+    @overload
+    def __init__(
+        self,
+        capacity: int | None = None,
+        dtypes: None = None,
+        shapes: None = None,
+        **naming: Unpack[_Naming],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "PriorityQueue[Any, Any]",
+        capacity: int | None = None,
+        dtypes: "DTypes" = ...,
+        shapes: Any = None,
+        **naming: Unpack[_Naming],
+    ) -> None: ...
+    def __init__(
+        self,
+        capacity: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        name: str | None = None,
+        shared_name: str | None = None,
+        container: str = "",
+    ) -> None:
+        super().__init__(name, shared_name, container)
+        schema = Schema(self._label, dtypes, shapes)
+        if schema.components[0].shape:
+            raise InvalidArgumentError(
+                f"{schema.components[0].label} is the priority, so its shape must be ()"
+            )
+        self._open(capacity, HeapBuffer(schema))
+
+
+class RandomShuffleQueue(Queue[T, B]):
+    """A queue that gives its elements in random order.
+
+    Until it is closed, a read leaves at least `min_after_dequeue` behind, to mix with later ones.
+    """
+
+    @overload
+    def __init__(
+        self,
+        capacity: int | None = None,
+        dtypes: None = None,
+        shapes: None = None,
+        *,
+        min_after_dequeue: int = 0,
+        seed: int | None = None,
+        **naming: Unpack[_Naming],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "RandomShuffleQueue[Any, Any]",
+        capacity: int | None = None,
+        dtypes: "DTypes" = ...,
+        shapes: Any = None,
+        *,
+        min_after_dequeue: int = 0,
+        seed: int | None = None,
+        **naming: Unpack[_Naming],
+    ) -> None: ...
+    def __init__(
+        self,
+        capacity: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        min_after_dequeue: int = 0,
+        seed: int | None = None,
+        name: str | None = None,
+        shared_name: str | None = None,
+        container: str = "",
+    ) -> None:
+        super().__init__(name, shared_name, container)
+        floor = arguments.count("min_after_dequeue", min_after_dequeue)
+        seed = None if seed is None else arguments.integer("seed", seed)
+        self._settings |= {"min_after_dequeue": floor, "seed": seed}
+        self._open(capacity, ShuffleBuffer(Schema(self._label, dtypes, shapes), seed), floor)
+        if floor >= self._capacity:
+            raise InvalidArgumentError(
+                f"{self._label}: min_after_dequeue={floor} must be less than capacity={capacity}"
+            )

@@ -1,0 +1,1 @@
+"""The staging map, whose readers wait for a key."""
