@@ -5,6 +5,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Hashable, Iterable, Mapping
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -16,22 +17,40 @@ brief = _repr.repr
 """`repr`, cut to a length that suits a message."""
 
 
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
+def _number(value: Any) -> float:
+    """Return the value of a real number of any type, and NaN for anything else."""
+    if getattr(value, "shape", None) == () and hasattr(value, "dtype"):
+        # numpy counts a timedelta64 among its integers, though its unit gives it another value.
+        value = None if getattr(value.dtype, "kind", "") in ("m", "M") else value.item()
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
+        return math.nan
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
+    except ValueError:  # a signalling NaN
+        return math.nan
+
+
+def amount(name: str, value: Any) -> float:
+    """Return a number that is 0 or more. Infinity is allowed."""
+    number = _number(value)
+    if not number >= 0:
+        raise InvalidArgumentError(f"{name} must be a number, 0 or more; got {brief(value)}")
+    return number
 
 
 def duration(name: str, milliseconds: Any) -> float:
     """Return a time in seconds. Infinity is allowed."""
-    if not _is_number(milliseconds) or not milliseconds >= 0:
-        raise InvalidArgumentError(f"{name} must be a number, 0 or more; got {brief(milliseconds)}")
-    return float(milliseconds) / 1000 if milliseconds < 10**18 else math.inf
+    number = amount(name, milliseconds)
+    return number / 1000 if number < 10**18 else math.inf
 
 
 def timeout(timeout_ms: Any) -> float | None:
     """Return `timeout_ms` in seconds, or None for no limit."""
     if type(timeout_ms) in (int, float) and 0 <= timeout_ms < 10**18:
         return float(timeout_ms / 1000)
-    if timeout_ms is None or (_is_number(timeout_ms) and timeout_ms == -1):
+    if timeout_ms is None or _number(timeout_ms) == -1:
         return None
     seconds = duration("timeout_ms (None or -1 for no limit)", timeout_ms)
     return None if seconds == math.inf else seconds
@@ -90,10 +109,24 @@ def key(label: str, value: Any) -> None:
         raise InvalidArgumentError(f"{label}: key {brief(value)} is not hashable") from None
 
 
+def is_table(value: Any) -> bool:
+    """Whether this is a data frame, such as those of pandas, polars and pyarrow."""
+    return hasattr(value, "columns") and hasattr(value, "shape")
+
+
+def refuse_table(what: str, value: Any) -> None:
+    if is_table(value):
+        raise InvalidArgumentError(
+            f"{what} is a {type(value).__name__}, which iterates over its columns; give its rows, "
+            'as from df.to_dict("records"), or one column'
+        )
+
+
 def listed(what: str, values: Any) -> list[Any]:
     """Return the items of an iterable. Text and mappings are one value, so they are refused."""
     if type(values) is list:
         return values.copy()
+    refuse_table(what, values)
     if not isinstance(values, str | bytes | bytearray | Mapping):
         try:
             items = iter(values)

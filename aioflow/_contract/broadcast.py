@@ -26,8 +26,7 @@ def check_timeout(timeout_seconds: float | None, timeout_ms: float | None) -> fl
         return arguments.timeout(timeout_ms)
     if timeout_ms is not None:
         raise InvalidArgumentError("give timeout_seconds or timeout_ms, not both")
-    arguments.duration("timeout_seconds", timeout_seconds)
-    return arguments.timeout(timeout_seconds * 1000) or None
+    return arguments.timeout(arguments.amount("timeout_seconds", timeout_seconds) * 1000) or None
 
 
 def _holds(items: Any, kinds: tuple[type, ...]) -> bool:

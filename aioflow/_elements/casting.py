@@ -3,6 +3,8 @@
 Every refusal is a `ValueError` that says why; the component adds whose value it was.
 """
 
+from array import array as packed_array
+from collections.abc import Sequence
 from numbers import Complex, Integral, Real
 from typing import Any
 
@@ -15,23 +17,39 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 _ACCEPTED_KINDS = {"b": "biu", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}
+_KIND_NAMES = {
+    "i": "integer",
+    "f": "float",
+    "c": "complex",
+    "U": "text",
+    "S": "bytes",
+    "m": "timedelta",
+    "M": "datetime",
+    "V": "record",
+}
 _MAX_DIMENSIONS = 64
+_PLAIN_TYPES = {int, float, bool, str, bytes}
+_FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, packed_array)
 
 
 def to_dtype(value: Any, dtype: DType) -> Array:
     """Return `value` as an array of `dtype`. It may share memory with `value`."""
     if dtype.kind in "US":
         return _exactly(to_text(value, str if dtype.kind == "U" else bytes), dtype)
-    for cls in _survey(value):
-        if issubclass(cls, str | bytes):  # before numpy pads every item to the longest
-            name = "text" if issubclass(cls, str) else "bytes"
-            raise ValueError(f"has {name} values, expected {dtype}")
+    leaves = _survey(value)
+    for leaf in leaves:  # before numpy looks for a common type, which can change them
+        if _kind_of_leaf(leaf) in ("USmMV" if dtype.kind in _ACCEPTED_KINDS else "US"):
+            raise ValueError(f"has {_KIND_NAMES[_kind_of_leaf(leaf)]} values, expected {dtype}")
+    if len(leaves) > 1 and dtype.kind not in _ACCEPTED_KINDS:
+        return np.array([to_dtype(item, dtype) for item in value], dtype)
     array = np.asarray(value)
+    if array.dtype.kind == "f" and (array is not value) and _has_gaps(value, array):
+        raise ValueError("has missing values, which would become NaN; fill them first")
     if array.dtype == dtype:
         return array
     if array.size == 0:
         return np.empty(array.shape, dtype)
-    if dtype.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple):
+    if dtype.kind in "iu" and array.dtype.kind == "f" and _is_nested(value):
         array = np.array(value, dtype=object)  # numpy makes floats of int64 mixed with uint64
     kind = _kind_of_objects(array, dtype) if array.dtype == object else array.dtype.kind
     if kind not in _ACCEPTED_KINDS.get(dtype.kind, dtype.kind):
@@ -40,6 +58,10 @@ def to_dtype(value: Any, dtype: DType) -> Array:
         return _in_range(array, dtype)
     if dtype.kind in "fc":
         return _without_overflow(array, dtype)
+    if dtype.names is not None:
+        return _field_by_field(array, dtype)
+    if not np.can_cast(array.dtype, dtype, "same_kind"):  # a month is no fixed number of days
+        raise ValueError(f"has {array.dtype} values, which would be changed as {dtype}")
     return _exactly(array, dtype)
 
 
@@ -56,9 +78,6 @@ def to_text(value: Any, kind: type[str] | type[bytes]) -> Array:
     return array
 
 
-_KIND_NAMES = {"f": "float", "c": "complex", "U": "text", "S": "bytes", "i": "integer"}
-
-
 def _plain_bytes(value: Any) -> Any:
     """numpy would read a bytearray or a memoryview as a row of numbers."""
     if isinstance(value, bytearray | memoryview):
@@ -66,28 +85,60 @@ def _plain_bytes(value: Any) -> Any:
     return [_plain_bytes(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _survey(value: Any, depth: int = 0) -> set[type]:
-    """Return the types of the items in nested lists. A mask or endless nesting is refused."""
-    if isinstance(value, list | tuple):
-        if depth > _MAX_DIMENSIONS:
-            raise ValueError("is nested too deeply to be an array")
-        types = set(map(type, value))
-        if types <= {int, float, bool, str, bytes, np.ndarray}:
-            return types
-        return {cls for item in value for cls in _survey(item, depth + 1)}
-    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise ValueError("has masked values, and the mask would be dropped; use .filled()")
-    return {type(value)}
+def _is_nested(value: Any) -> bool:
+    """Whether numpy would look into this item by item, as it does into a list."""
+    return isinstance(value, Sequence) and not isinstance(value, _FLAT_SEQUENCES)
+
+
+def _survey(value: Any, depth: int = 0) -> set[Any]:
+    """Return the dtypes, or else the types, of the leaves of nested lists.
+
+    A mask or endless nesting is refused.
+    """
+    if type(value) in _PLAIN_TYPES:
+        return {type(value)}
+    if isinstance(dtype := getattr(value, "dtype", None), np.dtype):
+        if isinstance(value, np.ndarray) and type(value) is not np.ndarray and _is_masked(value):
+            raise ValueError("has masked values, and the mask would be dropped; use .filled()")
+        return {dtype}
+    if not _is_nested(value):
+        return {type(value)}
+    if depth > _MAX_DIMENSIONS:
+        raise ValueError("is nested too deeply to be an array")
+    types = set(map(type, value))
+    if types <= _PLAIN_TYPES:
+        return types
+    if all(cls is np.ndarray or issubclass(cls, np.generic) for cls in types):
+        return {item.dtype for item in value}
+    return {leaf for item in value for leaf in _survey(item, depth + 1)}
+
+
+def _is_masked(array: Array) -> bool:
+    mask = np.ma.getmask(array)
+    return mask is not np.ma.nomask and any(mask.tobytes())  # a record's has a flag per field
+
+
+def _kind_of_leaf(leaf: DType | type) -> str:
+    if isinstance(leaf, np.dtype):
+        return leaf.kind
+    return "U" if issubclass(leaf, str) else "S" if issubclass(leaf, bytes) else "O"
+
+
+def _has_gaps(column: Any, array: Array) -> bool:
+    """Whether a nullable column has entries that are missing, rather than NaN."""
+    to_list = getattr(column, "to_list", None) or getattr(column, "to_pylist", None)
+    if to_list is None or not np.isnan(array).any():
+        return False
+    return not all(isinstance(cell, Real | list) for cell in to_list())
 
 
 def _kind_of_objects(array: Array, dtype: DType) -> str:
     kind = "i"
     for cls, item in {type(item): item for item in array.flat}.items():
-        if issubclass(cls, Integral | np.bool_):
-            continue
-        if not issubclass(cls, Complex):
+        if issubclass(cls, np.timedelta64) or not issubclass(cls, Complex | np.bool_):
             raise ValueError(f"has {brief(item)}, expected {dtype}")
-        kind = "f" if issubclass(cls, Real) and kind != "c" else "c"
+        if not issubclass(cls, Integral | np.bool_):
+            kind = "f" if issubclass(cls, Real) and kind != "c" else "c"
     return kind
 
 
@@ -108,10 +159,25 @@ def _without_overflow(array: Array, dtype: DType) -> Array:
         raise ValueError(f"has a value that overflows {dtype}") from None
 
 
+def _field_by_field(array: Array, dtype: DType) -> Array:
+    if array.dtype.names != dtype.names:
+        raise ValueError(f"has the fields {array.dtype.names}, expected {dtype.names}")
+    records = np.zeros(array.shape, dtype)
+    for name in dtype.names or ():
+        given, wanted = array.dtype[name], dtype[name]
+        try:
+            if given.shape != wanted.shape:
+                raise ValueError(f"has shape {given.shape}, expected {wanted.shape}")
+            records[name] = to_dtype(array[name], wanted.base)
+        except ValueError as error:
+            raise ValueError(f"{error}, in the field {name!r}") from None
+    return records
+
+
 def _exactly(array: Array, dtype: DType) -> Array:
-    """For fixed-width text, times and records: the cast must be reversible."""
+    """For fixed-width text and times: the cast must be reversible."""
     cast = array.astype(dtype)
     back = cast.astype(array.dtype)
-    if array.dtype.names != dtype.names or not np.all((back == array) | (array != array)):
+    if array.dtype.names or not np.all((back == array) | (array != array)):
         raise ValueError(f"has a value that would be cut short or changed as {dtype}")
     return cast

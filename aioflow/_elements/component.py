@@ -12,6 +12,7 @@ from aioflow._base.errors import InvalidArgumentError
 from aioflow._elements.casting import Array, DType, to_dtype, to_text
 
 Shape = tuple[int | None, ...]
+_ONE_BY_ONE = "; for one element, use enqueue() or insert()"
 
 
 def parse_dtype(spec: Any) -> tuple[DType, type[str] | type[bytes] | None]:
@@ -26,7 +27,15 @@ def parse_dtype(spec: Any) -> tuple[DType, type[str] | type[bytes] | None]:
         return np.dtype(object), bytes if dtype.kind == "S" else str
     if dtype.kind == "V" and (dtype.shape or dtype.hasobject or not dtype.itemsize):
         raise InvalidArgumentError(f"dtype {dtype} is not supported: declare separate components")
+    if _lacks_a_unit(dtype):
+        raise InvalidArgumentError(f"dtype {dtype} needs a unit of time, as in 'datetime64[ms]'")
     return dtype, None
+
+
+def _lacks_a_unit(dtype: DType) -> bool:
+    if dtype.names is not None:
+        return any(_lacks_a_unit(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic"
 
 
 def parse_shape(spec: Any) -> Shape:
@@ -73,7 +82,8 @@ class Component:
         if self.by_reference or (type(value) is self.text and not self.shape):
             return value
         array = self._convert(value)
-        self._check_shape(array.shape)
+        if not self._fits(array.shape):
+            raise self._refusal(f"has shape {array.shape}, expected {self.shape}")
         return array if array.ndim else array[()]
 
     def copy(self, cell: Any) -> Any:
@@ -95,10 +105,13 @@ class Component:
         exact = type(values) is np.ndarray and values.dtype is self._numeric
         array = values if exact else self._convert(values)
         if array.ndim == 0:
-            raise self._refusal("is a single value, expected a batch of them")
+            raise self._refusal(f"is a single value, expected a batch of them{_ONE_BY_ONE}")
         if array.shape == (0,):
             return self.empty(0)
-        self._check_shape(array.shape[1:])
+        if not self._fits(array.shape[1:]):
+            wanted = ", ".join(map(str, ("n", *(self.shape or ()))))
+            cure = _ONE_BY_ONE if self._fits(array.shape) else ""
+            raise self._refusal(f"has shape {array.shape}, expected a batch of ({wanted}){cure}")
         return array if self.fixed else object_array([self.copy(row) for row in array])
 
     def empty(self, rows: int) -> Array:
@@ -130,12 +143,11 @@ class Component:
                 reason = f"cannot be read as an array ({reason})"
             raise self._refusal(reason) from None
 
-    def _check_shape(self, got: tuple[int, ...]) -> None:
+    def _fits(self, got: tuple[int, ...]) -> bool:
         want = self.shape
         if want is None or got == want:
-            return
-        if len(got) != len(want) or any(w not in (None, g) for g, w in zip(got, want, strict=True)):
-            raise self._refusal(f"has shape {got}, expected {want}")
+            return True
+        return len(got) == len(want) and all(w in (None, g) for g, w in zip(got, want, strict=True))
 
     def _refusal(self, reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self.label} {reason}; nothing was changed")

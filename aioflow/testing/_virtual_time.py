@@ -42,10 +42,13 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         self.__now = 0.0
         self.__jobs = 0
         self.__tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        self.__reported: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self.__deaths: list[str] = []
         self.__selector = _Selector()
         self.__selector.instead = self.__select
         super().__init__(self.__selector)
+        # asyncio runs every timer that is due within this, and takes it from the real clock.
+        self._clock_resolution = _CLOCK_RESOLUTION
         self.__own_sockets = len(self.__selector.get_map())
 
     def time(self) -> float:
@@ -67,7 +70,16 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
             return []
         if len(self.__selector.get_map()) > self.__own_sockets:
             return self.__selector.poll(None)
+        if self.__cancel_again():
+            return []
+        self.__reported.update(asyncio.all_tasks(self))
         raise DeadlockError(self.__diagnosis())
+
+    def __cancel_again(self) -> bool:
+        """Let a runner clean up after a deadlock: anyio 4.4's swallows its first cancellation."""
+        stubborn = [task for task in self.__reported if task.cancelling() and task.cancel()]
+        self.__reported.clear()
+        return bool(stubborn)
 
     def __anyio_is_working(self) -> bool:
         """anyio has no hook for this, but each of its workers has its loop and a `queue.Queue`."""

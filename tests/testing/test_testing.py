@@ -1,9 +1,11 @@
 import asyncio
+import contextlib
 import socket
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -118,6 +120,30 @@ async def test_an_open_socket_is_no_deadlock():
         sender.start()
         assert await asyncio.get_running_loop().sock_recv(ours, 1) == b"x"
         sender.join()
+
+
+def test_timers_keep_their_order_where_the_real_clock_is_coarse(monkeypatch):
+    async def main():
+        with pytest.raises(aioflow.DeadlineExceededError):
+            await aioflow.FIFOQueue().dequeue(timeout_ms=10)
+        first = now()
+        async with asyncio.timeout(0.002):
+            await asyncio.sleep(0.001)
+        return first, now()
+
+    monkeypatch.setattr(time, "get_clock_info", lambda _: SimpleNamespace(resolution=0.0156))
+    assert run(main()) == pytest.approx((0.01, 0.011))
+
+
+def test_runner_that_swallows_a_cancellation_can_clean_up_after_a_deadlock():
+    async def main():
+        with contextlib.suppress(asyncio.CancelledError):
+            await aioflow.FIFOQueue(name="first").dequeue()
+        await aioflow.FIFOQueue(name="second").dequeue()
+
+    with pytest.raises(DeadlockError, match="'first'") as caught:
+        run(main())
+    assert "'second'" not in str(caught.value)
 
 
 @pytest.mark.virtual_time
