@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 3
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint model serve test-valkey test-cluster mutations bench soak bench-service
@@ -8,11 +9,12 @@ demo: $(VENV)/.has-base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 model: $(VENV)/.has-service

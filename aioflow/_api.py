@@ -1,57 +1,42 @@
-"""Every public name, from the module that defines it."""
+"""Every public name, from the module that defines it. `__init__` loads this on first use."""
 
 from aioflow._base.errors import (
-    BackendError,
-    BrokenError,
-    ClosedError,
-    DeadlineExceededError,
-    EnqueueCancelledError,
-    FlowError,
-    InvalidArgumentError,
-    OutcomeUnknownError,
-    OutOfRangeError,
-    OverloadedError,
-    ResourceExhaustedError,
-    WouldBlockError,
+    BackendError as BackendError,
+    BrokenError as BrokenError,
+    ClosedError as ClosedError,
+    DeadlineExceededError as DeadlineExceededError,
+    EnqueueCancelledError as EnqueueCancelledError,
+    FlowError as FlowError,
+    InvalidArgumentError as InvalidArgumentError,
+    OutcomeUnknownError as OutcomeUnknownError,
+    OutOfRangeError as OutOfRangeError,
+    OverloadedError as OverloadedError,
+    ResourceExhaustedError as ResourceExhaustedError,
+    WouldBlockError as WouldBlockError,
 )
-from aioflow._connect import connect
-from aioflow._flow.batcher.api import Batcher
-from aioflow._flow.pipe import pipe
-from aioflow._local.barrier.rules import Barrier
-from aioflow._local.broadcast.rules import BroadcastGroup
-from aioflow._local.expiry import Expired
+from aioflow._connect import connect as connect
+from aioflow._contract.barrier import Taken as Taken, TakenBatch as TakenBatch
+from aioflow._contract.expiry import Expired as Expired
+from aioflow._contract.statistics import (
+    BatcherStatistics as BatcherStatistics,
+    KeyedStatistics as KeyedStatistics,
+    MapStatistics as MapStatistics,
+    Statistics as Statistics,
+)
+from aioflow._flow.batcher.api import Batcher as Batcher
+from aioflow._flow.pipe import pipe as pipe
+from aioflow._local.barrier.api import Barrier as Barrier
+from aioflow._local.broadcast.api import BroadcastGroup as BroadcastGroup
 from aioflow._local.queue.kinds import (
-    FIFOQueue,
-    PaddingFIFOQueue,
-    PriorityQueue,
-    RandomShuffleQueue,
+    FIFOQueue as FIFOQueue,
+    PaddingFIFOQueue as PaddingFIFOQueue,
+    PriorityQueue as PriorityQueue,
+    RandomShuffleQueue as RandomShuffleQueue,
 )
-from aioflow._local.registry import reset
-from aioflow._local.staging_map.rules import StagingMap
+from aioflow._local.registry import reset as reset
+from aioflow._local.staging_map.api import StagingMap as StagingMap
 
-__all__ = [
-    "BackendError",
-    "Barrier",
-    "Batcher",
-    "BroadcastGroup",
-    "BrokenError",
-    "ClosedError",
-    "DeadlineExceededError",
-    "EnqueueCancelledError",
-    "Expired",
-    "FIFOQueue",
-    "FlowError",
-    "InvalidArgumentError",
-    "OutOfRangeError",
-    "OutcomeUnknownError",
-    "OverloadedError",
-    "PaddingFIFOQueue",
-    "PriorityQueue",
-    "RandomShuffleQueue",
-    "ResourceExhaustedError",
-    "StagingMap",
-    "WouldBlockError",
-    "connect",
-    "pipe",
-    "reset",
-]
+# Tracebacks and pickles should name the package, and no module that may move.
+for _public in list(globals().values()):
+    if getattr(_public, "__module__", "").startswith("aioflow."):
+        _public.__module__ = "aioflow"

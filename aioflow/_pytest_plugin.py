@@ -13,8 +13,8 @@ _of_earlier_tests: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _live() -> list[Any]:
-    registry = sys.modules.get("aioflow._local.registry")
-    return [] if registry is None else list(registry.live())
+    tracking = sys.modules.get("aioflow._waiting.tracking")
+    return [] if tracking is None else list(tracking.live())
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
     objects = _live()
     if report.failed and objects:
-        from aioflow.testing._diagnosis import describe_objects, has_waiters
+        from aioflow.testing._diagnosis import describe_objects
 
-        shown = [each for each in objects if each not in _of_earlier_tests or has_waiters(each)]
+        shown = [each for each in objects if each not in _of_earlier_tests or each.has_waiters()]
         if shown:
             section = "aioflow objects", describe_objects(shown)
             if hasattr(report.longrepr, "addsection"):
@@ -46,4 +46,5 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
         item.stash[_BEFORE] = weakref.WeakSet(objects)
     elif report.when == "call":
         before = item.stash.get(_BEFORE, ())
-        _of_earlier_tests.update(o for o in objects if o not in before and o._shared_name is None)
+        made = (each for each in objects if each not in before)
+        _of_earlier_tests.update(each for each in made if each.names.shared_name is None)

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Generator, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, overload, runtime_checkable
 
+from aioflow._base.variables import B, T
 from aioflow._contract.barrier import Taken, TakenBatch
-from aioflow._contract.queue import B, T
+from aioflow._contract.expiry import OnExpire
 from aioflow._contract.staging_map import Indices, Sizeof
 from aioflow._contract.statistics import KeyedStatistics, MapStatistics, Statistics
-from aioflow._local.expiry import OnExpire
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
 

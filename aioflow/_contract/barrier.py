@@ -1,25 +1,30 @@
 """A barrier's arguments, results and refusals, which are the same on every back end."""
 
-from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from typing import Any, Generic, NamedTuple
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError, InvalidArgumentError, ResourceExhaustedError
+from aioflow._base.variables import K, V
 from aioflow._contract.iteration import Readable, Reads
 from aioflow._elements.casting import Array
 from aioflow._elements.schema import Schema
 
 
-class Taken(NamedTuple):
+class Taken(NamedTuple, Generic[K, V]):
+    """A complete key, as `Barrier.take` gives it."""
+
     insertion_index: int
-    key: Any
-    values: Any
+    key: K
+    values: V
 
 
-class TakenBatch(NamedTuple):
+class TakenBatch(NamedTuple, Generic[K]):
+    """Complete keys, as `Barrier.take_many` gives them. `values` is a batch."""
+
     indices: Array
-    keys: list[Any]
+    keys: list[K]
     values: Any
 
 
@@ -33,7 +38,7 @@ def barrier_schema(label: str, dtypes: Any, shapes: Any) -> Schema:
 
 
 def check_parts(
-    schema: Schema, component: int | str, keys: Iterable[Hashable], values: Any
+    schema: Schema, component: int | str, keys: Iterable[Any], values: Any
 ) -> tuple[int, list[Any], Array]:
     """Check the arguments of `insert_many`."""
     place = schema.position(component)
@@ -44,7 +49,7 @@ def check_parts(
     return place, listed, block
 
 
-def given_twice(schema: Schema, place: int, key: Hashable) -> FlowError:
+def given_twice(schema: Schema, place: int, key: object) -> FlowError:
     return InvalidArgumentError(
         f"{schema.label}: component {schema.names[place]!r} of key {brief(key)} is given twice; "
         "nothing was inserted"
@@ -57,15 +62,15 @@ def too_many_keys(label: str, count: int, capacity: float) -> FlowError:
     )
 
 
-class ReadableBarrier(Readable[Taken]):
+class ReadableBarrier(Readable[Taken[K, V]]):
     _schema: Schema
 
-    async def take(self, *, timeout_ms: float | None = None) -> Taken:
+    async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
         raise NotImplementedError
 
     async def _take_many(
         self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
-    ) -> TakenBatch:
+    ) -> TakenBatch[K]:
         raise NotImplementedError
 
     async def take_many(
@@ -76,7 +81,7 @@ class ReadableBarrier(Readable[Taken]):
         wait_for_incomplete: bool = False,
         linger_ms: float | None = None,
         timeout_ms: float | None = None,
-    ) -> TakenBatch:
+    ) -> TakenBatch[K]:
         """Wait for that many ready keys, then remove and return `(indices, keys, values)`.
 
         Once the barrier is closed, `allow_small_batch` takes what is ready; with
@@ -97,7 +102,7 @@ class ReadableBarrier(Readable[Taken]):
         patient = not small or bool(wait_for_incomplete)
         return await self._take_many(count, small, patient, linger, timeout)
 
-    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch]:
+    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch[K]]:
         """Iterate over batches of up to `n` until every key, incomplete ones too, is taken."""
         arguments.count("n", n, least=1)
         arguments.linger(linger_ms)
@@ -109,5 +114,5 @@ class ReadableBarrier(Readable[Taken]):
             ),
         )
 
-    def _read_one(self) -> Coroutine[Any, Any, Taken]:
+    def _read_one(self) -> Coroutine[Any, Any, Taken[K, V]]:
         return self.take()

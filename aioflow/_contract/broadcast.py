@@ -1,4 +1,4 @@
-"""What a broadcast carries: how its arrays are copied and shared, and what members expect of it."""
+"""A broadcast's arguments and refusals, and how its values are described, copied and shared."""
 
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Number
@@ -8,11 +8,29 @@ import numpy as np
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
-from aioflow._base.errors import InvalidArgumentError
+from aioflow._base.errors import FlowError, InvalidArgumentError
 from aioflow._elements.component import parse_dtype, parse_shape
 
 _HINTS = ("auto", "copy", "shared", "ring", "nccl")
 _SCALARS = (Number, str, bytes, np.generic)
+
+
+def group_name(group_key: Any, shared_name: str | None) -> str | None:
+    if group_key is None:
+        return shared_name
+    name = group_key if isinstance(group_key, str) else arguments.integer("group_key", group_key)
+    if shared_name not in (None, str(name)):
+        raise InvalidArgumentError("a group_key is the group's shared_name: give one of them")
+    return str(name)
+
+
+def round_failed(label: str, key: Hashable, why: str) -> FlowError:
+    return InvalidArgumentError(f"{label}: round {brief(key)} failed: {why}")
+
+
+def attendance(arrived: int, size: int, has_sender: bool) -> str:
+    sender = "the sender has arrived" if has_sender else "the sender is missing"
+    return f"{arrived} of {size} have arrived; {sender}"
 
 
 def check_hint(hint: str) -> str:

@@ -1,6 +1,7 @@
 """How far an object is closed, and which error each call gets because of that."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import (
@@ -19,7 +20,10 @@ def reason_of(error: BaseException | None) -> str | None:
         return None
     if not isinstance(error, BaseException):
         raise InvalidArgumentError(f"error must be an exception instance; got {brief(error)}")
-    text = str(error)
+    try:
+        text = str(error)
+    except Exception:  # the close must go through, and the error must come out as itself
+        text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -30,6 +34,8 @@ class Closure:
     cancelled: bool = False
     reason: str | None = None
     cause: BaseException | None = None
+    watchers: list[Callable[[], None]] = field(default_factory=list)
+    """Called after each close, once the object has settled."""
 
     def close(self, cancel: bool, error: BaseException | None) -> None:
         """Close, or escalate an earlier close. The first error wins."""
@@ -38,6 +44,10 @@ class Closure:
         self.cancelled = self.cancelled or bool(cancel) or error is not None
         if self.reason is None:
             self.reason, self.cause = reason, error
+
+    def tell_watchers(self) -> None:
+        for watcher in self.watchers.copy():
+            watcher()
 
     def refused_write(self) -> FlowError:
         return self._error(ClosedError, "is closed; nothing was written")

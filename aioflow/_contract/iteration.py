@@ -12,7 +12,7 @@ class Reads(AsyncIterator[T]):
     """Repeats a read until the clean end. Unlike a generator, it survives a cancelled step."""
 
     def __init__(self, source: object, read: Callable[[], Awaitable[T]]) -> None:
-        self._source = source
+        self.source = source
         self._read = read
 
     async def __anext__(self) -> T:

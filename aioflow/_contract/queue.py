@@ -1,21 +1,13 @@
 """A queue's batch reads and leases, as far as they are the same on every back end."""
 
-import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, overload
 
 from aioflow._base import arguments
+from aioflow._base.variables import B, T
 from aioflow._contract.iteration import Readable, Reads
 from aioflow._elements.schema import Schema
-
-if sys.version_info >= (3, 13):
-    from typing import TypeVar
-else:
-    from typing_extensions import TypeVar
-
-T = TypeVar("T", default=Any)
-B = TypeVar("B", default=list[T])
 
 
 class ReadableQueue(Readable[T], Generic[T, B]):
@@ -89,7 +81,7 @@ class ReadableQueue(Readable[T], Generic[T, B]):
         and delay the clean end.
 
         Cancellation:
-            If the block raises or is cancelled, the elements go back to the front.
+            If the block raises or is cancelled, the elements go back to their old places.
         """
         count = None if n is None else self._batch_size(n, 1)
         return self._lease(count, arguments.timeout(timeout_ms))

@@ -140,9 +140,13 @@ class Schema:
         """Return checked copies of a batch's elements."""
         if not self.typed:
             return arguments.listed(f"{self.label}: a batch", values)
+        return self.rows(self.check_many(values))
+
+    def rows(self, blocks: Sequence[Array]) -> list[Any]:
+        """Return copies of the elements in checked blocks."""
         columns = [
             map(component.copy, block) if component.fixed else block
-            for component, block in zip(self.components, self.check_many(values), strict=True)
+            for component, block in zip(self.components, blocks, strict=True)
         ]
         return [self.pack(cells) for cells in zip(*columns, strict=True)]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +21,21 @@ def ordinary(error: BaseException) -> Exception:
     return wrapper
 
 
+def _never_runs(what: object) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"fn gives an async generator ({arguments.brief(what)}), which would never run: "
+        "return one result, such as a list, in place of yielding"
+    )
+
+
 class UserFunction:
+    """Must be called inside an anyio cancel scope of ours, which alone cancels it."""
+
     def __init__(self, fn: Callable[[Any], Any], threads: int) -> None:
         if not callable(fn):
             raise InvalidArgumentError(f"fn must be callable; got {arguments.brief(fn)}")
+        if any(map(inspect.isasyncgenfunction, (fn, type(fn).__call__))):
+            raise _never_runs(fn)
         self._fn = fn
         self._is_async = arguments.is_async(fn)
         self._threads = threads
@@ -42,10 +54,12 @@ class UserFunction:
             result = await anyio.to_thread.run_sync(
                 self._in_thread, argument, abandon_on_cancel=True, limiter=self._limiter
             )
-            return await result if inspect.iscoroutine(result) else result
+            if inspect.isasyncgen(result):
+                raise _never_runs(result)
+            return await result if inspect.isawaitable(result) else result
         except asyncio.CancelledError as error:
-            task = asyncio.current_task()
-            if task is not None and task.cancelling():
+            # Not `task.cancelling()`: on Python 3.11 a failed TaskGroup leaves it raised for good.
+            if anyio.current_effective_deadline() == -math.inf:
                 raise
             raise ordinary(error) from error
 

@@ -1,62 +1,38 @@
-"""What every in-process primitive has: a name, closing, ownership and statistics."""
+"""What every in-process primitive offers: a name, closing, ownership and statistics."""
 
-from types import TracebackType
-from typing import Any, Self
+import inspect
+from typing import TYPE_CHECKING, Any, Generic, Self
 
-from aioflow._base import arguments
-from aioflow._contract.closing import Closure
-from aioflow._contract.statistics import Statistics
-from aioflow._local.registry import Registered
-from aioflow._waiting.line import Waitable
-
-
-def label_of(kind: str, name: str | None) -> str:
-    return kind if name is None else f"{kind} {arguments.brief(name)}"
+from aioflow._contract.statistics import S
+from aioflow._local import registry
+from aioflow._waiting.rules import Rules
+from aioflow._waiting.task_driver import TaskDriver
 
 
-def not_ownable(label: str) -> TypeError:
-    return TypeError(
-        f"{label} has a shared_name, so `async with` would end it for all its users; "
-        "call close() if that is what you mean"
-    )
+class _Registered(type):
+    """Makes a constructor return the existing object when its `shared_name` is taken."""
+
+    if not TYPE_CHECKING:  # type checkers should see each class's own __init__
+
+        def __call__(cls, *args, **kwargs):
+            new = super().__call__(*args, **kwargs)
+            return registry.register(new, new.__port__())
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        signature = inspect.signature(cls.__init__)
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
-class Primitive(Waitable, metaclass=Registered):
-    def __init__(
-        self, name: str | None, shared_name: str | None, container: str, kind: str | None = None
-    ) -> None:
-        for argument, value in (("name", name), ("shared_name", shared_name)):
-            if value is not None:
-                arguments.text(argument, value)
-        kind = kind or type(self).__name__
-        self._shared_name = shared_name
-        self._container = arguments.text("container", container)
-        self._label = label_of(kind, shared_name if name is None else name)
-        self._settings: dict[str, Any] = {"kind": kind}
-        self._closure = Closure(self._label)
-        self._thread = 0
+class Primitive(Generic[S], metaclass=_Registered):
+    """A subclass's methods check their arguments, and give an operation to a driver."""
 
-    def _adopt_callbacks(self, other: Any) -> None:
-        """Take over the callbacks that a later user of the name gives and this object lacks."""
+    def __init__(self, rules: Rules[S]) -> None:
+        self._rules = rules
+        self._writing, self._reading = TaskDriver(), TaskDriver()
 
-    def _after_close(self) -> None:
-        """Apply the primitive's own rules for a close, and settle."""
-        self._settle()
-
-    def _leftovers(self) -> int:
-        """Count the elements and incomplete keys that nobody has read."""
-        raise NotImplementedError
-
-    def _counts(
-        self, size: int, total_in: int, total_out: int
-    ) -> tuple[int, int | None, bool, int, int, int, int]:
-        """Return the fields of `Statistics`."""
-        waiting = self._writers.count(), self._readers.count()
-        capacity = self._settings.get("capacity")
-        return size, capacity, self._closure.closed, *waiting, total_in, total_out
-
-    def _state(self) -> str:
-        return str(self.statistics_nowait())
+    def __port__(self) -> Rules[S]:
+        return self._rules
 
     async def close(
         self, cancel_pending_enqueues: bool = False, *, error: BaseException | None = None
@@ -76,36 +52,31 @@ class Primitive(Waitable, metaclass=Registered):
         self, cancel_pending_enqueues: bool = False, *, error: BaseException | None = None
     ) -> None:
         """As `close`, for callbacks."""
-        self._guard()
-        self._closure.close(cancel_pending_enqueues, error)
-        if self._closure.cancelled:
-            self._writers.fail_all(self._closure.cancelled_write)
-        self._after_close()
+        self._rules.close(cancel_pending_enqueues, error)
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` was called."""
+        return self._rules.closure.closed
 
     async def is_closed(self) -> bool:
-        """Return whether `close` was called. Never suspends."""
+        """As `closed`, in the form that objects on Redis have too. Never suspends."""
         return self.statistics_nowait().closed
 
-    async def statistics(self) -> Statistics:
+    async def statistics(self) -> S:
         """Return a snapshot of the sizes, waiters and totals. Never suspends."""
         return self.statistics_nowait()
 
-    def statistics_nowait(self) -> Statistics:
+    def statistics_nowait(self) -> S:
         """As `statistics`, for callbacks."""
-        raise NotImplementedError
+        return self._rules.statistics()
 
     async def __aenter__(self) -> Self:
-        if self._shared_name is not None:
-            raise not_ownable(self._label)
+        self._rules.names.require_ownable()
         return self
 
-    async def __aexit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close_nowait(cancel_pending_enqueues=True, error=exc)
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close_nowait(cancel_pending_enqueues=True, error=error)
 
     def __repr__(self) -> str:
-        return f"<{self._label}: {self._state()}>"
+        return repr(self._rules)

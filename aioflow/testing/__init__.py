@@ -5,3 +5,5 @@ from aioflow.testing._leaks import assert_no_leaks
 from aioflow.testing._virtual_time import DeadlockError, VirtualTimeLoop, run
 
 __all__ = ["DeadlockError", "VirtualTimeLoop", "assert_no_leaks", "run", "wait_until_idle"]
+
+DeadlockError.__module__ = VirtualTimeLoop.__module__ = __name__

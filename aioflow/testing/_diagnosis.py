@@ -11,8 +11,9 @@ from textwrap import indent
 from types import FrameType
 from typing import Any
 
-from aioflow._local.primitive import Primitive
-from aioflow._waiting.line import Waitable, running_loop
+from aioflow._waiting.deadlines import running_loop
+from aioflow._waiting.rules import Rules
+from aioflow._waiting.task_driver import TaskDriver
 
 _LIBRARIES = {"aioflow", "anyio", "asyncio", "contextlib", "pytest_asyncio"}
 _MOST = 50
@@ -43,12 +44,9 @@ def _source_line(frames: list[FrameType]) -> str:
     return f"\n  {shown}:{number} in {users[-1].f_code.co_name}\n    {line}".rstrip()
 
 
-def _wait_of(frames: list[FrameType]) -> tuple[Any, Any]:
-    """Return the object and the waiter of the call that these frames wait in."""
-    for frame in frames:
-        if frame.f_code is Waitable._wait.__code__:
-            return frame.f_locals["self"], frame.f_locals["waiter"]
-    return None, None
+def _driven(frames: list[FrameType]) -> dict[str, Any]:
+    """Return the `operation` that these frames wait in, and its `caller`."""
+    return next((dict(f.f_locals) for f in frames if f.f_code is TaskDriver.run.__code__), {})
 
 
 def _limited(entries: list[str], what: str) -> list[str]:
@@ -64,10 +62,10 @@ def describe_tasks(tasks: Iterable[asyncio.Task[Any]]) -> str:
     entries = []
     for task in _by_name(tasks):
         frames = list(_frames(task))
-        owner, waiter = _wait_of(frames)
+        operation = _driven(frames).get("operation")
         entry = f"Task {task.get_name()!r}{_source_line(frames)}\n  waits in "
-        if owner is not None:
-            entry += f"{waiter.describe()} on {owner._label}\n  which has {owner._state()}"
+        if operation is not None:
+            entry += operation.describe().replace("\n", "\n  ")
         else:
             inner = frames[-1] if frames else None
             entry += "no Python code" if inner is None else f"{inner.f_code.co_qualname}()"
@@ -79,20 +77,18 @@ def describe_death(name: str, error: BaseException) -> str:
     return f"Task {name!r} died:\n" + indent("".join(traceback.format_exception(error)), "  ")
 
 
-def has_waiters(primitive: Primitive) -> bool:
-    return any(line.count() for line in primitive._lines())
-
-
-def describe_objects(objects: Sequence[Primitive]) -> str:
-    waiters = {each: [w for line in each._lines() for w in line.members()] for each in objects}
-    loops = {w.future.get_loop() for group in waiters.values() for w in group if w.future}
+def describe_objects(objects: Sequence[Rules[Any]]) -> str:
+    loops = {waiter.caller.loop for each in objects for waiter in each.waiters()}
     places = {}
-    for loop in loops | set(filter(None, [running_loop()])):
+    for loop in filter(None, {*loops, running_loop()}):
         for task in asyncio.all_tasks(loop):
             frames = list(_frames(task))
-            places[_wait_of(frames)[1]] = f" in task {task.get_name()!r}{_source_line(frames)}"
+            place = f" in task {task.get_name()!r}{_source_line(frames)}"
+            places[_driven(frames).get("caller")] = place
     entries = []
-    for each, group in waiters.items():
-        calls = _limited([w.describe() + " waits" + places.get(w, "") for w in group], "waiters")
-        entries.append("\n".join([repr(each), *(indent(call, "  ") for call in calls)]))
+    for each in objects:
+        calls = [f"{w.call()} waits{places.get(w.caller, '')}" for w in each.waiters()]
+        entries.append(
+            "\n".join([repr(each), *(indent(c, "  ") for c in _limited(calls, "waiters"))])
+        )
     return "\n".join(_limited(entries, "objects"))

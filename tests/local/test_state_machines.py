@@ -8,8 +8,7 @@ import collections
 
 import pytest
 from conftest import REAL_LOOPS
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import aioflow
@@ -376,6 +375,6 @@ class Groups(Machine):
 def test_state_machine(machine, loop, monkeypatch):
     monkeypatch.setattr(machine, "make_loop", REAL_LOOPS.get(loop, VirtualTimeLoop))
     if loop != "uvloop":  # a small budget makes the yielding calls part of the mix
-        monkeypatch.setattr("aioflow._waiting.line.BUDGET", 2)
+        monkeypatch.setattr("aioflow._waiting.task_driver.BUDGET", 2)
     examples = settings().max_examples // (1 if loop == "virtual" else 4)
     run_state_machine_as_test(machine, settings=settings(max_examples=examples))

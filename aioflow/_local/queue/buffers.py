@@ -5,14 +5,30 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from aioflow._elements.ranking import check_rank
 from aioflow._elements.schema import Schema
 
 
+class Lent(NamedTuple):
+    """Rows that have left a buffer and may come back."""
+
+    rows: int
+    again: list[tuple[int, Any]]
+    """Those that had been returned before, each with its place."""
+    first_place: int
+    """The place of the first of the others. They are numbered as they leave."""
+    taken: Any
+    """The others, as `Buffer.take` gave them."""
+
+
 class Buffer:
-    """Holds whole elements, as copies made when they are checked."""
+    """Holds whole elements, as copies made when they are checked.
+
+    Rows that were lent and came back wait in `returned`, a heap by their old places, ahead of all
+    the others. `push`, `pop` and `take` know nothing of them.
+    """
 
     gathers = True
     """Whether the next rows out are known in advance, so that a waiting reader can gather them."""
@@ -23,6 +39,8 @@ class Buffer:
         self.schema = schema
         self.check: Callable[[Any], Any] | None = schema.own if schema.typed else None
         """Turns a caller's value into what `push` takes; None if it takes the value itself."""
+        self.returned: list[tuple[int, Any]] = []
+        self._places = 0
 
     def check_many(self, values: Any) -> tuple[int, Any]:
         """Return the number of rows in a caller's batch, and what `extend` takes."""
@@ -34,29 +52,45 @@ class Buffer:
             self.push(row)
 
     def take(self, count: int) -> Any:
-        """Remove the next rows, in a form that `restore` takes."""
+        """Remove the next rows, in a form that `elements` and `batch` take."""
         pop = self.pop
         return [pop() for _ in range(count)]
 
-    def restore(self, taken: Any) -> None:
-        """Put taken rows back, to come out next."""
-        raise NotImplementedError
+    def elements(self, taken: Any) -> list[Any]:
+        return list(taken)
 
     def batch(self, taken: Any) -> Any:
         """Return a copy of taken rows, as a batch."""
-        return self.schema.stack(taken)
+        return self.schema.stack(self.elements(taken))
 
-    def element(self, taken: Any) -> Any:
-        """Return a copy of the first taken row."""
-        return self.schema.own(taken[0])
+    def pop_returned(self) -> Any:
+        return heapq.heappop(self.returned)[1]
 
     def pop_many(self, count: int) -> Any:
-        taken = self.take(count)
+        lent = self.lend(count)
         try:
-            return self.batch(taken)
+            return self.copy_batch(lent)
         except MemoryError:  # padding can make a batch far larger than its rows
-            self.restore(taken)
+            self.restore(lent)
             raise
+
+    def lend(self, count: int) -> Lent:
+        again = [heapq.heappop(self.returned) for _ in range(min(count, len(self.returned)))]
+        first_place = self._places
+        self._places += count - len(again)
+        return Lent(count, again, first_place, self.take(count - len(again)))
+
+    def restore(self, lent: Lent) -> None:
+        for row in (*lent.again, *enumerate(self.elements(lent.taken), lent.first_place)):
+            heapq.heappush(self.returned, row)
+
+    def copy_batch(self, lent: Lent) -> Any:
+        if not lent.again:
+            return self.batch(lent.taken)
+        return self.schema.stack([element for _, element in lent.again] + self.elements(lent.taken))
+
+    def copy_one(self, lent: Lent) -> Any:
+        return self.schema.own(lent.again[0][1] if lent.again else self.elements(lent.taken)[0])
 
 
 class DequeBuffer(Buffer):
@@ -69,9 +103,6 @@ class DequeBuffer(Buffer):
 
     def extend(self, rows: Any, start: int, stop: int) -> None:
         self._rows.extend(rows[start:stop])
-
-    def restore(self, taken: Any) -> None:
-        self._rows.extendleft(reversed(taken))
 
 
 class HeapBuffer(Buffer):
@@ -95,15 +126,13 @@ class HeapBuffer(Buffer):
     def take(self, count: int) -> Any:
         return [heapq.heappop(self._heap) for _ in range(count)]
 
-    def restore(self, taken: Any) -> None:
-        for entry in taken:
+    def elements(self, taken: Any) -> list[Any]:
+        return [entry[2] for entry in taken]
+
+    def restore(self, lent: Lent) -> None:
+        """A row's place is its rank, so a more urgent one that came meanwhile stays ahead."""
+        for entry in lent.taken:
             heapq.heappush(self._heap, entry)
-
-    def batch(self, taken: Any) -> Any:
-        return self.schema.stack([entry[2] for entry in taken])
-
-    def element(self, taken: Any) -> Any:
-        return self.schema.own(taken[0][2])
 
 
 def _ranked(schema: Schema, heap: list[Any], rows: list[Any]) -> list[tuple[Any, Any]]:
@@ -128,18 +157,11 @@ class ShuffleBuffer(Buffer):
     def __init__(self, schema: Schema, seed: int | None) -> None:
         super().__init__(schema)
         rows: list[Any] = []
-        returned: list[Any] = []
         draw = random.Random(seed).randrange
 
         def pop() -> Any:
-            if returned:
-                return returned.pop()
             place = draw(len(rows))
             rows[place], rows[-1] = rows[-1], rows[place]
             return rows.pop()
 
-        self._returned = returned
         self.push, self.pop = rows.append, pop
-
-    def restore(self, taken: Any) -> None:
-        self._returned.extend(reversed(taken))

@@ -105,19 +105,6 @@ class Column:
             self._spare.append(self._chunks.popleft())
             self._start = 0
 
-    def restore(self, block: Array) -> None:
-        if not self.size:
-            self.extend(block, 0, len(block))
-            return
-        if self._start:
-            head = self._chunks[0] = self._chunks[0][self._start :]
-            if len(self._chunks) == 1:
-                self._tail, self._end = head, len(head)
-                self._fill -= self._start
-        self._chunks.appendleft(block)
-        self._start = 0
-        self.size += len(block)
-
 
 class ColumnBuffer(Buffer):
     """First in, first out. Values are copied as they go in, straight from the caller's arrays."""
@@ -144,19 +131,15 @@ class ColumnBuffer(Buffer):
     def take(self, count: int) -> Any:
         return [column.take(count) for column in self._columns]
 
-    def restore(self, taken: Any) -> None:
-        for column, block in zip(self._columns, taken, strict=True):
-            column.restore(block)
+    def elements(self, taken: Any) -> list[Any]:
+        return self.schema.rows(taken)
 
     def batch(self, taken: Any) -> Any:
         return self.schema.pack([np.copy(block) for block in taken])
 
-    def element(self, taken: Any) -> Any:
-        return self.schema.own(self.schema.pack([block[0] for block in taken]))
-
     def pop_many(self, count: int) -> Any:
-        if self.schema.single:
-            return self._columns[0].take(count)
+        if self.returned:
+            return super().pop_many(count)
         return self.schema.pack(self.take(count))
 
 
@@ -199,15 +182,12 @@ class SmallRowBuffer(ColumnBuffer):
         self._columns[0].extend(rows[0], start, stop)
 
     def take(self, count: int) -> Any:
-        return [self.pop_many(count)]
-
-    def pop_many(self, count: int) -> Any:
         column = self._columns[0]
         if column.size < count:
             if not column.size:
-                return self._join_singles(count).copy()
+                return [self._join_singles(count).copy()]
             self._move_singles()
-        return column.take(count)
+        return [column.take(count)]
 
 
 def column_buffer(schema: Schema) -> ColumnBuffer:

@@ -1,14 +1,16 @@
-"""The four queues. Each is a choice of buffer under the rules in `_queue`."""
+"""The four queues. Each is a choice of buffer under the rules in `rules`."""
 
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._contract.queue import B, T
+from aioflow._base.variables import B, T
+from aioflow._contract.names import Names
 from aioflow._elements.schema import Schema
+from aioflow._local.queue.api import Queue
 from aioflow._local.queue.buffers import DequeBuffer, HeapBuffer, ShuffleBuffer
 from aioflow._local.queue.columns import column_buffer
-from aioflow._local.queue.rules import Queue
+from aioflow._local.queue.rules import QueueRules
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -53,10 +55,11 @@ class FIFOQueue(Queue[T, B]):
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
-        super().__init__(name, shared_name, container)
-        schema = Schema(self._label, dtypes, shapes)
+        names = Names(type(self).__name__, name, shared_name, container)
+        schema = Schema(names.label, dtypes, shapes)
         columnar = schema.typed and schema.fixed
-        self._open(capacity, column_buffer(schema) if columnar else DequeBuffer(schema))
+        buffer = column_buffer(schema) if columnar else DequeBuffer(schema)
+        super().__init__(QueueRules(names, capacity, buffer))
 
 
 class PaddingFIFOQueue(Queue[Any, Any]):
@@ -72,12 +75,12 @@ class PaddingFIFOQueue(Queue[Any, Any]):
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
-        super().__init__(name, shared_name, container)
+        names = Names(type(self).__name__, name, shared_name, container)
         if dtypes is None:
-            raise InvalidArgumentError(f"{self._label} needs dtypes and shapes in order to pad")
-        schema = Schema(self._label, dtypes, shapes, ragged=True)
+            raise InvalidArgumentError(f"{names.label} needs dtypes and shapes in order to pad")
+        schema = Schema(names.label, dtypes, shapes, ragged=True)
         schema.require_shapes("with None for the dimensions to pad")
-        self._open(capacity, DequeBuffer(schema))
+        super().__init__(QueueRules(names, capacity, DequeBuffer(schema)))
 
 
 class PriorityQueue(Queue[T, B]):
@@ -112,13 +115,13 @@ class PriorityQueue(Queue[T, B]):
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
-        super().__init__(name, shared_name, container)
-        schema = Schema(self._label, dtypes, shapes)
+        names = Names(type(self).__name__, name, shared_name, container)
+        schema = Schema(names.label, dtypes, shapes)
         if schema.components[0].shape:
             raise InvalidArgumentError(
                 f"{schema.components[0].label} is the priority, so its shape must be ()"
             )
-        self._open(capacity, HeapBuffer(schema))
+        super().__init__(QueueRules(names, capacity, HeapBuffer(schema)))
 
 
 class RandomShuffleQueue(Queue[T, B]):
@@ -161,12 +164,12 @@ class RandomShuffleQueue(Queue[T, B]):
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
-        super().__init__(name, shared_name, container)
+        names = Names(type(self).__name__, name, shared_name, container)
         floor = arguments.count("min_after_dequeue", min_after_dequeue)
         seed = None if seed is None else arguments.integer("seed", seed)
-        self._settings |= {"min_after_dequeue": floor, "seed": seed}
-        self._open(capacity, ShuffleBuffer(Schema(self._label, dtypes, shapes), seed), floor)
-        if floor >= self._capacity:
+        buffer = ShuffleBuffer(Schema(names.label, dtypes, shapes), seed)
+        super().__init__(QueueRules(names, capacity, buffer, min_after_dequeue=floor, seed=seed))
+        if floor >= self._rules.capacity:
             raise InvalidArgumentError(
-                f"{self._label}: min_after_dequeue={floor} must be less than capacity={capacity}"
+                f"{names.label}: min_after_dequeue={floor} must be less than capacity={capacity}"
             )

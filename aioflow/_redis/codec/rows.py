@@ -7,8 +7,8 @@ import numpy as np
 
 from aioflow._elements.casting import Array
 from aioflow._elements.component import Component
-from aioflow._redis.codec.values import Bytes, check_size, decode, encode, raw
-from aioflow._redis.protocol.blobs import split
+from aioflow._redis.codec.payloads import MAX_PIECES, split
+from aioflow._redis.codec.values import MAX_BYTES, Bytes, check_size, decode, encode, raw
 
 
 class Rows:
@@ -19,6 +19,8 @@ class Rows:
         self.is_raw = all(c.fixed and not c.dtype.hasobject for c in components)
         self._widths = [component.row_bytes for component in components]
         self._width = sum(self._widths)
+        self.most_rows = MAX_BYTES // max(1, self._width) if self.is_raw else MAX_PIECES
+        """How many one call may move."""
 
     def encode(self, cells: Sequence[Any]) -> list[Bytes]:
         """Return the bytes of one row of checked cells."""

@@ -11,40 +11,58 @@ from aioflow._contract.barrier import (
     ReadableBarrier,
     Taken,
     TakenBatch,
-    barrier_schema,
     check_parts,
     given_twice,
     too_many_keys,
 )
 from aioflow._contract.statistics import KeyedStatistics
-from aioflow._local.expiry import OnExpire, check_ttl
-from aioflow._redis.codec.values import decode_key, encode_key
-from aioflow._redis.objects.remote import RemoteKeyed, counted_read
-from aioflow._redis.protocol.blobs import Payload
-from aioflow._redis.protocol.session import Call
+from aioflow._redis.codec.payloads import MAX_PIECES, Payload, Piece
+from aioflow._redis.codec.values import Bytes, decode_key, encode_key
+from aioflow._redis.objects.handle import Handle
+from aioflow._redis.objects.kind import KeyedKind, separate
+from aioflow._redis.objects.reads import Decoder, Read, counted_read
+from aioflow._redis.objects.stored import Stored
+from aioflow._redis.protocol.messages import Code, Request
 
 
-class RedisBarrier(RemoteKeyed, ReadableBarrier):
-    def __init__(
-        self,
-        label: str,
-        shared_name: str,
-        dtypes: Any,
-        shapes: Any,
-        capacity: int | None,
-        ttl_ms: float | None,
-        on_expire: OnExpire | None,
-    ) -> None:
-        schema, ttl_ms = barrier_schema(label, dtypes, shapes), check_ttl(ttl_ms, on_expire)
-        settings = {"capacity": arguments.limit("capacity", capacity), "ttl_ms": ttl_ms}
-        super().__init__(label, shared_name, settings | schema.settings())
-        self._open_parts(schema, ttl_ms, on_expire)
+class BarrierKind(KeyedKind):
+    """A grant is a list of `[arrival, insertion index, key, a piece for each component]`."""
+
+    def pieces(self, held: list[Any]) -> list[Piece]:
+        return [row[3][place] for place in range(self.schema.width) for row in held]
+
+    def taken(self, held: list[Any], data: Bytes, sizes: list[int]) -> Taken:
+        [(_, index, key, _)] = held
+        cells = self.cells(range(self.schema.width), data, sizes)
+        return Taken(index, decode_key(key), self.schema.pack(cells))
+
+    def taken_batch(self, held: list[Any], data: Bytes, sizes: list[int]) -> TakenBatch:
+        count = len(held)
+        by_place = [sizes[place * count : (place + 1) * count] for place in range(len(self.rows))]
+        columns = separate(data, list(map(sum, by_place)))
+        blocks = [
+            rows.decode_many(column, lengths, count)[0]
+            for rows, column, lengths in zip(self.rows, columns, by_place, strict=True)
+        ]
+        indices = np.array([row[1] for row in held], np.int64)
+        return TakenBatch(indices, [decode_key(row[2]) for row in held], self.schema.pack(blocks))
+
+    def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
+        if code is Code.TWICE:
+            return given_twice(self.schema, request["component"] - 1, decode_key(detail))
+        return too_many_keys(self.label, detail, self.settings["capacity"])
+
+
+class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier):
+    def __init__(self, stored: Stored, kind: BarrierKind) -> None:
+        super().__init__(stored)
+        self._kind, self._schema = kind, kind.schema
 
     async def insert(
         self, component: int | str, key: Hashable, value: Any, *, timeout_ms: float | None = None
     ) -> None:
         place = self._schema.position(component)
-        row = self._rows[place].encode([self._schema.components[place].check(value)])
+        row = self._kind.rows[place].encode([self._schema.components[place].check(value)])
         await self._insert(place, [key], [(1, row)], timeout_ms)
 
     async def insert_many(
@@ -56,51 +74,39 @@ class RedisBarrier(RemoteKeyed, ReadableBarrier):
         timeout_ms: float | None = None,
     ) -> None:
         place, listed, block = check_parts(self._schema, component, keys, values)
-        await self._insert(place, listed, self._rows[place].encode_each(block), timeout_ms)
+        await self._insert(place, listed, self._kind.rows[place].encode_each(block), timeout_ms)
 
     async def _insert(
         self, place: int, keys: list[Hashable], rows: list[Any], timeout_ms: float | None
     ) -> None:
         timeout, payload = arguments.timeout(timeout_ms), Payload(self._label, rows)
         encoded = [encode_key(self._label, key) for key in keys]
-        op = {"op": "insert", "component": place + 1, "keys": encoded}
-        await self._write(f"insert for {arguments.brief(keys)}", op, payload, timeout)
+        request: Request = {"op": "insert", "component": place + 1, "keys": encoded}
+        await self._stored.write(f"insert for {arguments.brief(keys)}", request, payload, timeout)
 
     async def discard(self, key: Hashable) -> bool:
-        return bool(await self._change({"op": "discard", "key": encode_key(self._label, key)}))
+        return bool(
+            await self._stored.change({"op": "discard", "key": encode_key(self._label, key)})
+        )
 
     async def take(self, *, timeout_ms: float | None = None) -> Taken:
-        async def decode(held: list[Any]) -> Taken:
-            [(_, index, key, pieces)] = held
-            cells = await self._cells(range(self._schema.width), pieces)
-            return Taken(index, decode_key(key), self._schema.pack(cells))
-
-        op = counted_read("take", 1, False, None) | {"patient": True}
-        return await self._read("take()", op, arguments.timeout(timeout_ms), decode)
+        request: Request = {"op": "take", "want": 1, "least": 1, "patient": True}
+        read = Read(self._stored, "take()", request, Decoder(self._kind.pieces, self._kind.taken))
+        taken: Taken = await self._stored.driver.run(read, arguments.timeout(timeout_ms))
+        return taken
 
     async def _take_many(
         self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
     ) -> TakenBatch:
-        async def decode(held: list[Any]) -> TakenBatch:
-            blocks = []
-            for place, rows in enumerate(self._rows):
-                data, sizes = await self._session.blobs.fetch([row[3][place] for row in held])
-                blocks += rows.decode_many(data, sizes, len(held))
-            indices = np.array([row[1] for row in held], np.int64)
-            keys = [decode_key(row[2]) for row in held]
-            return TakenBatch(indices, keys, self._schema.pack(blocks))
-
-        op = counted_read("take", count, small, linger) | {"patient": patient}
-        return await self._read(f"take_many({count})", op, timeout, decode)
+        stored, kind = self._stored, self._kind
+        request: Request = {"op": "take", "patient": patient}
+        request = counted_read(stored, request, count, small, linger, MAX_PIECES)
+        read = Read(stored, f"take_many({count})", request, Decoder(kind.pieces, kind.taken_batch))
+        batch: TakenBatch = await stored.driver.run(read, timeout)
+        return batch
 
     async def ready_size(self) -> int:
-        return int((await self.statistics()).size)
+        return (await self.statistics()).size
 
-    def _refusal(self, call: Call, detail: Any) -> FlowError:
-        if call.code == b"twice":
-            return given_twice(self._schema, call.op["component"] - 1, decode_key(detail))
-        return too_many_keys(self._label, detail, self._settings["capacity"])
-
-    @staticmethod
-    def _statistics(*counts: Any) -> KeyedStatistics:
-        return KeyedStatistics(*counts[:9])
+    async def incomplete_size(self) -> int:
+        return (await self.statistics()).incomplete

@@ -1,19 +1,25 @@
 """The group on Redis. `aioflow.BroadcastGroup` has the contract, `lua/broadcast.lua` the rules."""
 
+import asyncio
 import contextlib
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, FlowError
-from aioflow._contract import broadcast as values
+from aioflow._contract import broadcast
+from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
-from aioflow._local.broadcast.rules import attendance, round_failed
-from aioflow._redis.codec.values import decode, decode_key, encode, encode_key
-from aioflow._redis.objects.remote import Remote
-from aioflow._redis.protocol.blobs import Payload
-from aioflow._redis.protocol.session import Call, Session
+from aioflow._redis.codec.payloads import Payload
+from aioflow._redis.codec.values import Bytes, decode, decode_key, encode, encode_key
+from aioflow._redis.objects.handle import Handle
+from aioflow._redis.objects.kind import Kind
+from aioflow._redis.objects.reads import Decoder, Read
+from aioflow._redis.objects.stored import Stored
+from aioflow._redis.protocol.call import Call
+from aioflow._redis.protocol.messages import Code, Request, Verdict
 from aioflow._redis.transport import shared_memory
 
 V = TypeVar("V")
@@ -21,30 +27,107 @@ _SMALL = 1 << 18
 """Values below this go to the server with their sender, which saves two round trips."""
 
 
-class RedisBroadcastGroup(Remote):
-    def __init__(self, label: str, shared_name: str, group_size: int) -> None:
-        self._limits = {"group_size": arguments.count("group_size", group_size, 1)}
-        super().__init__(label, shared_name, dict(self._limits))
+class GroupKind(Kind):
+    def __init__(self, names: Names, group_size: int, keep_seconds: float) -> None:
+        self.segments = shared_memory.Segments(keep_seconds)
+        limits = {"group_size": arguments.count("group_size", group_size, least=1)}
+        super().__init__(names, limits, limits)
 
-    def _attach(self, session: Session) -> None:
-        super()._attach(session)
-        self._segments = shared_memory.Segments(session.network.lease)
-        session.on_end = self._segments.close
+    def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
+        return broadcast.round_failed(self.label, decode_key(request["key"]), detail.decode())
 
-    def _join(self, key: Hashable, sends: bool, facts: dict[str, Hashable]) -> Call:
-        op = {
+    def release(self) -> None:
+        self.segments.close()
+
+    def lateness(self, detail: Any) -> str:
+        if not isinstance(detail, list):
+            return ""
+        return f" [{broadcast.attendance(detail[0], self.settings['group_size'], detail[1])}]"
+
+
+class _Notices(contextlib.AbstractContextManager["_Notices"]):
+    """For a block, answers what the server asks of a member, one notice after another."""
+
+    def __init__(
+        self, stored: Stored, call: Call, answer: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        self._stored, self._call, self._answer = stored, call, answer
+        self._pending: deque[Any] = deque()
+        self._task: asyncio.Task[None] | None = None
+        call.on_notice = self._hear
+
+    def _hear(self, notice: Any) -> None:
+        self._pending.append(notice)
+        if self._task is None or self._task.done():
+            self._task = self._stored.session.network.spawn(self._answer_each())
+
+    async def _answer_each(self) -> None:
+        try:
+            while self._pending:
+                await self._answer(self._pending.popleft())
+        except Exception as error:
+            if self._call.verdict is None:
+                self._call.stop(Verdict(Code.ERROR, error))
+
+    async def update(self, fields: Request, payload: Payload | None = None) -> None:
+        request: Request = {"op": "update", "target": self._call.request["id"], **fields}
+        await self._stored.send(self._stored.call(self._call.what, request), payload, None)
+
+    def __exit__(self, *error: object) -> None:
+        self._call.on_notice = None
+        if self._task is not None:
+            self._task.cancel()
+        del self._answer  # it refers to the value, and to this
+
+
+class _Recv(Read):
+    """A grant is `[a piece, or false if it is in shared memory, facts, hint]`."""
+
+    mapped: memoryview | None = None
+    _in_memory_only: Any = None
+
+    def decide(self, verdict: Verdict) -> None:
+        if verdict.code is Code.OK and not verdict.value[0]:
+            self._in_memory_only = verdict.value
+        super().decide(verdict)
+        if self.cancelled:
+            self._keep_share()
+
+    def withdraw(self) -> None:
+        super().withdraw()
+        self._keep_share()
+
+    def _keep_share(self) -> None:
+        """Store the share of a cancelled receiver, which exists only in its own memory."""
+        grant, self._in_memory_only = self._in_memory_only, None
+        if grant is not None and self.mapped is not None:
+            self.stored.in_background(self._give_back(grant, self.mapped))
+
+    async def _give_back(self, grant: list[Any], data: memoryview) -> None:
+        stored, key = self.stored, self.request["key"]
+        request: Request = {"op": "give_back", "key": key, "facts": grant[1], "hint": grant[2]}
+        try:
+            await stored.write("recv()", request, Payload(stored.label, [(1, [data])]), None)
+        except FlowError as error:
+            if isinstance(error, BackendError):
+                message = f"the share of a cancelled recv on {stored.label} was lost"
+                loop = self.session.network.loop
+                loop.call_exception_handler({"message": message, "exception": error})
+
+
+class RedisBroadcastGroup(Handle[KeyedStatistics]):
+    def __init__(self, stored: Stored, kind: GroupKind) -> None:
+        super().__init__(stored)
+        self._segments = kind.segments
+
+    def _join(self, key: Hashable, sends: bool, facts: dict[str, Hashable]) -> Request:
+        return {
             "op": "join",
             "key": encode_key(self._label, key),
             "sends": sends,
             "facts": {name: ascii(fact) for name, fact in facts.items()},
             "host": shared_memory.host() or False,
         }
-        return Call(op, writes=sends)
-
-    async def _update(self, call: Call, payload: Payload | None = None, **fields: Any) -> None:
-        update = Call({"op": "update", "target": call.op["id"], **fields}, writes=False)
-        update.payload = payload
-        await self._run(update, "send()")
 
     async def send(
         self,
@@ -55,25 +138,25 @@ class RedisBroadcastGroup(Remote):
         timeout_seconds: float | None = None,
         timeout_ms: float | None = None,
     ) -> V:
-        timeout = values.check_timeout(timeout_seconds, timeout_ms)
-        hint = values.check_hint(communication_hint)
+        timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
+        hint = broadcast.check_hint(communication_hint)
         parts = encode(self._label, value)
         payload = Payload(self._label, [(1, parts)])
-        call = self._join(instance_key, True, values.actual(value))
-        call.op |= {"hint": hint, "pieces": []}
-        if payload.nbytes < _SMALL and hint != "shared":
-            call.payload = payload
+        request = self._join(instance_key, True, broadcast.actual(value))
+        request["hint"], request["pieces"] = hint, []
+        call = self._stored.call(f"send({brief(instance_key)})", request, writes=True)
 
-        async def provide(call: Call, notice: list[Any]) -> None:
+        async def provide(notice: list[Any]) -> None:
             if notice[0] == b"share":
                 with contextlib.suppress(OSError):
                     segment = lent.enter_context(self._segments.use(sum(map(len, parts))))
                     await segment.fill(parts)
-                    return await self._update(call, segment=segment.address)
-            await self._update(call, payload)
+                    return await notices.update({"segment": segment.address})
+            await notices.update({}, payload)
 
-        with contextlib.ExitStack() as lent:
-            await self._run(call, f"send({brief(instance_key)})", timeout, provide)
+        at_once = payload.nbytes < _SMALL and hint != "shared"
+        with contextlib.ExitStack() as lent, _Notices(self._stored, call, provide) as notices:
+            await self._stored.send(call, payload if at_once else None, timeout)
         return value
 
     async def recv(
@@ -86,58 +169,27 @@ class RedisBroadcastGroup(Remote):
         timeout_seconds: float | None = None,
         timeout_ms: float | None = None,
     ) -> Any:
-        timeout = values.check_timeout(timeout_seconds, timeout_ms)
-        hint = values.check_hint(communication_hint)
-        call = self._join(instance_key, False, values.expected(dtype, shape))
-        mapped: list[memoryview] = []
+        timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
+        hint = broadcast.check_hint(communication_hint)
+        request = self._join(instance_key, False, broadcast.expected(dtype, shape))
 
-        async def attach(call: Call, notice: list[Any]) -> None:
+        async def attach(notice: list[Any]) -> None:
             try:
-                mapped[:] = [shared_memory.attach(notice[1])]
+                read.mapped = shared_memory.attach(notice[1])
             except (OSError, ValueError):
-                await self._update(call, host=False)  # the sender will upload it instead
+                await notices.update({"host": False})  # the sender will upload it instead
             else:
-                await self._update(call, mapped=notice[1])
+                await notices.update({"mapped": notice[1]})
 
-        async def unpack(share: list[Any]) -> Any:
-            data = (await self._session.blobs.fetch([share[0]]))[0] if share[0] else mapped[0]
-            if hint == "copy" or share[2] == b"copy":
-                return decode(data, copy=isinstance(data, bytes))
+        def unpack(grant: list[Any], data: Bytes, sizes: list[int]) -> Any:
+            data = data if grant[0] else read.mapped or b""
+            if hint == "copy" or grant[2] == b"copy":
+                return decode(data, copy=isinstance(data, bytes) or data.readonly)
             return decode(memoryview(data).toreadonly(), copy=False)
 
-        def give_back(call: Call) -> None:
-            if not call.value[0]:
-                self._in_background(self._give_back(call, mapped[0]))
-
-        call.orphaned = give_back
-        await self._run(call, f"recv({brief(instance_key)})", timeout, attach)
-        value = await self._collect(call, unpack)
-        self._session.acknowledge(call)
+        decoder = Decoder(lambda grant: [grant[0]] if grant[0] else [], unpack)
+        read = _Recv(self._stored, f"recv({brief(instance_key)})", request, decoder)
+        with _Notices(self._stored, read, attach) as notices:
+            value = await self._stored.driver.run(read, timeout)
+        read.mapped = None  # the value alone keeps its segment mapped
         return value
-
-    async def _give_back(self, call: Call, data: memoryview) -> None:
-        """Store the share of a cancelled receiver, which exists only in its own memory."""
-        op = {
-            "op": "give_back",
-            "key": call.op["key"],
-            "facts": call.value[1],
-            "hint": call.value[2],
-        }
-        try:
-            await self._write("recv()", op, Payload(self._label, [(1, [data])]), None)
-        except FlowError as error:
-            if isinstance(error, BackendError):
-                message = f"the share of a cancelled recv on {self._label} was lost"
-                self._session.loop.call_exception_handler({"message": message, "exception": error})
-
-    def _refusal(self, call: Call, detail: Any) -> FlowError:
-        return round_failed(self._label, decode_key(call.op["key"]), detail.decode())
-
-    def _lateness(self, detail: Any) -> str:
-        if not isinstance(detail, list):
-            return ""
-        return f" [{attendance(detail[0], self._settings['group_size'], detail[1])}]"
-
-    @staticmethod
-    def _statistics(*counts: Any) -> KeyedStatistics:
-        return KeyedStatistics(*counts[:9])

@@ -1,32 +1,56 @@
 """The FIFO queue on Redis. `aioflow.FIFOQueue` has the contract, `lua/queue.lua` the rules."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from aioflow._base import arguments
+from aioflow._contract.names import Names
 from aioflow._contract.queue import ReadableQueue
+from aioflow._contract.statistics import Statistics
 from aioflow._elements.schema import Schema
+from aioflow._redis.codec.payloads import Payload, Piece
 from aioflow._redis.codec.rows import Rows
-from aioflow._redis.objects.remote import Remote, counted_read
-from aioflow._redis.protocol.blobs import Payload
-from aioflow._redis.protocol.session import Call
+from aioflow._redis.codec.values import Bytes
+from aioflow._redis.objects.handle import Handle
+from aioflow._redis.objects.kind import Kind
+from aioflow._redis.objects.reads import Borrow, Decoder, Read, counted_read
+from aioflow._redis.objects.stored import Stored
+from aioflow._redis.protocol.messages import Request
+from aioflow._waiting.lease import Lease
 
 
-class RedisQueue(Remote, ReadableQueue[Any, Any]):
-    def __init__(
-        self, label: str, shared_name: str, capacity: int | None, dtypes: Any, shapes: Any
-    ) -> None:
-        self._schema = Schema(label, dtypes, shapes)
-        self._limits = {"capacity": arguments.limit("capacity", capacity)}
-        super().__init__(label, shared_name, {**self._limits, **self._schema.settings()})
-        self._rows = Rows(label, self._schema.components)
+def _pieces(held: list[Any]) -> list[Piece]:
+    return [entry[1] for entry in held]
+
+
+class QueueKind(Kind):
+    def __init__(self, names: Names, capacity: int | None, dtypes: Any, shapes: Any) -> None:
+        self.schema = Schema(names.label, dtypes, shapes)
+        limits = {"capacity": arguments.limit("capacity", capacity)}
+        super().__init__(names, {**limits, **self.schema.settings()}, limits)
+        self.rows = Rows(names.label, self.schema.components)
+        self.element, self.batch = Decoder(_pieces, self._element), Decoder(_pieces, self._batch)
+
+    def _element(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
+        return self.schema.pack(self.rows.decode(data))
+
+    def _batch(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
+        blocks = self.rows.decode_many(data, sizes, sum(piece[0] for piece in _pieces(held)))
+        return self.schema.pack(blocks) if self.schema.typed else blocks[0].tolist()
+
+    def statistics(self, counts: list[Any]) -> Statistics:
+        return Statistics(counts[0], self.settings["capacity"], *counts[1:6])
+
+
+class RedisQueue(Handle[Statistics], ReadableQueue[Any, Any]):
+    def __init__(self, stored: Stored, kind: QueueKind) -> None:
+        super().__init__(stored)
+        self._kind, self._schema = kind, kind.schema
 
     async def enqueue(self, value: Any, *, timeout_ms: float | None = None) -> None:
         timeout = arguments.timeout(timeout_ms)
         cells = self._schema.check(value) if self._schema.typed else [value]
-        payload = Payload(self._label, [(1, self._rows.encode(cells))])
-        await self._write("enqueue()", {"op": "enqueue", "rows": 1}, payload, timeout)
+        payload = Payload(self._label, [(1, self._kind.rows.encode(cells))])
+        await self._stored.write("enqueue()", {"op": "enqueue", "rows": 1}, payload, timeout)
 
     async def enqueue_many(self, values: Any, *, timeout_ms: float | None = None) -> None:
         timeout = arguments.timeout(timeout_ms)
@@ -35,44 +59,31 @@ class RedisQueue(Remote, ReadableQueue[Any, Any]):
         if not rows:
             await self.statistics()  # as every call does, let the loop turn
             return
-        payload = Payload(self._label, self._rows.encode_many(blocks))
+        payload = Payload(self._label, self._kind.rows.encode_many(blocks))
         what = f"enqueue_many({rows} rows)"
-        await self._write(what, {"op": "enqueue", "rows": rows}, payload, timeout)
-
-    async def _element(self, held: list[Any]) -> Any:
-        data, _ = await self._session.blobs.fetch([held[0][1]])
-        return self._schema.pack(self._rows.decode(data))
-
-    async def _batch(self, held: list[Any]) -> Any:
-        pieces = [piece for _, piece in held]
-        data, sizes = await self._session.blobs.fetch(pieces)
-        blocks = self._rows.decode_many(data, sizes, sum(piece[0] for piece in pieces))
-        return self._schema.pack(blocks) if self._schema.typed else blocks[0].tolist()
+        await self._stored.write(what, {"op": "enqueue", "rows": rows}, payload, timeout)
 
     async def dequeue(self, *, timeout_ms: float | None = None) -> Any:
-        op = {"op": "dequeue", "want": 1, "least": 1}
-        return await self._read("dequeue()", op, arguments.timeout(timeout_ms), self._element)
+        request: Request = {"op": "dequeue", "want": 1, "least": 1}
+        read = Read(self._stored, "dequeue()", request, self._kind.element)
+        return await self._stored.driver.run(read, arguments.timeout(timeout_ms))
 
     async def _dequeue_batch(
         self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
     ) -> Any:
-        op = counted_read("dequeue", count, small, linger)
-        return await self._read(f"{method}({count})", op, timeout, self._batch)
+        request = self._request(count, small, linger)
+        read = Read(self._stored, f"{method}({count})", request, self._kind.batch)
+        return await self._stored.driver.run(read, timeout)
 
-    @asynccontextmanager
-    async def _lease(self, n: int | None, timeout: float | None) -> AsyncIterator[Any]:
-        call = Call(counted_read("dequeue", n or 1, True, 0), writes=False)
-        await self._run(call, f"lease({n or 1})", timeout)
-        value = await self._collect(call, self._batch if n else self._element, (n or 1) == 1)
-        try:
-            yield value
-        except BaseException:
-            self._session.abandon(call)
-            raise
-        self._session.require_held(call)
-        await self._change({"op": "confirm", "target": call.op["id"]}, insists=True)
-        if call.client != self._session.client:
-            self._session.require_held(call)
+    def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
+        decoder = self._kind.element if n is None else self._kind.batch
+        what, request = f"lease({n or 1})", self._request(n or 1, True, 0)
+        run = self._stored.driver.run
+        return Lease(lambda: run(Borrow(self._stored, what, request, decoder), timeout))
+
+    def _request(self, count: int, small: bool, linger: float | None) -> Request:
+        most = self._kind.rows.most_rows
+        return counted_read(self._stored, {"op": "dequeue"}, count, small, linger, most)
 
     async def size(self) -> int:
-        return int((await self.statistics()).size)
+        return (await self.statistics()).size

@@ -6,33 +6,51 @@ from typing import Any
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError
+from aioflow._contract.expiry import OnExpire
 from aioflow._contract.iteration import Readable
-from aioflow._contract.staging_map import Indices, MapParts, map_limits
+from aioflow._contract.names import Names
+from aioflow._contract.staging_map import Indices, MapParts
 from aioflow._contract.statistics import MapStatistics
-from aioflow._local.expiry import OnExpire, check_ttl
-from aioflow._redis.codec.values import decode_key, encode_key
-from aioflow._redis.objects.remote import RemoteKeyed
-from aioflow._redis.protocol.blobs import Payload
-from aioflow._redis.protocol.session import Call
+from aioflow._redis.codec.payloads import Payload
+from aioflow._redis.codec.values import Bytes, decode_key, encode_key
+from aioflow._redis.objects.handle import Handle
+from aioflow._redis.objects.kind import KeyedKind
+from aioflow._redis.objects.reads import Decoder, Read
+from aioflow._redis.objects.stored import Stored
+from aioflow._redis.protocol.messages import Code, Request
 
 
-class RedisStagingMap(RemoteKeyed, Readable[tuple[Any, Any]]):
+class MapKind(KeyedKind):
     def __init__(
         self,
-        shared_name: str,
+        names: Names,
         parts: MapParts,
-        capacity: int | None,
-        memory_limit: int | None,
-        ordered: bool,
+        limits: dict[str, Any],
         ttl_ms: float | None,
         on_expire: OnExpire | None,
     ) -> None:
-        limits, ttl_ms = map_limits(capacity, memory_limit, ordered), check_ttl(ttl_ms, on_expire)
-        settings = {**parts.schema.settings(), **limits, "ttl_ms": ttl_ms}
-        super().__init__(parts.label, shared_name, settings)
-        self._parts = parts
-        self._open_parts(parts.schema, ttl_ms, on_expire)
-        self._limits |= limits
+        super().__init__(names, parts.schema, limits, ttl_ms, on_expire)
+        self.parts = parts
+
+    def adopt_callbacks(self, other: Any) -> None:
+        super().adopt_callbacks(other)
+        self.parts.sizeof = self.parts.sizeof or other.parts.sizeof
+
+    def statistics(self, counts: list[Any]) -> MapStatistics:
+        return MapStatistics(counts[0], self.settings["capacity"], *counts[1:9])
+
+    def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
+        if code is Code.LARGE:
+            key = decode_key(request["keys"][0])
+            return self.parts.too_large(key, detail, self.settings["memory_limit"])
+        refuse = self.parts.already_staged if code is Code.TWICE else self.parts.already_taken
+        return refuse(decode_key(detail))
+
+
+class RedisStagingMap(Handle[MapStatistics], Readable[tuple[Any, Any]]):
+    def __init__(self, stored: Stored, kind: MapKind) -> None:
+        super().__init__(stored)
+        self._kind, self._parts = kind, kind.parts
 
     async def stage(
         self,
@@ -44,65 +62,63 @@ class RedisStagingMap(RemoteKeyed, Readable[tuple[Any, Any]]):
     ) -> None:
         timeout = arguments.timeout(timeout_ms)
         parts = self._parts.check(values, indices, copy=False)
-        op = {
+        request: Request = {
             "op": "stage",
             "keys": [encode_key(self._label, key)],
             "places": [place + 1 for place in parts],
             "sizes": [min(self._parts.weigh(*part), 1 << 49) for part in parts.items()],
         }
-        rows = [(1, self._rows[place].encode([cell])) for place, cell in parts.items()]
-        await self._write(f"stage({brief(key)})", op, Payload(self._label, rows), timeout)
+        rows = [(1, self._kind.rows[place].encode([cell])) for place, cell in parts.items()]
+        await self._stored.write(
+            f"stage({brief(key)})", request, Payload(self._label, rows), timeout
+        )
 
-    async def _get(
-        self, what: str, op: dict[str, Any], indices: Indices, timeout_ms: float | None
-    ) -> tuple[Any, Any]:
-        timeout, places = arguments.timeout(timeout_ms), self._parts.positions(indices)
+    def _read(self, what: str, request: Request, indices: Indices) -> Read:
+        places = self._parts.positions(indices)
 
-        async def decode(held: list[Any]) -> tuple[Any, Any]:
-            cells = await self._cells(places, held[1])
-            if "peek" in op:
+        def decode(held: list[Any], data: Bytes, sizes: list[int]) -> Any:
+            cells = self._kind.cells(places, data, sizes)
+            if "peek" in request:
                 cells = list(map(self._parts.read_only, places, cells))
-            return decode_key(held[0]), self._parts.pack(places, cells)
+            values = self._parts.pack(places, cells)
+            return values if "key" in request else (decode_key(held[0]), values)
 
-        op |= {"op": "read", "places": [place + 1 for place in places]}
-        return await self._read(what, op, timeout, decode)
+        request["op"], request["places"] = "read", [place + 1 for place in places]
+        return Read(self._stored, what, request, Decoder(lambda held: held[1], decode))
 
     async def unstage(
         self, key: Hashable, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> Any:
-        op = {"key": encode_key(self._label, key)}
-        return (await self._get(f"unstage({brief(key)})", op, indices, timeout_ms))[1]
+        read = self._read(f"unstage({brief(key)})", {"key": encode_key(self._label, key)}, indices)
+        return await self._stored.driver.run(read, arguments.timeout(timeout_ms))
 
     async def peek(
         self, key: Hashable, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> Any:
-        op = {"key": encode_key(self._label, key), "peek": True}
-        return (await self._get(f"peek({brief(key)})", op, indices, timeout_ms))[1]
+        request: Request = {"key": encode_key(self._label, key), "peek": True}
+        read = self._read(f"peek({brief(key)})", request, indices)
+        return await self._stored.driver.run(read, arguments.timeout(timeout_ms))
 
     async def unstage_no_key(
         self, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> tuple[Any, Any]:
-        return await self._get("unstage_no_key()", {}, indices, timeout_ms)
+        read = self._read("unstage_no_key()", {}, indices)
+        pair: tuple[Any, Any] = await self._stored.driver.run(read, arguments.timeout(timeout_ms))
+        return pair
 
     async def discard(self, key: Hashable) -> bool:
-        return bool(await self._change({"op": "discard", "key": encode_key(self._label, key)}))
+        return bool(
+            await self._stored.change({"op": "discard", "key": encode_key(self._label, key)})
+        )
 
     async def clear(self) -> None:
-        await self._change({"op": "clear"})
+        await self._stored.change({"op": "clear"})
 
     async def size(self) -> int:
-        return int((await self.statistics()).size)
+        return (await self.statistics()).size
+
+    async def incomplete_size(self) -> int:
+        return (await self.statistics()).incomplete
 
     def _read_one(self) -> Coroutine[Any, Any, tuple[Any, Any]]:
         return self.unstage_no_key()
-
-    def _refusal(self, call: Call, detail: Any) -> FlowError:
-        if call.code == b"large":
-            key = decode_key(call.op["keys"][0])
-            return self._parts.too_large(key, detail, self._settings["memory_limit"])
-        refuse = self._parts.already_staged if call.code == b"twice" else self._parts.already_taken
-        return refuse(decode_key(detail))
-
-    @staticmethod
-    def _statistics(*counts: Any) -> MapStatistics:
-        return MapStatistics(*counts)

@@ -1,120 +1,92 @@
-"""Moving bytes: small ones inside a tick, large ones beside it as a blob in 1 MB chunks.
+"""Storing and fetching blobs, which travel beside the ticks in chunks of 1 MB."""
 
-A piece is `[rows, bytes]`, or `[rows, blob, offset, length]`. Its rows are equally long.
-"""
-
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from aioflow._base.errors import ResourceExhaustedError
-from aioflow._redis.codec.values import Bytes, check_size
-from aioflow._redis.transport.network import Command, Network, Route
+from aioflow._redis.codec.payloads import CHUNK, Payload, Piece, size_of
+from aioflow._redis.codec.values import Bytes
+from aioflow._redis.protocol.keys import ObjectKeys
+from aioflow._redis.transport.connections import Command
+from aioflow._redis.transport.jobs import Route
 
-Piece = list[Any]
-
-CHUNK = 1 << 20
-MAX_PIECES = 100_000
-_INLINE_PIECE = 1 << 10
-_INLINE_CALL = 1 << 18
 _WINDOW = 4
 """Chunks per round trip."""
 _UNCLAIMED_MS = 600_000
 """How long the chunks of a client that died in mid-upload stay."""
-
-
-class Payload:
-    """The pieces of one write, and the blob that the large ones share."""
-
-    def __init__(self, label: str, items: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
-        if len(items) > MAX_PIECES:
-            raise ResourceExhaustedError(
-                f"{label}: {len(items)} keys or objects are over the limit of {MAX_PIECES} for "
-                "one call on Redis"
-            )
-        self.pieces: list[Piece] = []
-        self.parts: list[Bytes] = []
-        self.nbytes = inline = 0
-        for rows, parts in items:
-            size = sum(map(len, parts))
-            if not size or (size < _INLINE_PIECE and inline < _INLINE_CALL):
-                self.pieces.append([rows, b"".join(parts)])
-                inline += size
-            else:
-                self.pieces.append([rows, None, self.nbytes, size])
-                self.parts += parts
-                self.nbytes += size
-        self.weight = inline + min(self.nbytes, CHUNK)
-        """About how many bytes this adds to a tick."""
-        self.chunks = -(-self.nbytes // CHUNK)
-        self.fields: dict[str, Any] = {"pieces": self.pieces}
-        if self.nbytes:
-            check_size(label, self.nbytes)
-            self.blob = b"%s.%d" % (os.urandom(12).hex().encode(), self.chunks)
-            self.fields |= {"blob": self.blob, "bytes": self.nbytes}
-            for piece in self.pieces:
-                piece[1] = self.blob if piece[1] is None else piece[1]
-
-    def cut(self) -> Iterator[Bytes]:
-        """Yield the blob's chunks."""
-        pending: list[Bytes] = []
-        room = CHUNK
-        for whole in self.parts:
-            part = memoryview(whole)
-            while len(part) >= room:
-                yield b"".join([*pending, part[:room]]) if pending else part[:room]
-                part, pending, room = part[room:], [], CHUNK
-            pending += [part] if part else []
-            room -= len(part)
-        if pending:
-            yield b"".join(pending)
+_PREVIEW_TICKS = 64
+"""For how many ticks after the last preview it is worth asking for another."""
 
 
 class Blobs:
-    """The blobs of one object."""
+    """The blobs of one object.
 
-    def __init__(self, network: Network, route: Route, base: bytes) -> None:
-        self._network, self._route, self._base = network, route, base
-        self.preview: tuple[bytes, bytes] | None = None
-        """The name and content of a blob that came with the last tick."""
+    A *preview* is a copy of a granted chunk under a key that the client knows in advance, so that
+    it can be fetched in the same round trip as the tick.
+    """
 
-    def _key(self, blob: bytes, chunk: int) -> bytes:
-        return b"%sblob:%s:%d" % (self._base, blob, chunk)
+    def __init__(self, route: Route, keys: ObjectKeys) -> None:
+        self._route, self._keys = route, keys
+        self._preview: tuple[bytes, bytes] | None = None
+        self._ticks_to_ask = 0
+        self._asked = False
 
-    def stores(self, payload: Payload) -> Iterator[Command]:
+    # Storing
+
+    def _stores(self, payload: Payload) -> Iterator[Command]:
         """Yield the commands that store a blob. It expires unless a tick adopts it."""
         for number, chunk in enumerate(payload.cut()):
-            yield b"SET", self._key(payload.blob, number), chunk, b"NX", b"PX", _UNCLAIMED_MS
+            yield b"SET", self._keys.chunk(payload.blob, number), chunk, b"NX", b"PX", _UNCLAIMED_MS
+
+    def small_stores(self, payloads: list[Payload]) -> list[Command]:
+        """Return the commands for the blobs that go with a tick. Larger ones need an `upload`."""
+        return [store for each in payloads if each.chunks == 1 for store in self._stores(each)]
 
     async def upload(self, payload: Payload) -> None:
-        commands = self.stores(payload)
+        commands = self._stores(payload)
         try:
             while window := list(islice(commands, _WINDOW)):
-                await self._network.request(self._route, *window)
+                await self._route.request(*window)
         except BaseException:
             self.abandon(payload)
             raise
 
     def abandon(self, payload: Payload) -> None:
-        keys = [self._key(payload.blob, number) for number in range(payload.chunks)]
-        self._network.send(self._route, (b"UNLINK", *keys))
+        keys = [self._keys.chunk(payload.blob, number) for number in range(payload.chunks)]
+        self._route.send((b"UNLINK", *keys))
 
-    async def fetch(self, pieces: Sequence[Piece]) -> tuple[Bytes, list[int]]:
-        """Return the bytes of the pieces, one after another, and the length of each."""
-        if len(pieces) == 1:
-            [piece] = pieces
-            if len(piece) == 2:
-                return piece[1], [len(piece[1])]
-            if self.preview is not None and self.preview[0] == piece[1]:
-                content = memoryview(self.preview[1])[piece[2] : piece[2] + piece[3]]
-                self.preview = None
-                return content, [len(content)]
-        sizes = [len(piece[1]) if len(piece) == 2 else piece[3] for piece in pieces]
+    # Previews
+
+    def ask_for_preview(self, client: bytes, awaits_a_grant: Callable[[], bool]) -> list[Command]:
+        self._asked = self._ticks_to_ask > 0 and awaits_a_grant()
+        return [(b"GETDEL", self._keys.preview(client))] if self._asked else []
+
+    def split_replies(self, replies: list[Any]) -> tuple[Any, Any]:
+        """Return the reply to the tick, and the preview that was asked for."""
+        return (replies[-2], replies[-1]) if self._asked else (replies[-1], None)
+
+    def note_preview(self, blob: bytes | bool, content: Any) -> None:
+        self._ticks_to_ask = _PREVIEW_TICKS if blob else self._ticks_to_ask - 1
+        self._preview = None
+        if isinstance(blob, bytes) and isinstance(content, bytes):
+            self._preview = blob, content
+
+    # Fetching
+
+    def at_hand(self, pieces: Sequence[Piece]) -> Bytes | None:
+        """Return the bytes of the pieces, one after another, unless some must be fetched."""
         if all(len(piece) == 2 for piece in pieces):
-            return b"".join([piece[1] for piece in pieces]), sizes
+            return b"".join([piece[1] for piece in pieces])
+        if len(pieces) == 1 and self._preview is not None and self._preview[0] == pieces[0][1]:
+            [(_, _, offset, length)] = pieces
+            content, self._preview = memoryview(self._preview[1]), None
+            return content[offset : offset + length]
+        return None
+
+    async def fetch(self, pieces: Sequence[Piece]) -> Bytes:
+        sizes = list(map(size_of, pieces))
         spans = list(self._spans(pieces, sizes))
         if sum(sizes) > CHUNK:
             await self._verify(spans)
@@ -126,12 +98,12 @@ class Blobs:
             offset += size
         for window in _windows(spans):
             reads = [(b"GETRANGE", key, start, stop - 1) for key, start, stop, _ in window]
-            replies = await self._network.request(self._route, *reads)
+            replies = await self._route.request(*reads)
             for (_, start, stop, at), reply in zip(window, replies, strict=True):
                 if len(reply) != stop - start:
                     raise ValueError("a chunk is missing or short")
                 data[at : at + len(reply)] = reply
-        return data, sizes
+        return data
 
     def _spans(self, pieces: Sequence[Piece], sizes: list[int]) -> Iterator[list[Any]]:
         """Yield `[chunk key, start, stop, offset in the result]`, with neighbours merged."""
@@ -143,7 +115,7 @@ class Blobs:
                 raise ValueError("a piece lies outside any blob")
             while done < size:
                 number, start = divmod(piece[2] + done, CHUNK)
-                key, step = self._key(piece[1], number), min(size - done, CHUNK - start)
+                key, step = self._keys.chunk(piece[1], number), min(size - done, CHUNK - start)
                 follows = span and span[3] + span[2] - span[1] == offset + done
                 if follows and span[0] == key and span[2] == start:
                     span[2] += step
@@ -160,7 +132,7 @@ class Blobs:
             if start < ends.get(key, 0):
                 raise ValueError("two pieces overlap")
             ends[key] = stop
-        lengths = await self._network.request(self._route, *((b"STRLEN", key) for key in ends))
+        lengths = await self._route.request(*((b"STRLEN", key) for key in ends))
         if any(length < end for length, end in zip(lengths, ends.values(), strict=True)):
             raise ValueError("a chunk is missing or short")
 
@@ -175,12 +147,3 @@ def _windows(spans: list[list[Any]]) -> Iterator[list[list[Any]]]:
             window, size = [], 0
     if window:
         yield window
-
-
-def split(data: Bytes, sizes: list[int]) -> list[Bytes]:
-    """Undo the joining of `fetch`."""
-    parts, offset = [], 0
-    for size in sizes:
-        parts.append(data[offset : offset + size])
-        offset += size
-    return parts

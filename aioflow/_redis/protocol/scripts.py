@@ -28,7 +28,7 @@ class Script:
 
 @functools.cache
 def script(name: str, when_full: bool = True) -> Script:
-    """Return `open`, `reset`, or the tick of a kind of object."""
+    """Return `open`, `renew`, `reset`, or the tick of a kind of object."""
     return Script(
         ("calls", *_TICK_PARTS[name], "tick") if name in _TICK_PARTS else (name,), when_full
     )

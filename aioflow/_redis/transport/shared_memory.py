@@ -15,8 +15,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from aioflow._redis.codec.values import Bytes
-
 if sys.platform == "linux":
     import fcntl
 
@@ -39,6 +37,8 @@ class Segment:
     def __init__(self, size: int) -> None:
         if sys.platform != "linux":
             raise OSError("shared memory needs Linux")
+        if not (hasattr(os, "memfd_create") and hasattr(fcntl, "F_ADD_SEALS")):
+            raise OSError("this Python was built without memfd")
         token = os.urandom(12).hex()
         self._fd = os.memfd_create(f"aioflow-{token}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.fchmod(self._fd, 0o600)
@@ -46,7 +46,7 @@ class Segment:
         fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         self.size, self.address = size, f"{os.getpid()} {self._fd} {token}"
 
-    async def fill(self, parts: Sequence[Bytes]) -> None:
+    async def fill(self, parts: Sequence[bytes | memoryview]) -> None:
         os.lseek(self._fd, 0, os.SEEK_SET)
         for whole in parts:
             part = memoryview(whole)

@@ -29,10 +29,14 @@ class Silence:
     def _check(self) -> None:
         if self._began is None:
             self.timer = None
-        elif self._loop.time() < self._began + self._patience:
+            return
+        now = self._loop.time()
+        if now > self._began + 1.25 * self._patience:  # the loop was blocked, and could not listen
+            self._began = now - 0.75 * self._patience
+        if now < self._began + self._patience:
             self.timer = self._loop.call_at(self._began + self._patience, self._check)
         else:
-            self._scope.reschedule(self._loop.time())
+            self._scope.reschedule(now)
 
 
 @asynccontextmanager

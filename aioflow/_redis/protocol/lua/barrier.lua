@@ -57,7 +57,7 @@ end
 
 -- The most keys that a take on the closed barrier could ever get.
 local function within_reach(patient)
-  return S.size + S.held + S.pending + (patient and S.incomplete or 0)
+  return S.size + may_return() + S.pending + (patient and S.incomplete or 0)
 end
 
 function ops.take(read)
@@ -66,10 +66,19 @@ function ops.take(read)
   if read.line then R('ZADD', BASE .. 'wants', read.small and 1 or read.want, read.name) end
 end
 
-function kind.take(rows)
-  local taken = {}
-  for row = 1, rows do taken[row] = unpack_(R('ZPOPMIN', BASE .. 'ready')[1]) end
-  return taken
+function kind.take(rows, may_stop)
+  local taken, bytes = {}, 0
+  while #taken < rows do
+    local packed = R('ZPOPMIN', BASE .. 'ready')[1]
+    local row = unpack_(packed)
+    for _, piece in ipairs(row[4]) do bytes = bytes + size_of(piece) end
+    if may_stop and taken[1] and bytes > MOST_BYTES then
+      R('ZADD', BASE .. 'ready', row[1], packed)
+      break
+    end
+    taken[#taken + 1] = row
+  end
+  return taken, #taken
 end
 
 function kind.left(call)
@@ -102,7 +111,7 @@ end
 function kind.settle()
   repeat
     serve_readers()
-    local hopeless = S.closed and S.readers > 0 and R(
+    local hopeless = S.closed and S.readers > 0 and has_time() and R(
       'ZRANGE', BASE .. 'wants', within_reach(true) + 1, '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
     if hopeless then fail(find(hopeless), 'end') end
   until not (hopeless or serve_one_writer())

@@ -195,6 +195,6 @@ function kind.restore(read)
   if read.held[1] then table.insert(round_of(read.key).shares, 1, read.held) else S.size = S.size - 1 end
 end
 
-function kind.closed()
-  for _, read in ipairs(all('readers')) do round_of(read.key) end
+function kind.review_on_close(read)
+  round_of(read.key)
 end

@@ -5,11 +5,11 @@
 --
 -- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
 -- ARGV: two packed lists in one string. The first has the incarnation, the client, the sequence
--- number, the lease in ms, whether the server is full, and the ms that the client let pass between
+-- number, its grace (lease_ms), whether the server is full, and the ms that the client let pass between
 -- its last tick and this one. The second has the operations.
 local R, pack, unpack_ = redis.call, cmsgpack.pack, cmsgpack.unpack
 local head, operations = unpack_(ARGV[1])
-local incarnation, me, seq, lease, server_is_full, idle = unpack(head)
+local incarnation, me, seq, grace, server_is_full, idle = unpack(head)
 local META = KEYS[1]
 local BASE = string.sub(META, 1, -5) .. incarnation .. ':'
 
@@ -21,6 +21,34 @@ local results, to_wake, soonest = {}, {}, math.huge
 -- Ask the calling client to tick again at this time.
 local function due(at)
   soonest = math.min(soonest, at)
+end
+
+-- Work that grows with the object is done in slices, so that no tick blocks the server for long.
+-- A unit is about what it costs to end one call or to drop one key.
+local work_left, unfinished = 1000, false
+
+local function spend(units)
+  work_left = work_left - units
+end
+
+-- Say whether there is time for more of such work. If not, ask for another tick at once.
+local function has_time()
+  if work_left > 0 then return true end
+  unfinished = true
+  due(now)
+  return false
+end
+
+-- Visit a hash's fields from a cursor on. Return the next cursor, or nil once all were visited.
+local function scan(hash, cursor, pattern, visit)
+  while has_time() do
+    local page = R('HSCAN', BASE .. hash, cursor, 'MATCH', pattern, 'COUNT', 100)
+    spend(1 + #page[2] / 2)
+    for i = 1, #page[2], 2 do visit(page[2][i]) end
+    cursor = page[1]
+    if cursor == '0' then return nil end
+  end
+  return cursor
 end
 
 local function next_number()
@@ -93,15 +121,11 @@ local function first(line)
   return name and find(name)
 end
 
-local function all(line)
-  local calls = {}
-  for i, name in ipairs(R('ZRANGE', BASE .. line, 0, -1)) do calls[i] = find(name) end
-  return calls
-end
+local mail_is_left = false -- then new results go behind it
 
 local function tell(call, code, value)
   local result = {call.id, code, value or false}
-  if call.client == me then
+  if call.client == me and not mail_is_left then
     results[#results + 1] = result
   else
     R('RPUSH', BASE .. 'mail:' .. call.client, pack(result))
@@ -138,6 +162,11 @@ local function succeed(call, value)
   tell(call, 'ok', value)
 end
 
+-- Answer a call that works in slices. With a cursor, its client sends it again.
+local function succeed_unless(call, cursor)
+  if cursor then tell(call, 'again', cursor) else succeed(call) end
+end
+
 local function grant(call, value)
   stop_waiting(call)
   call.held = value
@@ -147,6 +176,7 @@ end
 
 local function fail(call, code, detail)
   local facts = {detail or call.enqueued or 0, S.reason, statistics()}
+  if S.closed then spend(1) end
   stop_waiting(call)
   release(call.pieces or {})
   forget(call)

@@ -1,13 +1,25 @@
 -- Readers that wait for a number of rows, and may linger: those of queues and barriers.
 -- S.size counts the rows that are ready, S.held those granted and not yet acknowledged.
--- The kind supplies take(n) and serve_closed(read).
+-- The kind supplies serve_closed(read), and take(rows, may_stop), which returns what it took and
+-- the number of rows in that.
+
+local MOST_PIECES, MOST_BYTES = 100000, 2 ^ 30 -- in one call
+
+local function size_of(piece)
+  return piece[4] or #piece[2]
+end
+
+-- Granted rows that could come back and satisfy a reader. An error does not wait for them.
+local function may_return()
+  return S.reason and 0 or S.held
+end
 
 local function give(read)
-  local rows = math.min(S.size, read.want)
+  local taken, rows = kind.take(math.min(S.size, read.want), read.small)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
-  grant(read, kind.take(rows))
+  grant(read, taken)
 end
 
 local function serve_readers()
@@ -16,7 +28,7 @@ local function serve_readers()
     local ripe = read.ripe_at and read.ripe_at <= now
     if S.size >= (ripe and 1 or read.least) then
       give(read)
-    elseif not (S.closed and kind.serve_closed(read)) then
+    elseif not (S.closed and has_time() and kind.serve_closed(read)) then
       if S.size > 0 and read.linger and not read.ripe_at then
         read.ripe_at, to_wake[read.client] = now + read.linger, true
         save(read)

@@ -74,11 +74,11 @@ function kind.next_deadline()
   return S.ttl and R('ZRANGE', BASE .. 'deadlines', 0, 0, 'WITHSCORES')[2]
 end
 
-function kind.cancelled()
-  for _, key in ipairs(R('HKEYS', BASE .. 'entries')) do
+function kind.drop_incomplete(cursor)
+  return scan('entries', cursor, '*', function(key)
     local entry = entry_of(key)
-    if not entry.complete then report(key, entry) end
-  end
+    if entry and not entry.complete then report(key, entry) end
+  end)
 end
 
 -- Waiting writers are indexed by the room they need. Equal needs sort by order of arrival.
@@ -129,7 +129,7 @@ end
 
 -- Let in the oldest writer that fits, or fail those that no longer can. Say whether any went.
 local function serve_one_writer()
-  if S.writers == 0 then return false end
+  if S.writers == 0 or S.cancelled then return false end
   local names, failed = to_replan, false
   to_replan = {}
   for name in pairs(names) do

@@ -77,8 +77,10 @@ function ops.discard(call)
 end
 
 function ops.clear(call)
-  for _, key in ipairs(R('HKEYS', BASE .. 'entries')) do discard(key, entry_of(key)) end
-  succeed(call)
+  succeed_unless(call, scan('entries', call.cursor or '0', '*', function(key)
+    local entry = entry_of(key)
+    if entry then discard(key, entry) end
+  end))
 end
 
 local function deliver(read, key, entry)
@@ -98,9 +100,13 @@ local function deliver(read, key, entry)
   grant(read, {key, pieces})
 end
 
+local function can_never_come(key, entry)
+  return S.closed and not entry and R('EXISTS', BASE .. 'writing:' .. key) == 0
+end
+
 local function serve_key(key)
   local entry = entry_of(key)
-  local hopeless = S.closed and not entry and R('EXISTS', BASE .. 'writing:' .. key) == 0
+  local hopeless = can_never_come(key, entry)
   while hopeless or (entry and entry.complete and not entry.claim) do
     local read = first('reading:' .. key)
     if not read then break end
@@ -124,7 +130,7 @@ local function serve_readers()
     local read, key = first('keyless'), R('ZRANGE', BASE .. 'free', 0, 0)[1]
     if read and key then
       deliver(read, key, entry_of(key))
-    elseif read and S.closed and S.size + S.incomplete + S.writers == 0 then
+    elseif read and S.closed and S.size + S.incomplete + S.writers == 0 and has_time() then
       fail(read, 'end')
     else
       return
@@ -175,10 +181,8 @@ function kind.acknowledge(read) end_claim(read, true) end
 
 function kind.restore(read) end_claim(read, false) end
 
-function kind.closed()
-  for _, read in ipairs(all('readers')) do
-    if read.key then changed[read.key] = true end
-  end
+function kind.review_on_close(read)
+  if read.key and can_never_come(read.key, entry_of(read.key)) then fail(read, 'end') end
 end
 
 function kind.size()

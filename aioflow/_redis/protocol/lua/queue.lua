@@ -3,7 +3,7 @@
 
 local function split(piece, rows)
   local rest = piece[1] - rows
-  local bytes = (piece[4] or #piece[2]) / piece[1] * rows
+  local bytes = size_of(piece) / piece[1] * rows
   if piece[3] then
     return {rows, piece[2], piece[3], bytes}, {rest, piece[2], piece[3] + bytes, piece[4] - bytes}
   end
@@ -15,19 +15,23 @@ local function put(key, position, piece)
   return position + piece[1]
 end
 
-local function pop(key, rows)
-  local taken = {}
-  while rows > 0 do
+local function pop(key, wanted, may_stop)
+  local taken, rows, bytes = {}, 0, 0
+  while rows < wanted do
     local entry = unpack_(R('ZPOPMIN', key)[1])
-    if entry[2][1] > rows then
-      local head, tail = split(entry[2], rows)
-      put(key, entry[1] + rows, tail)
+    if entry[2][1] > wanted - rows then
+      local head, tail = split(entry[2], wanted - rows)
+      put(key, entry[1] + wanted - rows, tail)
       entry[2] = head
     end
-    rows = rows - entry[2][1]
+    if may_stop and rows > 0 and (#taken == MOST_PIECES or bytes + size_of(entry[2]) > MOST_BYTES) then
+      put(key, entry[1], entry[2])
+      break
+    end
+    rows, bytes = rows + entry[2][1], bytes + size_of(entry[2])
     taken[#taken + 1] = entry
   end
-  return taken
+  return taken, rows
 end
 
 local function append(piece)
@@ -55,13 +59,13 @@ end
 
 ops.dequeue = begin_read
 
-function kind.take(rows)
-  return pop(BASE .. 'rows', rows)
+function kind.take(rows, may_stop)
+  return pop(BASE .. 'rows', rows, may_stop)
 end
 
 function kind.left(call)
   if call.enqueued then
-    for _, entry in ipairs(pop(BASE .. 'staged:' .. call.name, call.rows - call.enqueued)) do
+    for _, entry in ipairs((pop(BASE .. 'staged:' .. call.name, call.rows - call.enqueued))) do
       refer(entry[2], -1)
     end
   end
@@ -81,7 +85,7 @@ function kind.serve_closed(read)
   if S.writers > 0 then return false end
   if read.small and S.size > 0 then
     give(read)
-  elseif S.size + S.held < (read.small and 1 or read.want) then
+  elseif S.size + may_return() < (read.small and 1 or read.want) then
     fail(read, 'end')
   else
     return false
@@ -107,12 +111,12 @@ end
 
 function kind.settle()
   serve_readers()
-  while S.writers > 0 do
+  while S.writers > 0 and not S.cancelled do
     local write = first('writers')
     local streams = write.rows > (S.capacity or math.huge)
     local rows = math.min(room(), write.rows - write.enqueued)
     if rows < (streams and 1 or write.rows) then return end
-    for _, entry in ipairs(pop(BASE .. 'staged:' .. write.name, rows)) do append(entry[2]) end
+    for _, entry in ipairs((pop(BASE .. 'staged:' .. write.name, rows))) do append(entry[2]) end
     write.enqueued = write.enqueued + rows
     if write.enqueued == write.rows then succeed(write) else save(write) end
     serve_readers()

@@ -1,6 +1,5 @@
--- One client's turn: renew its lease, drop dead clients, apply its operations, and wake others.
--- Returns {results, ms until the next tick is due, previewed blob}, packed; or 1 if the object is
--- gone, 2 if the client is unknown, 3 if the server has forgotten ticks that it answered.
+-- One client's turn: note that it lives, drop dead clients, apply its operations, wake others.
+-- Returns an `Answer`, packed, or a `Rejection`: see messages.py.
 
 local function finish(call, acknowledged)
   forget(call)
@@ -19,32 +18,61 @@ local function time_is_up(call)
   if call.line and not call.overdue then fail(call, 'late') end
 end
 
-local function drop_client(client)
-  local prefix, names = client .. ':', R('HKEYS', BASE .. 'calls')
-  for name in pairs(unsaved) do names[#names + 1] = name end
-  for _, name in ipairs(names) do
-    local call = string.sub(name, 1, #prefix) == prefix and find(name)
-    if call then cancel(call) end
+-- Cancel a slice of a client's calls. Return the next cursor, or nil once there are no more.
+local function cancel_calls_of(client, cursor)
+  local function visit(name)
+    local call = find(name)
+    if call and call.client == client then
+      spend((call.rows or 0) / 10)
+      cancel(call)
+    end
   end
-  R('ZREM', BASE .. 'clients', client)
   R('SREM', BASE .. 'listeners', client)
-  R('HDEL', META, 'seq:' .. client, 'reply:' .. client)
-  R('DEL', BASE .. 'mail:' .. client, BASE .. 'preview:' .. client)
+  local new = {}
+  for name in pairs(unsaved) do new[#new + 1] = name end
+  for _, name in ipairs(new) do visit(name) end
+  return scan('calls', cursor or '0', client .. ':*', visit)
 end
 
--- After an outage nobody could renew, so everybody gets a whole lease in which to come back.
+local function forget_client(client)
+  R('ZREM', BASE .. 'clients', client)
+  R('HDEL', META, 'seq:' .. client, 'reply:' .. client)
+  R('UNLINK', BASE .. 'mail:' .. client, BASE .. 'preview:' .. client)
+end
+
+-- After an outage nobody could tick, so everybody gets its whole grace in which to come back.
 local function forgive_everyone()
-  for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 0, -1)) do
-    R('ZADD', BASE .. 'clients', 'GT', now + lease, client)
+  for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 1, '+inf', 'BYSCORE')) do
+    R('ZADD', BASE .. 'clients', 'GT', now + grace, client)
   end
 end
 
-local function reap()
+-- A client that is half dropped has the score 0, and its ticks are rejected already.
+local function drop_dead_clients()
   while true do
     local oldest = R('ZRANGE', BASE .. 'clients', 0, 0, 'WITHSCORES')
+    local client = oldest[1]
     S.reap_at = tonumber(oldest[2])
     if S.reap_at > now then return end
-    drop_client(oldest[1])
+    R('HDEL', META, 'seq:' .. client)
+    local cursor = cancel_calls_of(client, S.dropping and S.dropping[client])
+    S.dropping = cursor and {[client] = cursor}
+    if cursor then return R('ZADD', BASE .. 'clients', 0, client) end
+    forget_client(client)
+  end
+end
+
+-- Do a slice of what a close has left to do.
+local function go_on_closing()
+  while S.cancelled and S.writers > 0 and has_time() do fail(first('writers'), 'cancelled') end
+  if S.unswept_keys then S.unswept_keys = kind.drop_incomplete(S.unswept_keys) end
+  while S.unswept_readers and has_time() do
+    local from = string.format('(%d', S.unswept_readers)
+    local name = R('ZRANGE', BASE .. 'readers', from, '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
+    local read = name and find(name)
+    S.unswept_readers = read and read.order
+    spend(1)
+    if read then kind.review_on_close(read) end
   end
 end
 
@@ -56,8 +84,9 @@ function ops.hello(call)
 end
 
 function ops.leave(call)
-  leaving = true
-  succeed(call)
+  local cursor = cancel_calls_of(me, call.cursor) or (mail_is_left and '0')
+  leaving = not cursor
+  succeed_unless(call, cursor)
 end
 
 function ops.statistics(call)
@@ -65,14 +94,15 @@ function ops.statistics(call)
 end
 
 function ops.close(call)
-  S.closed, S.reason = true, S.reason or call.reason
-  if call.cancel then
-    S.cancelled = true
-    for _, write in ipairs(all('writers')) do fail(write, 'cancelled') end
-    if kind.cancelled then kind.cancelled() end
+  if not call.cursor then
+    for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 0, -1)) do to_wake[client] = true end
   end
-  if kind.closed then kind.closed() end
-  succeed(call)
+  if not S.closed and kind.review_on_close then S.unswept_readers = 0 end
+  if call.cancel and not S.cancelled and kind.drop_incomplete then S.unswept_keys = '0' end
+  S.closed, S.cancelled, S.reason = true, S.cancelled or call.cancel, S.reason or call.reason
+  go_on_closing()
+  kind.settle()
+  succeed_unless(call, unfinished and '')
 end
 
 -- Acknowledge a grant and answer, for a caller that must know that it was still its own.
@@ -110,29 +140,32 @@ if seq ~= last + 1 then return 3 end
 local time = R('TIME')
 S, now = unpack_(meta[2]), time[1] * 1000 + time[2] / 1000
 -- Silence that the client did not choose. One that blocks its own loop must not save the dead.
-local after_outage = now - S.last_tick - idle > lease / 4
+local after_outage = now - S.last_tick - idle > grace / 4
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
 if after_outage and (seq > 1 or operations[1].restarted) then forgive_everyone() end
 S.last_tick = now
-R('ZADD', BASE .. 'clients', string.format('%d', now + lease), me)
+R('ZADD', BASE .. 'clients', string.format('%d', now + grace), me)
+S.reap_at = math.min(S.reap_at or now, now + grace)
 -- Before anything expires, so that a newcomer hears of what fell due while nobody was connected.
 if seq == 1 and operations[1].listens then R('SADD', BASE .. 'listeners', me) end
 
-local mail = R('LRANGE', BASE .. 'mail:' .. me, 0, -1)
-if mail[1] then R('DEL', BASE .. 'mail:' .. me) end
+local mail = R('LRANGE', BASE .. 'mail:' .. me, 0, 999)
+if mail[1] then R('LTRIM', BASE .. 'mail:' .. me, #mail, -1) end
+mail_is_left = #mail == 1000
+if mail_is_left then due(now) end
 for i, packed in ipairs(mail) do results[i] = unpack_(packed) end
 
-if seq == 1 or now >= S.reap_at then reap() end
+if seq == 1 or now >= S.reap_at then drop_dead_clients() end
 due(S.reap_at)
 if kind.expire then kind.expire() end
+if S.closed then go_on_closing() end
 kind.settle()
 for _, op in ipairs(operations) do
   apply(op)
   kind.settle()
 end
 if leaving then
-  drop_client(me)
-  kind.settle()
+  forget_client(me)
   -- Someone else must take over this client's timer for the next expiry.
   local heir = R('SRANDMEMBER', BASE .. 'listeners') or R('ZRANGE', BASE .. 'clients', -1, -1)[1]
   if heir and S.ttl then to_wake[heir] = true end
@@ -148,12 +181,13 @@ for client in pairs(to_wake) do redis.pcall('SPUBLISH', BASE .. 'wake:' .. clien
 local blob, chunk
 if kind.preview and not leaving then blob, chunk = kind.preview() end
 if blob and R('COPY', chunk, BASE .. 'preview:' .. me, 'REPLACE') == 1 then
-  R('PEXPIRE', BASE .. 'preview:' .. me, lease)
+  R('PEXPIRE', BASE .. 'preview:' .. me, grace)
 else
   blob = false
 end
 
-local reply = pack({results, math.ceil(soonest - now), blob})
+local has_keys = S.size + S.incomplete + S.writers > 0
+local reply = pack({results, math.ceil(soonest - now), blob, S.closed, S.reason, has_keys})
 if leaving then
   R('HSET', META, 'state', pack(S))
 else

@@ -1,0 +1,20 @@
+"""The type variables of the public classes. Each has a default, so none need be given."""
+
+import sys
+from typing import Any
+
+if sys.version_info >= (3, 13):
+    from typing import TypeVar
+else:
+    from typing_extensions import TypeVar
+
+T = TypeVar("T", default=Any)
+"""An element."""
+B = TypeVar("B", default=list[T])
+"""A batch of elements."""
+K = TypeVar("K", default=Any)
+"""A key."""
+V = TypeVar("V", default=Any)
+"""The values of a key."""
+In = TypeVar("In", default=Any)
+Out = TypeVar("Out", default=Any)

@@ -1,0 +1,42 @@
+"""What an object is called, and the rules for reaching one by its `shared_name`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
+
+
+class Names:
+    def __init__(
+        self, kind: str, name: str | None, shared_name: str | None = None, container: str = ""
+    ) -> None:
+        for argument, value in (("name", name), ("shared_name", shared_name)):
+            if value is not None:
+                arguments.text(argument, value)
+        self.kind = kind
+        self.name = shared_name if name is None else name
+        self.shared_name = shared_name
+        self.container = arguments.text("container", container)
+        self.label = kind if self.name is None else f"{kind} {arguments.brief(self.name)}"
+        """How messages refer to the object."""
+
+    def require_same(self, existing: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        """Refuse to reach a shared object under another kind or other settings."""
+        settings = ["kind"] if existing.get("kind") != wanted["kind"] else list(wanted)
+        differences = [
+            f"{setting}={existing.get(setting)!r}, not {wanted[setting]!r}"
+            for setting in settings
+            if existing.get(setting) != wanted[setting]
+        ]
+        if differences:
+            raise InvalidArgumentError(
+                f"shared_name {self.shared_name!r} already exists with {'; '.join(differences)}"
+            )
+
+    def require_ownable(self) -> None:
+        if self.shared_name is not None:
+            raise TypeError(
+                f"{self.label} has a shared_name, so `async with` would end it for all its users; "
+                "call close() if that is what you mean"
+            )

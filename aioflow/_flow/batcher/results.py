@@ -1,0 +1,95 @@
+"""Turning what `fn` returns or raises into an answer for each caller that is that caller's own."""
+
+import contextlib
+import copy
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from aioflow._base.arguments import brief, is_table
+from aioflow._base.errors import InvalidArgumentError
+
+
+def split(label: str, output: Any, rows: int) -> list[Any]:
+    """Return one result, or exception, for each row."""
+    if is_table(output):
+        output = _columns(label, output)
+    if isinstance(output, tuple | Mapping) and output:
+        parts = output.values() if isinstance(output, Mapping) else output
+        columns = [split(label, part, rows) for part in parts]
+        return [_row(output, cells) for cells in zip(*columns, strict=True)]
+    if hasattr(output, "__array__") and np.ndim(output):
+        output = _cells(output)
+    if not isinstance(output, list) or len(output) != rows:
+        got = f"{len(output)} results" if isinstance(output, list) else brief(output)
+        raise InvalidArgumentError(
+            f"{label}: fn returned {got} for a batch of {rows}; it must return a list, an array "
+            "or a data frame with one result per row, or a tuple or dict of those"
+        )
+    if any(issubclass(kind, np.ndarray | np.void) for kind in set(map(type, output))):
+        return [cell.copy() if _is_view(cell) else cell for cell in output]
+    return output
+
+
+def _columns(label: str, table: Any) -> dict[Any, Any]:
+    """As one array, a table's columns would all be converted to one dtype."""
+    names = list(table.column_names if hasattr(type(table), "column_names") else table.columns)
+    if len(set(names)) < len(names):
+        raise InvalidArgumentError(f"{label}: fn returned columns with equal names: {brief(names)}")
+    return {name: table[name] for name in names}
+
+
+def _row(output: Any, cells: tuple[Any, ...]) -> Any:
+    for cell in cells:
+        if isinstance(cell, BaseException):
+            return cell
+    if isinstance(output, Mapping):
+        return dict(zip(output, cells, strict=True))
+    return getattr(output, "_make", tuple)(cells)
+
+
+def _cells(column: Any) -> list[Any]:
+    to_list = getattr(column, "to_list", None) or getattr(column, "to_pylist", None)
+    if to_list is not None and not isinstance(getattr(column, "dtype", None), np.dtype):
+        return list(to_list())  # as an array, nullable integers would become floats
+    return list(np.asanyarray(column))
+
+
+def _is_view(cell: Any) -> bool:
+    return isinstance(cell, np.ndarray | np.void) and cell.base is not None
+
+
+def own_copy(error: BaseException) -> BaseException:
+    """Return an equal exception, whose traceback and notes can grow without touching `error`."""
+    try:
+        twin = _blank(error)
+    except TypeError:  # a type from an extension module, which only it can make
+        try:
+            twin = copy.copy(error)
+        except Exception:
+            return error
+    vars(twin).update(vars(error))
+    if "__notes__" in vars(twin):
+        vars(twin)["__notes__"] = list(error.__notes__)
+    for name in ("args", "__cause__", "__context__", "__traceback__"):
+        object.__setattr__(twin, name, getattr(error, name))  # a frozen class refuses `setattr`
+    for cls in type(error).__mro__:
+        for slot in vars(cls).values():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # it is empty, or read-only
+                    if (value := slot.__get__(error)) is not None or cls.__module__ != "builtins":
+                        slot.__set__(twin, value)
+    return twin
+
+
+def _blank(error: BaseException) -> BaseException:
+    """Make one without its class's constructor, whose arguments need not be its `args`."""
+    kind = type(error)
+    if isinstance(error, BaseExceptionGroup):
+        members = [own_copy(member) for member in error.exceptions]
+        return BaseExceptionGroup.__new__(type(error), error.message, members)
+    builtin: Any = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    blank: BaseException = builtin.__new__(kind)
+    return blank

@@ -1,0 +1,88 @@
+"""Running a batcher's batches: a task for each, so that `fn` can leave no mark on the next."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+
+import anyio
+
+from aioflow._flow.batcher.requests import Request, Requests
+
+Compute = Callable[[Requests, list[Request]], Awaitable[None]]
+
+
+class Workers:
+    """Starts a task whenever a batch is due and fewer than `concurrency` are running."""
+
+    def __init__(self, requests: Requests, compute: Compute) -> None:
+        self._requests, self._compute = requests, compute
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._scopes: set[anyio.CancelScope] = set()
+        self._starting: asyncio.Task[None] | None = None
+        """The task that has yet to choose its batch."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = self._rang_for = -math.inf
+        requests.on_change = self._review
+
+    def _review(self) -> None:
+        if self._starting or len(self._tasks) == self._requests.limits.concurrency:
+            return
+        due = self._requests.due_at()
+        if self._timer is not None and due != self._timer_due:
+            self._timer.cancel()
+            self._timer = None
+        if due <= self._now():
+            self._start()
+        elif due < math.inf and self._timer is None:
+            self._timer_due = due
+            self._timer = self._loop.call_at(due, self._ring, context=Context())
+
+    def _now(self) -> float:
+        return max(self._loop.time(), self._rang_for)  # a loop may run a timer a little early
+
+    def _ring(self) -> None:
+        self._timer, self._rang_for = None, self._timer_due
+        self._review()
+
+    def _start(self) -> None:
+        # Not `create_task`: an eager task would choose its batch before the others have submitted.
+        name = f"{self._requests.label} worker"
+        task = asyncio.Task(self._work(), loop=self._loop, name=name, context=Context())
+        self._starting = task
+        self._tasks.add(task)
+        task.add_done_callback(self._finished, context=Context())
+
+    async def _work(self) -> None:
+        batch = self._requests.start_batch(self._now())
+        self._starting = None
+        if batch:
+            self._review()
+            with anyio.CancelScope() as scope:
+                self._scopes.add(scope)
+                try:
+                    await self._compute(self._requests, batch)
+                finally:
+                    self._scopes.remove(scope)
+                    self._requests.end_batch()
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if task is self._starting:  # it was cancelled before it ran
+            self._starting = None
+        if not task.cancelled() and task.exception() is not None:  # such as SystemExit
+            self.abort(task.exception())
+        self._review()
+
+    def abort(self, error: BaseException | None) -> None:
+        """Fail every call that has no answer yet, and cancel the running batches."""
+        self._requests.close(cancel=True, error=error)
+        for scope in self._scopes:
+            scope.cancel()
+
+    async def finish(self) -> None:
+        """Wait until the closed batcher has nothing left to run."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        self._requests.on_change = None

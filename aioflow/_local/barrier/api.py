@@ -1,0 +1,148 @@
+"""`Barrier`: its arguments and its methods."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from aioflow._base import arguments
+from aioflow._base.variables import K, V
+from aioflow._contract.barrier import (
+    ReadableBarrier,
+    Taken,
+    TakenBatch,
+    barrier_schema,
+    check_parts,
+)
+from aioflow._contract.expiry import OnExpire
+from aioflow._contract.names import Names
+from aioflow._contract.statistics import KeyedStatistics
+from aioflow._local.barrier.operations import Insert, InsertMany, Take, TakeMany
+from aioflow._local.barrier.rules import BarrierRules
+from aioflow._local.primitive import Primitive
+from aioflow._waiting.nowait_driver import run_now
+
+
+class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V]):
+    """Joins the components of each key as they arrive, in any order, from any number of tasks.
+
+    Ready keys leave in order of first insertion. After `close`, new keys are refused while the
+    missing components of known keys still go in.
+    """
+
+    _rules: BarrierRules
+
+    def __init__(
+        self,
+        dtypes: Any,
+        shapes: Any = None,
+        *,
+        capacity: int | None = None,
+        ttl_ms: float | None = None,
+        on_expire: OnExpire | None = None,
+        name: str | None = None,
+        shared_name: str | None = None,
+        container: str = "",
+    ) -> None:
+        names = Names(type(self).__name__, name, shared_name, container)
+        self._schema = barrier_schema(names.label, dtypes, shapes)
+        super().__init__(BarrierRules(names, self._schema, capacity, ttl_ms, on_expire))
+
+    async def insert(
+        self, component: int | str, key: K, value: Any, *, timeout_ms: float | None = None
+    ) -> None:
+        """Give one component of a key. A new key waits for room.
+
+        Raises:
+            InvalidArgumentError: The key already has this component.
+            ClosedError: The barrier is closed and the key is new, or the close was cancelling.
+
+        Cancellation:
+            A call that is cancelled or times out inserts nothing.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, writing = self._rules, self._writing
+        place, cell = self._check_part(component, key, value)
+        if writing.budget and rules.admits(place, key):
+            writing.budget -= 1
+            rules.insert(place, key, cell)
+        else:
+            await writing.run(Insert(rules, place, [key], cell), timeout)
+
+    def insert_nowait(self, component: int | str, key: K, value: Any) -> None:
+        """As `insert`, but raise `WouldBlockError` in place of waiting."""
+        rules = self._rules
+        place, cell = self._check_part(component, key, value)
+        if rules.admits(place, key):
+            rules.insert(place, key, cell)
+        else:
+            run_now(Insert(rules, place, [key], cell))
+
+    def _check_part(self, component: int | str, key: K, value: Any) -> tuple[int, Any]:
+        place = self._schema.position(component)
+        arguments.key(self._rules.label, key)
+        checker = self._schema.components[place]
+        return place, checker.check(value) if checker.fixed else checker.own(value)
+
+    async def insert_many(
+        self,
+        component: int | str,
+        keys: Iterable[K],
+        values: Any,
+        *,
+        timeout_ms: float | None = None,
+    ) -> None:
+        """Give one component of many keys, in row order. Waits until the new keys fit.
+
+        Raises:
+            InvalidArgumentError: A key already has this component.
+            ResourceExhaustedError: There are more new keys than the capacity.
+            ClosedError: The barrier is closed and a key is new, or the close was cancelling.
+
+        Cancellation:
+            All or nothing: a call that raises inserts no row.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, writing = self._rules, self._writing
+        place, listed, block = check_parts(self._schema, component, keys, values)
+        if writing.budget and (slots := rules.admits_many(place, listed)) is not None:
+            writing.budget -= 1
+            rules.insert_many(place, listed, slots, block)
+        else:
+            await writing.run(InsertMany(rules, place, listed, block), timeout)
+
+    async def discard(self, key: K) -> bool:
+        """Drop an incomplete key, unreported. Return whether there was one. Never suspends."""
+        arguments.key(self._rules.label, key)
+        return self._rules.discard(key)
+
+    async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
+        """Wait for a ready key, then remove and return `(insertion_index, key, values)`.
+
+        Raises:
+            OutOfRangeError: The barrier is closed and no key is ready or incomplete.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, reading = self._rules, self._reading
+        if reading.budget and rules.offers(1):
+            reading.budget -= 1
+            return rules.take()
+        return await reading.run(Take(rules), timeout)
+
+    async def _take_many(
+        self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
+    ) -> TakenBatch[K]:
+        rules, reading = self._rules, self._reading
+        if count and reading.budget and rules.offers(count):
+            reading.budget -= 1
+            return rules.take_many(count)
+        return await reading.run(TakeMany(rules, count, small, patient, linger), timeout)
+
+    async def ready_size(self) -> int:
+        """Count the complete keys. Never suspends."""
+        return self.statistics_nowait().size
+
+    async def incomplete_size(self) -> int:
+        """Count the keys that lack a component. Never suspends."""
+        return self.statistics_nowait().incomplete

@@ -1,0 +1,65 @@
+"""A barrier's two lines, which keep what its rules need to know once it is closed."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+from aioflow._waiting.counted_line import CountedLine, CountedRead
+from aioflow._waiting.first_fit import FirstFit
+from aioflow._waiting.keyed_lines import KeyedWrite, KeyedWriters
+from aioflow._waiting.rules import Rules
+
+
+class WaitingInsert(KeyedWrite):
+    component: int
+    listed: list[Hashable]
+    keys: Counter[Hashable]
+    costs: dict[Hashable, int]
+    """How many new keys each of its keys would bring."""
+
+
+class Inserts(KeyedWriters[WaitingInsert]):
+    rows = 0
+    """The most new keys that the waiting inserts could bring."""
+
+    def add(self, member: WaitingInsert) -> None:
+        super().add(member)
+        self.rows += len(member.listed)
+
+    def remove(self, member: WaitingInsert) -> None:
+        if member in self.waiting or member in self.woken:
+            self.rows -= len(member.listed)
+        super().remove(member)
+
+
+def _needed(read: CountedRead[Any]) -> int:
+    return 1 if read.small else read.want
+
+
+class Takes(CountedLine):
+    _largest: FirstFit[CountedRead[Any]] | None = None
+    """From the close on, the takes by minus the number of keys that they must have."""
+
+    def add(self, member: CountedRead[Any]) -> None:
+        super().add(member)
+        if self._largest is not None:
+            self._largest.put(member, -_needed(member))
+
+    def remove(self, member: CountedRead[Any]) -> None:
+        super().remove(member)
+        if self._largest is not None:
+            self._largest.discard(member)
+
+    def end_hopeless(self, rules: Rules[Any], within_reach: int) -> None:
+        """End the takes that need more keys than can ever come, wherever they stand."""
+        largest = self._largest
+        if largest is not None and within_reach:
+            while read := largest.first(-within_reach - 1):
+                self.end([read], rules, rules.state())
+            return
+        self._largest = None
+        hopeless = [read for read in self.waiting if _needed(read) > within_reach]
+        self.end(hopeless, rules, rules.state())
+        self._largest = FirstFit()
+        for read in self.waiting:
+            self._largest.put(read, -_needed(read))

@@ -1,0 +1,78 @@
+"""A barrier's waiting calls."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from aioflow._base.arguments import brief
+from aioflow._contract.barrier import Taken, TakenBatch
+from aioflow._local.barrier.lines import WaitingInsert
+from aioflow._local.barrier.rules import BarrierRules
+from aioflow._waiting.counted_line import CountedRead
+from aioflow._waiting.rules import Waiter
+from aioflow._waiting.seam import Caller
+
+
+class Insert(WaitingInsert, Waiter[None]):
+    rules: BarrierRules
+
+    def __init__(self, rules: BarrierRules, place: int, keys: list[Hashable], values: Any) -> None:
+        self.rules, self.line = rules, rules.writers
+        self.component, self.listed, self.values = place, keys, values
+
+    def call(self) -> str:
+        keys = brief(list(self.keys))
+        return f"insert of component {self.component} for {keys}, with {self.want} new keys"
+
+    def admit(self) -> None:
+        self.rules.plan(self)
+
+    def move(self) -> None:
+        self.rules.insert(self.component, self.listed[0], self.values)
+
+
+class InsertMany(Insert):
+    def move(self) -> None:
+        slots = self.rules.locate(self.component, self.listed)
+        self.rules.insert_many(self.component, self.listed, slots, self.values)
+
+
+class Take(CountedRead[Taken]):
+    rules: BarrierRules
+
+    def __init__(self, rules: BarrierRules) -> None:
+        self.rules, self.line = rules, rules.readers
+
+    def call(self) -> str:
+        return "take()"
+
+    def move(self) -> Taken:
+        return self.rules.take()
+
+
+class TakeMany(CountedRead[TakenBatch]):
+    rules: BarrierRules
+
+    def __init__(
+        self, rules: BarrierRules, count: int, small: bool, patient: bool, linger: float | None
+    ) -> None:
+        self.rules, self.line = rules, rules.readers
+        self.ask_for(count, small, linger)
+        self.awaits_incomplete = patient
+
+    def call(self) -> str:
+        return f"take_many({self.want})"
+
+    def admit(self) -> None:
+        rules = self.rules
+        if rules.closure.closed and not rules.within_reach(self.awaits_incomplete):
+            raise rules.closure.ended_read(f"{self.call()} ({rules.state()})")
+
+    def enlist(self, caller: Caller) -> None:
+        if self.want:
+            super().enlist(caller)
+        else:  # an empty batch waits behind nobody
+            self.rules.guard()
+            self.admit()
+
+    def move(self) -> TakenBatch:
+        return self.rules.take_many(self.rows_to_take(self.rules.spare()))

@@ -1,0 +1,70 @@
+"""A broadcast group's waiting calls."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from aioflow._base import arguments
+from aioflow._base.arguments import brief
+from aioflow._contract import broadcast
+from aioflow._local.broadcast.rounds import Facts, Participant, Share
+from aioflow._local.broadcast.rules import GroupRules
+from aioflow._waiting.rules import Waiter
+
+
+class _Join(Participant, Waiter[Any]):
+    rules: GroupRules
+
+    def __init__(self, rules: GroupRules, key: Hashable, facts: Facts, hint: str) -> None:
+        arguments.key(rules.label, key)
+        self.rules, self.line = rules, rules.line_of(self)
+        self.key, self.facts, self.hint = key, facts, hint
+
+    def call(self) -> str:
+        round_ = self.round
+        present = broadcast.attendance(len(round_.members), round_.size, round_.sender is not None)
+        return f"{'send' if self.sends else 'recv'}({brief(self.key)}) [{present}]"
+
+    def admit(self) -> None:
+        if self.sends and self.rules.closure.closed:
+            raise self.rules.closure.refused_write()
+        self.round = self.rules.round_of(self.key)
+
+
+class Send(_Join):
+    sends = True
+
+    def __init__(self, rules: GroupRules, key: Hashable, value: Any, hint: str) -> None:
+        super().__init__(rules, key, broadcast.actual(value), hint)
+        self.value = value
+
+    def move(self) -> None:
+        frozen = broadcast.freeze(self.value) if self.round.size > 1 else None
+        self.rules.share_out(self.round, Share(frozen, self.hint, self.facts))
+
+
+class Recv(_Join):
+    sends = False
+    _spared = False
+
+    def last_chance(self) -> None:
+        """A call that fills its round gets one more turn, in which the sender commits."""
+        if not self.caller.patient and not self._spared:
+            self._spared = True
+            self.rules.settle()
+            if self in self.round.members and self.round.is_full():
+                return
+        super().last_chance()
+
+    def move(self) -> Any:
+        assert self.share is not None
+        hint = "copy" if self.share.hint == "copy" else self.hint
+        value = broadcast.share(self.share.frozen, hint)
+        self.share = None
+        self.rules.count_received()
+        return value
+
+    def withdraw(self) -> None:
+        if self.share is not None:
+            self.rules.keep_share(self.key, self.share)
+            self.share = None
+        super().withdraw()

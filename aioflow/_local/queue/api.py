@@ -1,0 +1,160 @@
+"""The methods that all four queues have.
+
+A call takes the first of three ways that is open to it: a quiet one goes straight to the buffer,
+one that need not wait goes through the rules, and any other becomes an operation.
+"""
+
+import math
+from asyncio import get_running_loop
+from typing import Any
+
+from aioflow._base import arguments
+from aioflow._base.errors import FlowError
+from aioflow._base.variables import B, T
+from aioflow._contract.queue import ReadableQueue
+from aioflow._contract.statistics import Statistics
+from aioflow._local.primitive import Primitive
+from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany
+from aioflow._local.queue.rules import QueueRules
+from aioflow._waiting.lease import Lease
+from aioflow._waiting.nowait_driver import run_now
+
+
+class Queue(Primitive[Statistics], ReadableQueue[T, B]):
+    _rules: QueueRules
+
+    def __init__(self, rules: QueueRules) -> None:
+        super().__init__(rules)
+        buffer = rules.buffer
+        self._schema = buffer.schema
+        self._check, self._push, self._pop = buffer.check, buffer.push, buffer.pop
+
+    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
+        """Wait for room, then add one element.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A call that is cancelled or times out adds nothing, and passes its turn on.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        if self._check is not None:
+            value = self._check(value)
+        rules, writing = self._rules, self._writing
+        if rules.size < rules.quiet_write_below and writing.budget:
+            writing.budget -= 1
+            self._push(value)
+            rules.size += 1
+        elif writing.budget and rules.admits(1):
+            writing.budget -= 1
+            rules.put(value)
+        else:
+            await writing.run(Enqueue(rules, value), timeout)
+
+    def enqueue_nowait(self, value: T) -> None:
+        """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
+        if self._check is not None:
+            value = self._check(value)
+        rules = self._rules
+        if rules.size < rules.quiet_write_below:
+            self._push(value)
+            rules.size += 1
+        elif rules.admits(1):
+            rules.put(value)
+        else:
+            run_now(Enqueue(rules, value))
+
+    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
+        """Wait for room for a whole batch, then add it.
+
+        A batch larger than the capacity streams in, with no other writer's rows in between.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A batch that fits the capacity goes in whole or not at all. A larger one keeps the
+            rows that went in; after a timeout or a close, the error's `enqueued` counts them.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, writing = self._rules, self._writing
+        count, rows = rules.buffer.check_many(values)
+        if not count:
+            await writing.pause()
+        elif count > rules.capacity:
+            await self._stream(EnqueueMany(rules, rows, count), timeout)
+        elif writing.budget and rules.admits(count):
+            writing.budget -= 1
+            rules.put_many(rows, 0, count)
+            rules.settle()
+        else:
+            await writing.run(EnqueueMany(rules, rows, count), timeout)
+
+    async def _stream(self, write: EnqueueMany, timeout: float | None) -> None:
+        clock = get_running_loop().time
+        deadline = clock() + (math.inf if timeout is None else timeout)
+        try:
+            while write.done < write.count:
+                await self._writing.run(write, timeout)
+                timeout = None if timeout is None else max(0, deadline - clock())
+        except FlowError as error:
+            error.enqueued = write.done
+            raise
+
+    async def dequeue(self, *, timeout_ms: float | None = None) -> T:
+        """Wait for an element, then remove and return it.
+
+        Raises:
+            OutOfRangeError: The queue is closed and empty.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        rules, reading = self._rules, self._reading
+        element: T
+        if rules.size > rules.quiet_read_above and reading.budget:
+            reading.budget -= 1
+            rules.size -= 1
+            rules.total_out += 1
+            element = self._pop()
+        elif reading.budget and rules.offers(1):
+            reading.budget -= 1
+            element = rules.take()
+        else:
+            element = await reading.run(Dequeue(rules), timeout)
+        return element
+
+    def dequeue_nowait(self) -> T:
+        """As `dequeue`, but raise `WouldBlockError` in place of waiting."""
+        rules = self._rules
+        element: T = rules.take() if rules.offers(1) else run_now(Dequeue(rules))
+        return element
+
+    async def _dequeue_batch(
+        self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
+    ) -> B:
+        rules, reading = self._rules, self._reading
+        batch: B
+        if not count:
+            await reading.pause()
+            batch = self._schema.stack([])
+        elif rules.size - count >= rules.quiet_read_above and reading.budget:
+            reading.budget -= 1
+            batch = rules.buffer.pop_many(count)
+            rules.size -= count
+            rules.total_out += count
+        elif reading.budget and rules.offers(count):
+            reading.budget -= 1
+            batch = rules.take_many(count)
+        else:
+            batch = await reading.run(DequeueMany(rules, method, count, small, linger), timeout)
+        return batch
+
+    def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
+        return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
+
+    async def size(self) -> int:
+        """Count the elements, less those that a waiting reader has gathered. Never suspends."""
+        return self._rules.counted()

@@ -1,0 +1,135 @@
+"""A queue's waiting calls."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+from aioflow._local.queue.buffers import Lent
+from aioflow._local.queue.rules import QueueRules, Write
+from aioflow._waiting.counted_line import CountedRead
+from aioflow._waiting.rules import Waiter
+from aioflow._waiting.seam import Caller
+
+T = TypeVar("T")
+
+
+class _InOrder(Waiter[T]):
+    """A call that is served strictly in turn, so that joining behind another changes nothing."""
+
+    rules: QueueRules
+
+    def enlist(self, caller: Caller) -> None:
+        waiting = self.line.waiting
+        if waiting and caller.loop is self.rules.loop and not self.rules.closure.closed:
+            self.caller = caller
+            waiting[self] = None
+        else:
+            Waiter.enlist(self, caller)
+
+
+class Enqueue(_InOrder[None], Write):
+    def __init__(self, rules: QueueRules, rows: Any) -> None:
+        self.rules = rules
+        self.line = rules.writers
+        self.rows = rows
+
+    def call(self) -> str:
+        return "enqueue()"
+
+    def admit(self) -> None:
+        if self.rules.closure.closed:
+            raise self.rules.closure.refused_write()
+
+    def move(self) -> None:
+        self.rules.put(self.rows)
+
+
+class EnqueueMany(Enqueue):
+    """A batch that is larger than the capacity streams: it is driven again until it is `done`."""
+
+    def __init__(self, rules: QueueRules, rows: Any, count: int) -> None:
+        super().__init__(rules, rows)
+        self.count = count
+        self.streams = count > rules.capacity
+        self.want = 1 if self.streams else count
+        self.done = 0
+
+    def call(self) -> str:
+        return f"enqueue_many({self.count} rows)"
+
+    def enlist(self, caller: Caller) -> None:
+        if self.done:  # it has kept its place
+            self.caller = caller
+            self.rules.settle()
+        elif self.streams and not caller.patient:
+            self.admit()
+            raise caller.out_of_time(f"{self.rules.label}: {self.call()}", self.rules.state())
+        else:
+            super().enlist(caller)
+
+    def move(self) -> None:
+        rules, stop = self.rules, self.count
+        if self.streams:
+            stop = min(stop, self.done + max(1, rules.room()))
+        rules.put_many(self.rows, self.done, stop)
+        self.done = stop
+        if stop < self.count:
+            self.line.add(self)
+            self.line.waiting.move_to_end(self, last=False)
+        else:
+            rules.settle()
+
+
+class Dequeue(_InOrder[Any], CountedRead[Any]):
+    def __init__(self, rules: QueueRules) -> None:
+        self.rules = rules
+        self.line = rules.readers
+
+    def call(self) -> str:
+        return "dequeue()"
+
+    def move(self) -> Any:
+        return self.rules.take()
+
+
+class DequeueMany(Dequeue):
+    def __init__(
+        self, rules: QueueRules, method: str, count: int, small: bool, linger: float | None
+    ) -> None:
+        super().__init__(rules)
+        self.method = method
+        self.ask_for(count, small, linger)
+
+    def call(self) -> str:
+        return f"{self.method}({self.want})"
+
+    def move(self) -> Any:
+        return self.rules.take_many(self.rows_to_take(self.rules.spare()))
+
+
+class Borrow(DequeueMany):
+    """Takes one element, or with `n` a batch of as many as are there, as a `QueueLoan`."""
+
+    def __init__(self, rules: QueueRules, n: int | None) -> None:
+        super().__init__(rules, "lease", n or 1, small=True, linger=0)
+        self.as_batch = n is not None
+
+    def move(self) -> "QueueLoan":
+        rules = self.rules
+        lent = rules.lend(self.rows_to_take(rules.spare()))
+        try:
+            value = rules.buffer.copy_batch(lent) if self.as_batch else rules.buffer.copy_one(lent)
+        except MemoryError:
+            rules.put_back(lent)
+            raise
+        return QueueLoan(rules, lent, value)
+
+
+class QueueLoan:
+    def __init__(self, rules: QueueRules, lent: Lent, value: Any) -> None:
+        self._rules, self._lent, self.value = rules, lent, value
+
+    def acknowledge(self) -> None:
+        self._rules.run_in_own_thread(partial(self._rules.acknowledge, self._lent))
+
+    def put_back(self) -> None:
+        self._rules.run_in_own_thread(partial(self._rules.put_back, self._lent))

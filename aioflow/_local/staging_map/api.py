@@ -1,0 +1,188 @@
+"""`StagingMap`: its arguments and its methods."""
+
+from collections.abc import Coroutine
+from typing import Any, overload
+
+from aioflow._base import arguments
+from aioflow._base.variables import K, V
+from aioflow._contract.expiry import OnExpire
+from aioflow._contract.iteration import Readable
+from aioflow._contract.names import Names
+from aioflow._contract.staging_map import Indices, MapParts, Sizeof, map_limits
+from aioflow._contract.statistics import MapStatistics
+from aioflow._local.primitive import Primitive
+from aioflow._local.staging_map.operations import Peek, Stage, Unstage, UnstageNoKey
+from aioflow._local.staging_map.rules import MapRules
+from aioflow._local.staging_map.store import Entry
+from aioflow._waiting.nowait_driver import run_now
+
+
+class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
+    """Holds values by key until a reader takes them. A key may be staged in parts.
+
+    After `close`, new keys are refused while the missing parts of known keys still go in.
+    """
+
+    _rules: MapRules
+
+    def __init__(
+        self,
+        dtypes: Any = None,
+        shapes: Any = None,
+        *,
+        capacity: int | None = None,
+        memory_limit: int | None = None,
+        ordered: bool = False,
+        sizeof: Sizeof | None = None,
+        ttl_ms: float | None = None,
+        on_expire: OnExpire | None = None,
+        name: str | None = None,
+        shared_name: str | None = None,
+        container: str = "",
+    ) -> None:
+        names = Names(type(self).__name__, name, shared_name, container)
+        self._parts = MapParts(names.label, dtypes, shapes, sizeof)
+        limits = map_limits(capacity, memory_limit, ordered)
+        super().__init__(MapRules(names, self._parts, limits, ttl_ms, on_expire))
+
+    async def stage(
+        self,
+        key: K,
+        values: Any,
+        *,
+        indices: Indices = None,
+        timeout_ms: float | None = None,
+    ) -> None:
+        """Wait for room, then store a key's values, or those of its components in `indices`.
+
+        A stage whose key a reader is waiting for never waits for room.
+
+        Raises:
+            InvalidArgumentError: The key, or one of these components, is already there.
+            ResourceExhaustedError: The key's parts can never fit `memory_limit`.
+            ClosedError: The map is closed and the key is new, or the close was cancelling.
+
+        Cancellation:
+            A call that is cancelled or times out stores nothing.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        rules, writing = self._rules, self._writing
+        entry = self._entry(key, values, indices)
+        if writing.budget and rules.admits(entry):
+            writing.budget -= 1
+            rules.add(entry)
+        else:
+            await writing.run(Stage(rules, entry), timeout)
+
+    def stage_nowait(self, key: K, values: Any, *, indices: Indices = None) -> None:
+        """As `stage`, but raise `WouldBlockError` in place of waiting."""
+        rules, entry = self._rules, self._entry(key, values, indices)
+        if rules.admits(entry):
+            rules.add(entry)
+        else:
+            run_now(Stage(rules, entry))
+
+    def _entry(self, key: K, values: Any, indices: Indices) -> Entry:
+        arguments.key(self._parts.label, key)
+        parts = self._parts.check(values, indices)
+        sizes = {}
+        for place, cell in parts.items():
+            sizes[place] = self._parts.weigh(place, cell)
+        return Entry(key, parts, sizes)
+
+    async def discard(self, key: K) -> bool:
+        """Drop a key, complete or not, unreported. Return whether it was there. Never suspends."""
+        arguments.key(self._parts.label, key)
+        return self._rules.discard(key)
+
+    async def clear(self) -> None:
+        """Drop every key, unreported. Readers that were woken wait again. Never suspends."""
+        self._rules.clear()
+
+    @overload
+    async def unstage(
+        self, key: K, *, indices: None = None, timeout_ms: float | None = None
+    ) -> V: ...
+    @overload
+    async def unstage(
+        self, key: K, *, indices: Indices, timeout_ms: float | None = None
+    ) -> Any: ...
+    async def unstage(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any:
+        """Wait until a key is complete, then remove and return its values, or those in `indices`.
+
+        Raises:
+            InvalidArgumentError: A wanted component was already unstaged.
+            OutOfRangeError: The map is closed and the key can no longer come.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        rules, reading = self._rules, self._reading
+        places = self._parts.positions(indices)
+        arguments.key(rules.label, key)
+        if reading.budget and rules.offers(key):
+            reading.budget -= 1
+            return rules.take(key, places)
+        return await reading.run(Unstage(rules, key, places), timeout)
+
+    @overload
+    async def peek(self, key: K, *, indices: None = None, timeout_ms: float | None = None) -> V: ...
+    @overload
+    async def peek(self, key: K, *, indices: Indices, timeout_ms: float | None = None) -> Any: ...
+    async def peek(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any:
+        """As `unstage`, but leave the values there, and return read-only views of arrays.
+
+        Cancellation:
+            Changes nothing.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, reading = self._rules, self._reading
+        places = self._parts.positions(indices)
+        arguments.key(rules.label, key)
+        if reading.budget and rules.offers(key):
+            reading.budget -= 1
+            return rules.view(key, places)
+        return await reading.run(Peek(rules, key, places), timeout)
+
+    @overload
+    async def unstage_no_key(
+        self, *, indices: None = None, timeout_ms: float | None = None
+    ) -> tuple[K, V]: ...
+    @overload
+    async def unstage_no_key(
+        self, *, indices: Indices, timeout_ms: float | None = None
+    ) -> tuple[K, Any]: ...
+    async def unstage_no_key(
+        self, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> tuple[Any, Any]:
+        """As `unstage`, of the oldest complete key (the smallest, if ordered): `(key, values)`.
+
+        Raises:
+            OutOfRangeError: The map is closed, and no key is there or can still come.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, reading = self._rules, self._reading
+        places = self._parts.positions(indices)
+        if reading.budget and (entry := rules.first_unclaimed()) is not None:
+            reading.budget -= 1
+            return entry.key, rules.take(entry.key, places)
+        return await reading.run(UnstageNoKey(rules, places), timeout)
+
+    def _read_one(self) -> Coroutine[Any, Any, tuple[K, V]]:
+        return self.unstage_no_key()
+
+    async def size(self) -> int:
+        """Count the complete keys. Never suspends."""
+        return self.statistics_nowait().size
+
+    async def incomplete_size(self) -> int:
+        """Count the keys that lack a component. Never suspends."""
+        return self.statistics_nowait().incomplete

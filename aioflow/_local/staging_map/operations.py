@@ -1,0 +1,71 @@
+"""A staging map's waiting calls."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from aioflow._base.arguments import brief
+from aioflow._local.staging_map.rules import MapRules, WaitingStage
+from aioflow._local.staging_map.store import Entry
+from aioflow._waiting.keyed_lines import ANY_KEY, KeyedRead
+from aioflow._waiting.rules import Waiter
+
+
+class Stage(WaitingStage, Waiter[None]):
+    rules: MapRules
+
+    def __init__(self, rules: MapRules, entry: Entry) -> None:
+        self.rules, self.line = rules, rules.writers
+        self.entry = entry
+        self.keys = (entry.key,)
+        self.want = sum(entry.sizes.values())
+
+    def call(self) -> str:
+        return f"stage({brief(self.entry.key)}) of {self.want} bytes"
+
+    def admit(self) -> None:
+        self.rules.admits(self.entry)
+        self.slot, self.urgent = self.rules.needs(self.entry)
+
+    def move(self) -> None:
+        self.rules.add(self.entry)
+
+
+class Unstage(KeyedRead, Waiter[Any]):
+    rules: MapRules
+
+    def __init__(self, rules: MapRules, key: Hashable, places: Sequence[int]) -> None:
+        self.rules = rules
+        self.line = rules.readers
+        self.key = key
+        self.places = places
+
+    def call(self) -> str:
+        return f"unstage({brief(self.key)})"
+
+    def move(self) -> Any:
+        return self.rules.take(self.key, self.places)
+
+
+class Peek(Unstage):
+    shares = True
+
+    def call(self) -> str:
+        return f"peek({brief(self.key)})"
+
+    def move(self) -> Any:
+        return self.rules.view(self.key, self.places)
+
+
+class UnstageNoKey(KeyedRead, Waiter[tuple[Any, Any]]):
+    rules: MapRules
+
+    def __init__(self, rules: MapRules, places: Sequence[int]) -> None:
+        self.rules, self.line = rules, rules.readers
+        self.key, self.places = ANY_KEY, places
+
+    def call(self) -> str:
+        return "unstage_no_key()"
+
+    def move(self) -> tuple[Any, Any]:
+        key = self.rules.best_key(self.claim)
+        return key, self.rules.take(key, self.places)

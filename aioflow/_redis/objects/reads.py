@@ -1,0 +1,148 @@
+"""Reads and loans: calls that are granted pieces, and are ready once those are fetched."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from aioflow._base.errors import BackendError, FlowError, ResourceExhaustedError
+from aioflow._redis.codec.payloads import Piece, size_of
+from aioflow._redis.codec.values import MAX_BYTES, Bytes
+from aioflow._redis.objects.stored import Stored
+from aioflow._redis.protocol.call import Call
+from aioflow._redis.protocol.messages import Code, FollowUp, Request, Verdict
+
+
+class Decoder(NamedTuple):
+    """How to make a result of a grant."""
+
+    pieces: Callable[[Any], list[Piece]]
+    value: Callable[[Any, Bytes, list[int]], Any]
+    """Takes the grant, the bytes of its pieces, and the length of each."""
+
+
+class Read(Call):
+    _data: Bytes | None = None
+    _trouble: BaseException | None = None
+    _fetching: asyncio.Task[None] | None = None
+
+    def __init__(self, stored: Stored, what: str, request: Request, decoder: Decoder) -> None:
+        stored.session.network.require_home(stored.label)
+        super().__init__(stored.session, what, request)
+        self.stored, self._decoder = stored, decoder
+
+    def decide(self, verdict: Verdict) -> None:
+        if verdict.code is Code.OK and self.verdict is None and not self.cancelled:
+            try:
+                self._gather(self._decoder.pieces(verdict.value))
+            except Exception as error:
+                self._trouble = error
+        super().decide(verdict)
+
+    def _gather(self, pieces: list[Piece]) -> None:
+        self._sizes = list(map(size_of, pieces))
+        if self._is_too_large():
+            raise ResourceExhaustedError(
+                f"{self.stored.label}: {self.what} is over the limit of {MAX_BYTES} bytes for "
+                "one call on Redis; nothing was removed"
+            )
+        self._data = self.session.blobs.at_hand(pieces)
+        if self._data is None:
+            self._fetching = self.session.network.spawn(self._fetch(pieces))
+            self._fetching.add_done_callback(self._fetched)
+
+    def _is_too_large(self) -> bool:
+        """The server stops short only if the call allows it. One piece this large is corrupt."""
+        exact_batch = self.request.get("want", 1) > 1 and not self.request["small"]
+        return exact_batch and max(self._sizes) <= MAX_BYTES < sum(self._sizes)
+
+    async def _fetch(self, pieces: list[Piece]) -> None:
+        self._data = await self.session.blobs.fetch(pieces)
+
+    def _fetched(self, task: asyncio.Task[None]) -> None:
+        self._fetching = None
+        self._trouble = (
+            self.session.network.disconnected() if task.cancelled() else task.exception()
+        )
+        self.caller.wake()
+
+    def ready(self) -> bool:
+        return self.verdict is not None and self._fetching is None
+
+    def commit(self) -> Any:
+        value = self.decoded()
+        self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+        return value
+
+    def decoded(self) -> Any:
+        """Return the result, or raise. The grant stays this client's."""
+        verdict, data, self._data = self.verdict, self._data, None
+        assert verdict is not None
+        if verdict.code is not Code.OK:
+            raise self.stored.error(self, verdict)
+        self.session.require_held(self)
+        try:
+            if self._trouble is not None:
+                raise self._trouble
+            assert data is not None
+            return self._decoder.value(verdict.value, data, self._sizes)
+        except (BackendError, ResourceExhaustedError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._corrupt(error) from None
+        finally:
+            self._trouble = None
+
+    def _corrupt(self, error: Exception) -> FlowError:
+        alone = self.request.get("want", 1) == 1
+        if alone:  # or it would block every later read
+            self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+        fate = "it was removed" if alone else "read one at a time to remove it"
+        return BackendError(
+            f"{self.stored.label}: a stored value is corrupt ({error!r:.200}); {fate}"
+        )
+
+    def withdraw(self) -> None:
+        if self._fetching is not None:
+            self._fetching.cancel()
+        super().withdraw()
+
+
+class Borrow(Read):
+    """A read that is its own `Loan`."""
+
+    def commit(self) -> Any:
+        self.value = self.decoded()
+        self._handle = self.stored.handle()  # the client must stay for as long as the loan
+        return self
+
+    async def acknowledge(self) -> None:
+        try:
+            self.session.network.require_home(self.stored.label)
+        except BackendError:
+            self.put_back()
+            raise
+        self.session.require_held(self)
+        await self.stored.change({"op": "confirm", "target": self.request["id"]}, insists=True)
+        if self.client != self.session.machine.client:
+            self.session.require_held(self)
+
+    def put_back(self) -> None:
+        self.session.network.run_at_home(self.withdraw)
+
+
+def counted_read(
+    stored: Stored, request: Request, want: int, small: bool, linger: float | None, most: int
+) -> Request:
+    """Complete the request of a reader of a queue or a barrier."""
+    small = small or linger is not None
+    if want > most and not small:
+        raise ResourceExhaustedError(
+            f"{stored.label}: {want} elements are over the limit of {most} for one call on Redis"
+        )
+    request["want"] = request["least"] = min(want, most)
+    request["small"] = small
+    if linger is not None:
+        request["linger"] = min(linger * 1000, 1e15)
+    if linger == 0:
+        request["least"] = 1
+    return request

@@ -1,0 +1,44 @@
+"""The names of an object's keys, and telling them apart again. `docs/redis-format.md` has them."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import quote
+
+_KEY = re.compile(rb"(aioflow:\{[^:]*\}:)(?:meta|([^:]*):.*)", re.DOTALL)
+
+
+def _escaped(text: str) -> bytes:
+    """Return ASCII without braces, slashes, colons or anything special in a SCAN pattern."""
+    return quote(text, safe="", errors="surrogatepass").encode()
+
+
+def prefix_of(container: str, shared_name: str) -> bytes:
+    return b"aioflow:{%s/%s}:" % (_escaped(container), _escaped(shared_name))
+
+
+def container_pattern(container: str) -> bytes:
+    return b"aioflow:{%s/*" % _escaped(container)
+
+
+def parse(key: bytes) -> tuple[bytes, bytes | None] | None:
+    """Return a key's prefix and its incarnation, which `meta` lacks; None if it is not ours.
+
+    A pattern would not do: a key may end in a user's text, which can look like anything.
+    """
+    match = _KEY.fullmatch(key)
+    return match and (match[1], match[2])
+
+
+class ObjectKeys(NamedTuple):
+    kind: str
+    prefix: bytes
+    incarnation: bytes
+
+    def channel(self, client: bytes) -> bytes:
+        return b"%s%s:wake:%s" % (self.prefix, self.incarnation, client)
+
+    def preview(self, client: bytes) -> bytes:
+        return b"%s%s:preview:%s" % (self.prefix, self.incarnation, client)
+
+    def chunk(self, blob: bytes, number: int) -> bytes:
+        return b"%s%s:blob:%s:%d" % (self.prefix, self.incarnation, blob, number)

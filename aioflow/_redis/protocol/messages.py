@@ -1,0 +1,124 @@
+"""What a client and the scripts say to each other."""
+
+import enum
+from typing import Any, Literal, NamedTuple, TypedDict
+
+
+class Request(TypedDict, total=False):
+    """A new call. `lua/` has a function in `ops` for each `op`."""
+
+    op: Literal[
+        "hello",
+        "leave",
+        "statistics",
+        "close",
+        "confirm",
+        "enqueue",
+        "dequeue",
+        "insert",
+        "take",
+        "stage",
+        "read",
+        "discard",
+        "clear",
+        "join",
+        "update",
+        "give_back",
+    ]
+    id: int
+    now: bool
+    """Its time is up: it may not wait."""
+    target: int
+    """The id of the earlier call that it is about."""
+    cursor: bytes
+    """How far the last slice of it got."""
+    # Greeting and closing
+    restarted: bool
+    listens: bool
+    cancel: bool
+    reason: bytes | Literal[False]
+    # A write's payload
+    pieces: list[Any]
+    blob: bytes
+    bytes: int
+    rows: int
+    # Reads of a number of rows
+    want: int
+    least: int
+    small: bool
+    patient: bool
+    linger: float
+    # Barriers and maps. Components and places count from 1.
+    key: Any
+    keys: list[Any]
+    component: int
+    places: list[int]
+    sizes: list[int]
+    peek: bool
+    # Broadcasts
+    sends: bool
+    facts: dict[Any, Any]
+    hint: Any
+    host: str | Literal[False]
+    segment: str
+    mapped: Any
+
+
+class FollowUp(enum.StrEnum):
+    """What a client can say about an earlier call."""
+
+    ACKNOWLEDGE = "ack"
+    CANCEL = "cancel"
+    EXPIRE = "expire"
+
+
+class Code(enum.Enum):
+    OK = b"ok"
+    # Not yet a verdict
+    NOTICE = b"notice"
+    AGAIN = b"again"
+    """The call has done one slice of its work."""
+    # Refusals. Their value is `[detail, the reason of the close, statistics]`.
+    LATE = b"late"
+    WITHDRAWN = b"withdrawn"
+    CLOSED = b"closed"
+    CANCELLED = b"cancelled"
+    END = b"end"
+    FULL = b"full"
+    TWICE = b"twice"
+    LARGE = b"large"
+    TAKEN = b"taken"
+    ROUND = b"round"
+    # The client's own
+    ERROR = b"error"
+    """Its value is the exception."""
+    SILENT = b"silent"
+    RESET = b"reset"
+
+
+CODES = {code.value: code for code in Code}
+
+
+class Verdict(NamedTuple):
+    code: Code
+    value: Any = None
+
+
+class Answer(NamedTuple):
+    """The reply to a tick."""
+
+    results: list[list[Any]]
+    """Each is `[id, code, value]`. A negative id is that of an expiry report."""
+    due_ms: int
+    preview: bytes | Literal[False]
+    closed: bool
+    reason: bytes | Literal[False]
+    has_keys: bool
+
+
+class Rejection(enum.IntEnum):
+    """The reply to a tick that was not applied."""
+
+    GONE = 1
+    UNKNOWN_CLIENT = 2
+    FORGOTTEN_TICKS = 3

@@ -1,0 +1,93 @@
+"""Readers that wait for a number of rows, and may linger: those of queues and barriers."""
+
+import math
+from asyncio import TimerHandle
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeVar
+
+from aioflow._waiting.line import Line
+from aioflow._waiting.rules import Rules, Waiter
+
+T = TypeVar("T")
+
+
+class CountedRead(Waiter[T]):
+    """A call that wants `want` rows and would now settle for `least`."""
+
+    least = 1
+    small = False
+    """Whether it takes a short batch from a closed object."""
+    awaits_incomplete = True
+    """Whether it waits for the incomplete keys of a closed barrier."""
+    linger: float | None = None
+    timer: TimerHandle | None = None
+
+    def ask_for(self, rows: int, small: bool, linger: float | None) -> None:
+        self.want = rows
+        self.least = min(rows, 1) if linger == 0 else rows
+        self.small = small or linger is not None
+        self.linger = linger
+
+    def start_lingering(self) -> None:
+        if self.timer is None and self.linger not in (None, math.inf) and self.caller.loop:
+            self.timer = self.caller.loop.call_later(self.linger or 0, self._lingered)
+
+    def _lingered(self) -> None:
+        self.least = 1
+        self.rules.settle()
+
+    def stop_lingering(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+
+    def rows_to_take(self, spare: int) -> int:
+        """Count the rows that were held for this call, and those that came since."""
+        self.stop_lingering()
+        return min(self.want, max(self.held, spare))
+
+    def last_chance(self) -> None:
+        if self.linger is not None:
+            self.least = 1
+        super().last_chance()
+
+    def withdraw(self) -> None:
+        self.stop_lingering()
+        super().withdraw()
+
+
+class OnceClosed(Protocol):
+    def __call__(self, read: CountedRead[Any], spare: int, /) -> int | None:
+        """Return the short batch that the first reader gets: 0 for the end, None to wait on."""
+
+
+class CountedLine(Line[CountedRead[Any]]):
+    """Serves readers in order. The first that cannot be served holds up those behind it."""
+
+    def serve(self, rows: int, once_closed: OnceClosed | None) -> int:
+        """Share out `rows`, which includes those held already.
+
+        Return how many more could come without affecting a reader that is left waiting.
+        """
+        waiting, state = self.waiting, None
+        while waiting:
+            spare = rows - self.held
+            if spare <= 0 and once_closed is None:
+                break
+            read = next(iter(waiting))
+            if spare >= read.least:
+                self.grant(read, spare if spare < read.want else read.want)
+            elif once_closed is None or (short := once_closed(read, spare)) is None:
+                if spare > 0:
+                    read.start_lingering()
+                return read.least - spare - 1
+            elif short:
+                self.grant(read, short)
+            else:
+                state = state or read.rules.state()  # once, however many readers end
+                self.end([read], read.rules, state)
+        return 0
+
+    def end(self, reads: Iterable[CountedRead[Any]], rules: Rules[Any], state: str) -> None:
+        for read in reads:
+            self.fail(read, rules.closure.ended_read(f"{read.call()} ({state})"))

@@ -1,0 +1,162 @@
+"""The base of every in-process object's rules, and of the operations that wait on them.
+
+Rules are synchronous: they know lines and callers, and nothing of tasks. Whoever changes an object
+calls `settle` before it returns or suspends, or leaves that to a call that is already woken. So
+no call that could proceed is left waiting.
+"""
+
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any, Generic, Self, TypeVar
+
+from aioflow._contract.closing import Closure
+from aioflow._contract.names import Names
+from aioflow._contract.statistics import S
+from aioflow._waiting.deadlines import Deadlines
+from aioflow._waiting.line import NOT_ENLISTED, Line, Member
+from aioflow._waiting.seam import Caller
+
+T = TypeVar("T")
+
+
+def wrong_thread(label: str) -> RuntimeError:
+    return RuntimeError(
+        f"{label} is in use by an event loop in another thread, and is not thread-safe: call it "
+        "through asyncio.run_coroutine_threadsafe or anyio.from_thread; nothing was changed"
+    )
+
+
+class Rules(Generic[S]):
+    """An object's state, with a line of writers and one of readers. Subclasses say who may go."""
+
+    def __init__(
+        self, names: Names, settings: dict[str, Any], writers: Line[Any], readers: Line[Any]
+    ) -> None:
+        self.names = names
+        self.label = names.label
+        self.settings = {"kind": names.kind, **settings}
+        """What must agree between the users of a `shared_name`."""
+        self.closure = Closure(names.label)
+        self.writers, self.readers = writers, readers
+        self.timers: Sequence[Deadlines] = ()
+        self.thread = 0
+        self.loop: AbstractEventLoop | None = None
+        """The loop of the calls that wait."""
+
+    def settle(self) -> None:
+        """Wake, or fail, every call whose outcome is now known."""
+        raise NotImplementedError
+
+    def serve(self, line: Line[Any]) -> None:
+        """Do that for one line alone. `settle` must follow."""
+        raise NotImplementedError
+
+    def after_close(self) -> None:
+        """Apply the object's own rules for a close, and settle."""
+        self.settle()
+
+    def leftovers(self) -> int:
+        """Count the elements and incomplete keys that nobody has read."""
+        raise NotImplementedError
+
+    def statistics(self) -> S:
+        raise NotImplementedError
+
+    def adopt_callbacks(self, other: Self) -> None:
+        """Take over the callbacks that a later user of the name gives and this object lacks."""
+
+    def close(self, cancel: bool, error: BaseException | None) -> None:
+        self.guard()
+        self.closure.close(cancel, error)
+        if self.closure.cancelled:
+            self.writers.fail_all(self.closure.cancelled_write)
+        self.after_close()
+        self.closure.tell_watchers()
+
+    def counts(
+        self, size: int, total_in: int, total_out: int
+    ) -> tuple[int, int | None, bool, int, int, int, int]:
+        """Return the fields of `Statistics`."""
+        for deadlines in self.timers:
+            deadlines.follow_loop()
+        waiting = self.writers.count(), self.readers.count()
+        capacity = self.settings.get("capacity")
+        return size, capacity, self.closure.closed, *waiting, total_in, total_out
+
+    def state(self) -> str:
+        return str(self.statistics())
+
+    def waiters(self) -> list[Member]:
+        return [*self.writers.members(), *self.readers.members()]
+
+    def has_waiters(self) -> bool:
+        return bool(self.writers.count() or self.readers.count())
+
+    def guard(self) -> None:
+        """Refuse to go on from a thread other than that of the waiters and the timers."""
+        if self.thread != get_ident():
+            if self.has_waiters():
+                raise wrong_thread(self.label)
+            self.thread = get_ident()
+        if self.timers and not all(map(Deadlines.follow_loop, self.timers)):
+            raise wrong_thread(self.label)
+
+    def run_in_own_thread(self, step: Callable[[], None]) -> None:
+        """Take a step that must not be refused: now, or soon in the thread of the waiters."""
+        loop = self.loop
+        if self.thread != get_ident() and self.has_waiters() and loop and not loop.is_closed():
+            loop.call_soon_threadsafe(self.run_in_own_thread, step)
+        else:
+            step()
+
+    def __repr__(self) -> str:
+        return f"<{self.label}: {self.state()}>"
+
+
+class Waiter(Member, Generic[T]):
+    """An `Operation` that waits in one of an object's lines. Subclasses supply `move`."""
+
+    rules: Rules[Any]
+    line: Line[Any]
+
+    def admit(self) -> None:
+        """Refuse a call that can never succeed, and work out what it needs."""
+
+    def move(self) -> T:
+        """Move the data, with what was held for this call released, and settle."""
+        raise NotImplementedError
+
+    def enlist(self, caller: Caller) -> None:
+        rules = self.rules
+        rules.guard()
+        self.admit()
+        self.caller = caller
+        self.line.add(self)
+        if caller.patient:
+            rules.loop = caller.loop
+            rules.settle()
+
+    def ready(self) -> bool:
+        return self not in self.line.waiting
+
+    def last_chance(self) -> None:
+        rules, line = self.rules, self.line
+        rules.serve(line)
+        if self in line.waiting:
+            line.fail(self, self.caller.out_of_time(f"{rules.label}: {self.call()}", rules.state()))
+        rules.settle()
+
+    def commit(self) -> T:
+        if self.error is not None:
+            raise self.take_error()
+        self.line.remove(self)
+        return self.move()
+
+    def withdraw(self) -> None:
+        if self.caller is not NOT_ENLISTED:
+            self.line.remove(self)
+            self.rules.settle()
+
+    def describe(self) -> str:
+        return f"{self.call()} on {self.rules.label}\nwhich has {self.rules.state()}"

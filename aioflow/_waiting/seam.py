@@ -1,0 +1,87 @@
+"""The seam between what a call does and who waits for it.
+
+asyncio can cancel a task after it was woken and before it runs. So waking a call only *reserves*
+what it asked for, and the data moves in `commit`, which the caller runs itself, with no `await`
+between that and its return.
+
+Every waiting call is an `Operation`, whose steps never wait. A *driver* takes it through them:
+
+    enlist, then wait until ready (with last_chance at the deadline), then commit;
+    and withdraw, if anything is raised on the way.
+"""
+
+from asyncio import AbstractEventLoop
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar, runtime_checkable
+
+from aioflow._base.errors import DeadlineExceededError, FlowError
+from aioflow._contract.closing import Closure
+from aioflow._contract.names import Names
+
+T = TypeVar("T", covariant=True)
+
+
+class Caller:
+    """Whoever waits for an operation. Each driver has its own kind."""
+
+    loop: AbstractEventLoop | None = None
+    patient = True
+    """If false, `last_chance` follows `enlist` at once, and enlisting must affect nobody else."""
+
+    def wake(self) -> bool:
+        """Have the driver look at the operation again. Return False if the caller has gone."""
+        return True
+
+    def has_gone(self) -> bool:
+        """Whether it was cancelled, and has yet to run and withdraw."""
+        return False
+
+    def out_of_time(self, call: str, state: str) -> FlowError:
+        return DeadlineExceededError(f"{call} timed out ({state})")
+
+
+class Operation(Protocol[T]):
+    def enlist(self, caller: Caller) -> None:
+        """Join the line, or raise if the call is refused."""
+
+    def ready(self) -> bool:
+        """Whether it is reserved or has failed. A grant can be revoked, so drivers loop."""
+
+    def last_chance(self) -> None:
+        """At the deadline: settle for less, or else fail. It may be repeated."""
+
+    def commit(self) -> T:
+        """Move the data and settle, or raise."""
+
+    def withdraw(self) -> None:
+        """Release what is reserved, and settle. It may be repeated."""
+
+    def describe(self) -> str:
+        """Say what the call waits for, and on what, for test reports."""
+
+
+class Loan(Protocol[T]):
+    """What a borrowing operation gives. Exactly one of its methods must be called."""
+
+    @property
+    def value(self) -> T: ...
+
+    def acknowledge(self) -> Awaitable[object] | None:
+        """Remove the elements for good. On Redis, the result must be awaited."""
+
+    def put_back(self) -> None:
+        """Return the elements to their old places."""
+
+
+class Port(Protocol):
+    """What code that is built on an object may know of it, besides its public methods."""
+
+    names: Names
+    closure: Closure
+
+
+@runtime_checkable
+class HasPort(Protocol):
+    """Any object of ours. The method is a dunder so that it is no part of the public API."""
+
+    def __port__(self) -> Port: ...
