@@ -5,8 +5,9 @@ from asyncio import TimerHandle
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 
+from aioflow._contract.closing import Closure
 from aioflow._waiting.line import Line
-from aioflow._waiting.rules import Rules, Waiter
+from aioflow._waiting.rules import Waiter
 
 T = TypeVar("T")
 
@@ -56,15 +57,19 @@ class CountedRead(Waiter[T]):
         super().withdraw()
 
 
-class OnceClosed(Protocol):
-    def __call__(self, read: CountedRead[Any], spare: int, /) -> int | None:
+class Counted(Protocol):
+    closure: Closure
+
+    def state(self) -> str: ...
+
+    def once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
         """Return the short batch that the first reader gets: 0 for the end, None to wait on."""
 
 
 class CountedLine(Line[CountedRead[Any]]):
     """Serves readers in order. The first that cannot be served holds up those behind it."""
 
-    def serve(self, rows: int, once_closed: OnceClosed | None) -> int:
+    def serve(self, rows: int, rules: Counted) -> int:
         """Share out `rows`, which includes those held already.
 
         Return how many more could come without affecting a reader that is left waiting.
@@ -72,22 +77,22 @@ class CountedLine(Line[CountedRead[Any]]):
         waiting, state = self.waiting, None
         while waiting:
             spare = rows - self.held
-            if spare <= 0 and once_closed is None:
+            if spare <= 0 and not rules.closure.closed:
                 break
             read = next(iter(waiting))
             if spare >= read.least:
                 self.grant(read, spare if spare < read.want else read.want)
-            elif once_closed is None or (short := once_closed(read, spare)) is None:
+            elif not rules.closure.closed or (short := rules.once_closed(read, spare)) is None:
                 if spare > 0:
                     read.start_lingering()
                 return read.least - spare - 1
             elif short:
                 self.grant(read, short)
             else:
-                state = state or read.rules.state()  # once, however many readers end
-                self.end([read], read.rules, state)
+                state = state or rules.state()  # once, however many readers end
+                self.end([read], rules, state)
         return 0
 
-    def end(self, reads: Iterable[CountedRead[Any]], rules: Rules[Any], state: str) -> None:
+    def end(self, reads: Iterable[CountedRead[Any]], rules: Counted, state: str) -> None:
         for read in reads:
             self.fail(read, rules.closure.ended_read(f"{read.call()} ({state})"))

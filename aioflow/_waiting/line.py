@@ -11,13 +11,12 @@ from typing import Generic, TypeVar
 
 from aioflow._waiting.seam import Caller
 
-NOT_ENLISTED = Caller()
-
 
 class Member:
     """A call, as a line sees it. The defaults are on the class so that making one is cheap."""
 
-    caller = NOT_ENLISTED
+    caller: Caller
+    """Set once it has enlisted."""
     want = 1
     held = 0
     error: BaseException | None = None

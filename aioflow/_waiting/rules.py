@@ -14,7 +14,7 @@ from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import S
 from aioflow._waiting.deadlines import Deadlines
-from aioflow._waiting.line import NOT_ENLISTED, Line, Member
+from aioflow._waiting.line import Line, Member
 from aioflow._waiting.seam import Caller
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Rules(Generic[S]):
         if self.thread != get_ident():
             if self.has_waiters():
                 raise wrong_thread(self.label)
-            self.thread = get_ident()
+            self.thread, self.loop = get_ident(), None
         if self.timers and not all(map(Deadlines.follow_loop, self.timers)):
             raise wrong_thread(self.label)
 
@@ -154,7 +154,7 @@ class Waiter(Member, Generic[T]):
         return self.move()
 
     def withdraw(self) -> None:
-        if self.caller is not NOT_ENLISTED:
+        if hasattr(self, "caller"):
             self.line.remove(self)
             self.rules.settle()
 

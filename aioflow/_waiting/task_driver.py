@@ -15,14 +15,15 @@ BUDGET = 128
 
 
 class TaskCaller(Caller):
-    future: Future[None] | None = None
+    future: Future[None] | None
 
     def wake(self) -> bool:
-        if self.future is not None:
+        future = self.future
+        if future is not None:
             try:
-                self.future.set_result(None)
+                future.set_result(None)
             except InvalidStateError:  # cancelled, or woken already for a grant that was revoked
-                return not self.future.cancelled()
+                return not future.cancelled()
             except RuntimeError:  # its loop is closed
                 return False
         return True
@@ -49,13 +50,10 @@ class TaskDriver:
             loop = self._loop = get_running_loop()  # a system call on Python 3.11
             self._thread = get_ident()
         caller = TaskCaller()
-        caller.loop = loop
+        caller.loop, caller.future, caller.patient = loop, None, timeout is None or timeout > 0
         try:
-            if timeout is None or timeout:
-                operation.enlist(caller)
-            else:
-                caller.patient = False
-                operation.enlist(caller)
+            operation.enlist(caller)
+            if not caller.patient:
                 operation.last_chance()
             ready = operation.ready()
             if ready:

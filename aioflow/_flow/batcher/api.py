@@ -1,6 +1,5 @@
 """`Batcher`: its settings, its block and its methods."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypedDict, Unpack, overload
 
@@ -13,9 +12,9 @@ from aioflow._contract.statistics import BatcherStatistics
 from aioflow._elements.schema import Schema
 from aioflow._flow.batcher.choosing import Limits
 from aioflow._flow.batcher.requests import Request, Requests, Totals
-from aioflow._flow.batcher.results import own_copy, split
+from aioflow._flow.batcher.results import split, with_own_errors
 from aioflow._flow.batcher.workers import Workers
-from aioflow._flow.user_function import UserFunction, ordinary
+from aioflow._flow.user_function import UserFunction
 from aioflow._waiting.task_driver import TaskDriver
 from aioflow._waiting.tracking import track
 
@@ -166,21 +165,8 @@ class Batcher(Generic[In, Out]):
         except Exception as error:
             results = [] if self._isolate_errors and len(batch) > 1 else [error] * len(batch)
         if results:
-            _deliver(requests, batch, results)
+            requests.answer(batch, with_own_errors(results))
             return
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
             if wanted := [request for request in half if request.is_wanted()]:
                 await self._compute(requests, wanted)
-
-
-def _deliver(requests: Requests, batch: list[Request], results: list[Any]) -> None:
-    failures = []
-    for request, result in zip(batch, results, strict=True):
-        if isinstance(result, BaseException):
-            failures.append((request, result))
-        else:
-            requests.answer(request, result)
-    if failures:
-        uses = Counter(id(error) for _, error in failures)
-        for request, error in failures:
-            requests.fail(request, ordinary(error if uses[id(error)] == 1 else own_copy(error)))

@@ -11,14 +11,14 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from aioflow._base.errors import ClosedError, OverloadedError
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import BatcherStatistics
 from aioflow._flow.batcher.choosing import Limits, choose, due_at
-from aioflow._waiting.line import NOT_ENLISTED, Line
-from aioflow._waiting.rules import Rules, Waiter
+from aioflow._waiting.line import Line
+from aioflow._waiting.rules import Rules, Waiter, wrong_thread
 from aioflow._waiting.seam import Caller
 
 
@@ -42,19 +42,31 @@ class Request(Waiter[Any]):
 
     def __init__(self, rules: "Requests", value: Any) -> None:
         self.rules = rules
-        self.line = rules.writers
+        self.line = rules.readers
         self.value = value
 
     def call(self) -> str:
         return "submit()"
 
     def enlist(self, caller: Caller) -> None:
-        self.rules.submit(self, caller)
+        rules = self.rules
+        if caller.loop is not rules.loop or rules.closure.closed or not caller.patient:
+            rules.refuse(self, caller)
+        if rules.limits.linger and caller.loop:
+            self.arrived = caller.loop.time()
+        if len(rules.queued) < rules.places:
+            self.caller = caller
+            rules.accept(self)
+        else:
+            rules.hold_back(self, caller)
 
     def is_wanted(self) -> bool:
         return self in self.line.waiting and not self.caller.has_gone()
 
-    def move(self) -> Any:
+    def commit(self) -> Any:
+        if self.error is not None:
+            raise self.take_error()
+        del self.line.woken[self]
         self.rules.totals.answered += 1
         return self.result
 
@@ -64,7 +76,7 @@ class Request(Waiter[Any]):
             self.withdraw()
 
     def withdraw(self) -> None:
-        if self.caller is not NOT_ENLISTED:
+        if hasattr(self, "caller"):
             self.rules.queued.pop(self, None)
         super().withdraw()
 
@@ -77,36 +89,35 @@ class Requests(Rules[BatcherStatistics]):
         super().__init__(names, {"capacity": limits.capacity}, Line(), Line())
         self.limits, self.totals = limits, totals
         self.queued: OrderedDict[Request, None] = OrderedDict()
-        self.on_change: Callable[[], None] | None = None
-        """Tells the workers that the next batch may be due at another time. None until they run."""
-        self._places = (limits.capacity or math.inf) + limits.concurrency * limits.max_batch_size
+        self.on_change: Callable[[], None] = lambda: None
+        """Tells the workers that the next batch may be due at another time."""
+        self._notable_sizes = 1, limits.max_batch_size
+        self.places = (limits.capacity or math.inf) + limits.concurrency * limits.max_batch_size
 
-    def submit(self, request: Request, caller: Caller) -> None:
-        self.guard()
+    def guard(self) -> None:
+        """Its loop is that of its block, whoever waits."""
+
+    def refuse(self, request: Request, caller: Caller) -> NoReturn:
         if self.closure.closed:
             raise self.closure.refused_write()
-        if self.on_change is None:
+        if self.loop is None:
             raise ClosedError(f"{self.label} is not running: enter it with `async with`")
-        if not caller.patient:
-            raise caller.out_of_time(f"{self.label}: {request.call()}", self.state())
-        fits = len(self.queued) < self._places
-        if not fits and self.limits.reject_when_full:
-            self.totals.rejected += 1
-            raise OverloadedError(f"{self.label} is full ({self.state()})")
-        request.caller = caller
-        if self.limits.linger and caller.loop:
-            request.arrived = caller.loop.time()
-        if fits:
-            self._accept(request)
-            if len(self.queued) in (1, self.limits.max_batch_size):
-                self.on_change()
-        else:
-            self.writers.add(request)
+        if caller.loop is not self.loop:
+            raise wrong_thread(self.label)
+        raise caller.out_of_time(f"{self.label}: {request.call()}", self.state())
 
-    def _accept(self, request: Request) -> None:
-        request.line = self.readers
+    def accept(self, request: Request) -> None:
         self.readers.waiting[request] = self.queued[request] = None
         self.totals.accepted += 1
+        if len(self.queued) in self._notable_sizes:
+            self.on_change()
+
+    def hold_back(self, request: Request, caller: Caller) -> None:
+        if self.limits.reject_when_full:
+            self.totals.rejected += 1
+            raise OverloadedError(f"{self.label} is full ({self.state()})")
+        request.caller, request.line = caller, self.writers
+        self.writers.add(request)
 
     def due_at(self) -> float:
         return due_at(self.queued, self.limits, self.closure.closed)
@@ -118,7 +129,7 @@ class Requests(Rules[BatcherStatistics]):
             for request in gone or batch:
                 del self.queued[request]
             if not gone:
-                self._places -= self.limits.max_batch_size
+                self.places -= self.limits.max_batch_size
                 self.totals.batches += 1
                 self.totals.rows += len(batch)
                 break
@@ -126,26 +137,30 @@ class Requests(Rules[BatcherStatistics]):
         return batch
 
     def end_batch(self) -> None:
-        self._places += self.limits.max_batch_size
+        self.places += self.limits.max_batch_size
         self.settle()
 
-    def answer(self, request: Request, result: Any) -> None:
-        if request in self.readers.waiting:
-            request.result = result
-            self.readers.grant(request, 0)
-
-    def fail(self, request: Request, error: Exception) -> None:
-        if request in self.readers.waiting:
-            self.readers.fail(request, error)
+    def answer(self, batch: list[Request], results: list[Any]) -> None:
+        """Give each caller that is still there its result, or its exception."""
+        readers = self.readers
+        for request, result in zip(batch, results, strict=True):
+            if request not in readers.waiting:
+                continue
+            if isinstance(result, Exception):
+                readers.fail(request, result)
+            else:
+                request.result = result
+                readers.grant(request, 0)
 
     def serve(self, line: Line[Any]) -> None:
-        while self.writers.waiting and len(self.queued) < self._places:
-            self._accept(self.writers.waiting.popitem(last=False)[0])
+        while self.writers.waiting and len(self.queued) < self.places:
+            request, _ = self.writers.waiting.popitem(last=False)
+            request.line = self.readers
+            self.accept(request)
 
     def settle(self) -> None:
         self.serve(self.writers)
-        if self.on_change is not None:
-            self.on_change()
+        self.on_change()
 
     def after_close(self) -> None:
         if self.closure.cancelled:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import types
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from aioflow._base.arguments import brief, is_table
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._flow.user_function import ordinary
 
 
 def split(label: str, output: Any, rows: int) -> list[Any]:
@@ -61,7 +63,20 @@ def _is_view(cell: Any) -> bool:
     return isinstance(cell, np.ndarray | np.void) and cell.base is not None
 
 
-def own_copy(error: BaseException) -> BaseException:
+def with_own_errors(results: list[Any]) -> list[Any]:
+    """Make every exception an ordinary one, and copy each that goes to several callers."""
+    if not any(issubclass(kind, BaseException) for kind in set(map(type, results))):
+        return results
+    uses = Counter(map(id, results))
+    return [
+        ordinary(each if uses[id(each)] == 1 else _copy(each))
+        if isinstance(each, BaseException)
+        else each
+        for each in results
+    ]
+
+
+def _copy(error: BaseException) -> BaseException:
     """Return an equal exception, whose traceback and notes can grow without touching `error`."""
     try:
         twin = _blank(error)
@@ -88,7 +103,7 @@ def _blank(error: BaseException) -> BaseException:
     """Make one without its class's constructor, whose arguments need not be its `args`."""
     kind = type(error)
     if isinstance(error, BaseExceptionGroup):
-        members = [own_copy(member) for member in error.exceptions]
+        members = [_copy(member) for member in error.exceptions]
         return BaseExceptionGroup.__new__(type(error), error.message, members)
     builtin: Any = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
     blank: BaseException = builtin.__new__(kind)

@@ -1,4 +1,4 @@
-"""Running a batcher's batches: a task for each, so that `fn` can leave no mark on the next."""
+"""Running a batcher's batches: tasks that start when one is due, and end when none is."""
 
 import asyncio
 import math
@@ -8,6 +8,7 @@ from contextvars import Context
 import anyio
 
 from aioflow._flow.batcher.requests import Request, Requests
+from aioflow._waiting.task_driver import TaskDriver
 
 Compute = Callable[[Requests, list[Request]], Awaitable[None]]
 
@@ -21,10 +22,10 @@ class Workers:
         self._tasks: set[asyncio.Task[None]] = set()
         self._scopes: set[anyio.CancelScope] = set()
         self._starting: asyncio.Task[None] | None = None
-        """The task that has yet to choose its batch."""
+        """The task that has yet to choose its first batch."""
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._rang_for = -math.inf
-        requests.on_change = self._review
+        requests.loop, requests.on_change = self._loop, self._review
 
     def _review(self) -> None:
         if self._starting or len(self._tasks) == self._requests.limits.concurrency:
@@ -55,21 +56,25 @@ class Workers:
         task.add_done_callback(self._finished, context=Context())
 
     async def _work(self) -> None:
-        batch = self._requests.start_batch(self._now())
-        self._starting = None
-        if batch:
-            self._review()
-            with anyio.CancelScope() as scope:
-                self._scopes.add(scope)
-                try:
-                    await self._compute(self._requests, batch)
-                finally:
-                    self._scopes.remove(scope)
-                    self._requests.end_batch()
+        requests, pace = self._requests, TaskDriver()
+        with anyio.CancelScope() as scope:
+            self._scopes.add(scope)
+            try:
+                while batch := requests.start_batch(self._now()):
+                    if self._starting is asyncio.current_task(self._loop):
+                        self._starting = None
+                        self._review()
+                    try:
+                        await self._compute(requests, batch)
+                    finally:
+                        requests.end_batch()
+                    await pace.pause()
+            finally:
+                self._scopes.remove(scope)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
-        if task is self._starting:  # it was cancelled before it ran
+        if task is self._starting:  # it found no batch, or was cancelled before it ran
             self._starting = None
         if not task.cancelled() and task.exception() is not None:  # such as SystemExit
             self.abort(task.exception())
@@ -85,4 +90,4 @@ class Workers:
         """Wait until the closed batcher has nothing left to run."""
         while self._tasks:
             await asyncio.wait(self._tasks)
-        self._requests.on_change = None
+        self._requests.on_change = lambda: None

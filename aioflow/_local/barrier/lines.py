@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from aioflow._waiting.counted_line import CountedLine, CountedRead
+from aioflow._waiting.counted_line import Counted, CountedLine, CountedRead
 from aioflow._waiting.first_fit import FirstFit
 from aioflow._waiting.keyed_lines import KeyedWrite, KeyedWriters
-from aioflow._waiting.rules import Rules
 
 
 class WaitingInsert(KeyedWrite):
@@ -50,7 +49,7 @@ class Takes(CountedLine):
         if self._largest is not None:
             self._largest.discard(member)
 
-    def end_hopeless(self, rules: Rules[Any], within_reach: int) -> None:
+    def end_hopeless(self, rules: Counted, within_reach: int) -> None:
         """End the takes that need more keys than can ever come, wherever they stand."""
         largest = self._largest
         if largest is not None and within_reach:

@@ -205,13 +205,12 @@ class BarrierRules(Rules[KeyedStatistics]):
     def serve(self, line: Line[Any]) -> None:
         if line is self.writers:
             self.writers.serve(self._room())
-        elif self.closure.closed:
+            return
+        if self.closure.closed:
             self.readers.end_hopeless(self, self.within_reach(with_incomplete=True))
-            self.readers.serve(len(self._table.ready), self._once_closed)
-        else:
-            self.readers.serve(len(self._table.ready), None)
+        self.readers.serve(len(self._table.ready), self)
 
-    def _once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
+    def once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
         if not read.small or (read.awaits_incomplete and self._table.incomplete):
             return None
         if self.writers.waiting:

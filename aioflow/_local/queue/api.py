@@ -6,6 +6,7 @@ one that need not wait goes through the rules, and any other becomes an operatio
 
 import math
 from asyncio import get_running_loop
+from collections.abc import Callable
 from typing import Any
 
 from aioflow._base import arguments
@@ -22,6 +23,7 @@ from aioflow._waiting.nowait_driver import run_now
 
 class Queue(Primitive[Statistics], ReadableQueue[T, B]):
     _rules: QueueRules
+    _pop: Callable[[], T]
 
     def __init__(self, rules: QueueRules) -> None:
         super().__init__(rules)
@@ -38,19 +40,20 @@ class Queue(Primitive[Statistics], ReadableQueue[T, B]):
         Cancellation:
             A call that is cancelled or times out adds nothing, and passes its turn on.
         """
-        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        if timeout_ms is not None:
+            timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
         if self._check is not None:
             value = self._check(value)
         rules, writing = self._rules, self._writing
-        if rules.size < rules.quiet_write_below and writing.budget:
-            writing.budget -= 1
+        size, budget = rules.size, writing.budget
+        if size < rules.quiet_write_below and budget:
             self._push(value)
-            rules.size += 1
-        elif writing.budget and rules.admits(1):
+            rules.size, writing.budget = size + 1, budget - 1
+        elif budget and not rules.writers.waiting and rules.admits(1):
             writing.budget -= 1
             rules.put(value)
         else:
-            await writing.run(Enqueue(rules, value), timeout)
+            await writing.run(Enqueue(rules, value), timeout_ms)
 
     def enqueue_nowait(self, value: T) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
@@ -111,19 +114,20 @@ class Queue(Primitive[Statistics], ReadableQueue[T, B]):
         Cancellation:
             A call that is cancelled or times out removes nothing, and passes its turn on.
         """
-        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        if timeout_ms is not None:
+            timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
         rules, reading = self._rules, self._reading
-        element: T
-        if rules.size > rules.quiet_read_above and reading.budget:
-            reading.budget -= 1
-            rules.size -= 1
+        size, budget = rules.size, reading.budget
+        if size > rules.quiet_read_above and budget:
+            rules.size, reading.budget = size - 1, budget - 1
             rules.total_out += 1
-            element = self._pop()
-        elif reading.budget and rules.offers(1):
+            return self._pop()
+        element: T
+        if budget and not rules.readers.waiting and rules.offers(1):
             reading.budget -= 1
             element = rules.take()
         else:
-            element = await reading.run(Dequeue(rules), timeout)
+            element = await reading.run(Dequeue(rules), timeout_ms)
         return element
 
     def dequeue_nowait(self) -> T:

@@ -140,7 +140,8 @@ class ColumnBuffer(Buffer):
     def pop_many(self, count: int) -> Any:
         if self.returned:
             return super().pop_many(count)
-        return self.schema.pack(self.take(count))
+        blocks = self.take(count)
+        return blocks[0] if self.schema.single else self.schema.pack(blocks)
 
 
 class SmallRowBuffer(ColumnBuffer):

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from aioflow._local.queue.buffers import Lent
-from aioflow._local.queue.rules import QueueRules, Write
+from aioflow._local.queue.rules import ALL_ROOM, QueueRules
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import Caller
@@ -18,39 +18,48 @@ class _InOrder(Waiter[T]):
     rules: QueueRules
 
     def enlist(self, caller: Caller) -> None:
-        waiting = self.line.waiting
-        if waiting and caller.loop is self.rules.loop and not self.rules.closure.closed:
-            self.caller = caller
-            waiting[self] = None
-        else:
-            Waiter.enlist(self, caller)
+        rules, waiting = self.rules, self.line.waiting
+        if caller.loop is not rules.loop or rules.closure.closed or not caller.patient:
+            super().enlist(caller)
+            return
+        self.caller = caller
+        waiting[self] = None
+        if len(waiting) == 1:
+            rules.settle()
 
 
-class Enqueue(_InOrder[None], Write):
+class _Writing(_InOrder[None]):
     def __init__(self, rules: QueueRules, rows: Any) -> None:
         self.rules = rules
         self.line = rules.writers
         self.rows = rows
 
-    def call(self) -> str:
-        return "enqueue()"
-
     def admit(self) -> None:
         if self.rules.closure.closed:
             raise self.rules.closure.refused_write()
 
-    def move(self) -> None:
+
+class Enqueue(_Writing):
+    def call(self) -> str:
+        return "enqueue()"
+
+    def commit(self) -> None:
+        if self.error is not None:
+            raise self.take_error()
+        line = self.line
+        del line.woken[self]
+        line.held -= 1
         self.rules.put(self.rows)
 
 
-class EnqueueMany(Enqueue):
+class EnqueueMany(_Writing):
     """A batch that is larger than the capacity streams: it is driven again until it is `done`."""
 
     def __init__(self, rules: QueueRules, rows: Any, count: int) -> None:
         super().__init__(rules, rows)
         self.count = count
         self.streams = count > rules.capacity
-        self.want = 1 if self.streams else count
+        self.want = ALL_ROOM if self.streams else count
         self.done = 0
 
     def call(self) -> str:
@@ -79,19 +88,26 @@ class EnqueueMany(Enqueue):
             rules.settle()
 
 
-class Dequeue(_InOrder[Any], CountedRead[Any]):
+class _Reading(_InOrder[Any], CountedRead[Any]):
     def __init__(self, rules: QueueRules) -> None:
         self.rules = rules
         self.line = rules.readers
 
+
+class Dequeue(_Reading):
     def call(self) -> str:
         return "dequeue()"
 
-    def move(self) -> Any:
+    def commit(self) -> Any:
+        if self.error is not None:
+            raise self.take_error()
+        line = self.line
+        del line.woken[self]
+        line.held -= 1
         return self.rules.take()
 
 
-class DequeueMany(Dequeue):
+class DequeueMany(_Reading):
     def __init__(
         self, rules: QueueRules, method: str, count: int, small: bool, linger: float | None
     ) -> None:

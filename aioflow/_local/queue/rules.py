@@ -9,6 +9,7 @@ Invariants:
   it need not wait and affects no waiter, so it may go straight to the buffer.
 """
 
+from threading import get_ident
 from typing import Any
 
 from aioflow._base import arguments
@@ -20,18 +21,14 @@ from aioflow._waiting.line import Line, Member
 from aioflow._waiting.rules import Rules
 
 _UNBOUNDED = 1 << 62
-_ALL_ROOM = 1 << 63
-"""Held for a streaming write, so that no other writer gets in between its rows."""
+ALL_ROOM = 1 << 63
+"""Wanted by a streaming write, so that no other writer gets in between its rows."""
 _SMALL_INT = 1 << 29
 """Keeps a bound among the ints that CPython compares on its fast path."""
 
 
-class Write(Member):
-    streams = False
-
-
 class QueueRules(Rules[Statistics]):
-    writers: Line[Write]
+    writers: Line[Member]
     readers: CountedLine
 
     def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
@@ -52,10 +49,11 @@ class QueueRules(Rules[Statistics]):
         """Whether a write need not wait."""
         if self.closure.closed:
             raise self.closure.refused_write()
-        if self.writers.waiting:
+        if self.writers.waiting or self.room() < rows:
             return False
-        self.guard()
-        return self.room() >= rows
+        if self.thread != get_ident():
+            self.guard()
+        return True
 
     def put(self, row: Any) -> None:
         self.buffer.push(row)
@@ -70,18 +68,23 @@ class QueueRules(Rules[Statistics]):
 
     def offers(self, rows: int) -> bool:
         """Whether a read need not wait."""
-        if self.readers.waiting or self.spare() < rows:
+        readers = self.readers
+        if readers.waiting or self.size - self._floor - readers.held < rows:
             return False
-        self.guard()
+        if self.thread != get_ident():
+            self.guard()
         return True
 
     def take(self) -> Any:
-        buffer, readers = self.buffer, self.readers
+        buffer, readers, writers = self.buffer, self.readers, self.writers
         element = buffer.pop_returned() if buffer.returned else buffer.pop()
         self.size -= 1
         self.total_out += 1
-        if self.writers.waiting or not (readers.woken and readers.waiting):
-            self.settle()  # else the last woken reader does
+        if readers.waiting:
+            if writers.waiting or not readers.woken:  # else the last woken reader settles
+                self.settle()
+        elif not writers.woken:  # else the last woken writer does
+            self.settle()
         return element
 
     def take_many(self, count: int) -> Any:
@@ -146,12 +149,12 @@ class QueueRules(Rules[Statistics]):
         if readers.waiting:
             if writers.waiting and not self._gathers:
                 self._serve_writers()  # so that a priority reader sees every row that fits
-            too_few = self._serve_readers()
+            too_few = readers.serve(self.size - self._floor, self)
         if writers.waiting:
             too_few = 0
             self._serve_writers()
             if readers.waiting and self.closure.closed:  # its last writer may have gone
-                self._serve_readers()
+                readers.serve(self.size - self._floor, self)
         if readers.waiting:
             room = self._open_room - writers.held
             self.quiet_write_below = too_few and min(self.size + too_few, room)
@@ -172,11 +175,7 @@ class QueueRules(Rules[Statistics]):
         if line is self.writers:
             self._serve_writers()
         else:
-            self._serve_readers()
-
-    def _serve_readers(self) -> int:
-        once_closed = self._once_closed if self.closure.closed else None
-        return self.readers.serve(self.size - self._floor, once_closed)
+            self.readers.serve(self.size - self._floor, self)
 
     def _serve_writers(self) -> None:
         writers = self.writers
@@ -184,12 +183,10 @@ class QueueRules(Rules[Statistics]):
         while waiting:
             write = next(iter(waiting))
             want = write.want
-            if want > room - writers.held and (self._gathers or not self._deadlocked()):
-                return
-            if write.streams:
-                if writers.woken:
+            if want > room - writers.held:
+                can_stream = want == ALL_ROOM and room > 0 and not writers.woken
+                if not can_stream and (self._gathers or not self._deadlocked()):
                     return
-                want = _ALL_ROOM
             writers.grant(write, want)
 
     def _deadlocked(self) -> bool:
@@ -199,7 +196,7 @@ class QueueRules(Rules[Statistics]):
             return False
         return not self._leased and next(iter(readers.waiting)).least > self.spare()
 
-    def _once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
+    def once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
         if self.writers.count():
             return None
         if read.small and spare > 0:

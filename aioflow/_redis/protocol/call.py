@@ -12,9 +12,9 @@ from aioflow._redis.codec.payloads import Payload
 from aioflow._redis.protocol.machine import Exchange
 from aioflow._redis.protocol.messages import Code, FollowUp, Request, Verdict
 from aioflow._redis.protocol.session import Session
-from aioflow._waiting.line import NOT_ENLISTED
 from aioflow._waiting.seam import Caller
 
+NOT_ENLISTED = Caller()
 OVERTIME_SECONDS = 1.0
 """How long past its deadline a call waits for the server to agree."""
 
