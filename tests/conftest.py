@@ -67,3 +67,32 @@ async def connect(shared_server, aioflow_container):
         yield client
         await (await client()).reset()
     assert shared_server.keys(f"*{aioflow_container}*") == []
+
+
+@pytest.fixture(params=["in-process", "redis"])
+def url(request):
+    """Runs a test on both back ends. `here` and `there` are two clients."""
+    return request.getfixturevalue("shared_server").url if request.param == "redis" else None
+
+
+@pytest.fixture
+async def here(url, aioflow_container, request):
+    async with aioflow.connect(url, container=aioflow_container) as backend:
+        yield backend
+        await backend.reset()
+    if url:
+        assert request.getfixturevalue("shared_server").keys(f"*{aioflow_container}*") == []
+
+
+@pytest.fixture
+async def there(url, here, aioflow_container):
+    async with aioflow.connect(url, container=aioflow_container) as backend:
+        yield backend
+
+
+@pytest.fixture
+def both(here, there):
+    async def open_(kind, *args, **settings):
+        return [await getattr(backend, kind)(*args, **settings) for backend in (here, there)]
+
+    return open_

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import dataclasses
 import os
 import socket
 import tracemalloc
@@ -26,9 +27,11 @@ async def turns(count):
 
 
 async def cancel(*tasks):
+    """Cancel tasks that are still running, and check that the cancellation is what comes out."""
     for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+        assert task.cancel()
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    assert all(task.cancelled() for task in tasks), outcomes
 
 
 async def drain(readable):
@@ -77,3 +80,30 @@ async def eventually(condition, seconds=30):
     async with asyncio.timeout(seconds):
         while not await condition():
             await asyncio.sleep(0.005)
+
+
+async def until(x, **wanted):
+    async def reached():
+        return wanted.items() <= vars(await x.statistics()).items()
+
+    await eventually(reached)
+
+
+async def waiting(x, call):
+    """Start a call, and return once the object counts it among its waiters."""
+
+    async def count():
+        stats = await x.statistics()
+        return stats.waiting_readers + stats.waiting_writers
+
+    async def joined():
+        return await count() > before
+
+    before, task = await count(), asyncio.ensure_future(call)
+    await eventually(joined)
+    return task
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int

@@ -1,4 +1,4 @@
-"""Released names and arguments must keep working: only ever add to data/public_api.txt."""
+"""data/public_api.txt pins the names and arguments, and those that were released keep working."""
 
 import inspect
 import subprocess
@@ -17,6 +17,10 @@ def signature(function):
     return f"{inspect.Signature(bare)}{' async' * inspect.iscoroutinefunction(function)}"
 
 
+def described(path, thing):
+    return path + signature(thing) if callable(thing) else path
+
+
 def public_api():
     for module in (aioflow, aioflow.abc, aioflow.testing):
         for name in module.__all__:
@@ -24,14 +28,34 @@ def public_api():
             if inspect.isclass(thing) and issubclass(thing, Exception):
                 yield f"{path} < {', '.join(base.__name__ for base in thing.__bases__)}"
                 continue
-            yield path if module is aioflow.abc else path + signature(thing)
+            yield path if module is aioflow.abc else described(path, thing)
             if inspect.isclass(thing) and module is not aioflow.testing:
-                for member in (member for member in dir(thing) if not member.startswith("_")):
-                    yield f"{path}.{member}{signature(getattr(thing, member))}"
+                for member in set(dir(thing)) - set(dir(tuple)):
+                    if not member.startswith("_"):
+                        yield described(f"{path}.{member}", getattr(thing, member))
 
 
 def test_names_and_signatures():
-    assert list(public_api()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+    assert sorted(public_api()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+
+
+def test_released_names_and_arguments_are_still_there():
+    def parts(line):
+        name, _, rest = line.partition("(")
+        arguments, _, kind = rest.rpartition(")")
+        return name, (kind, arguments.split(", "))
+
+    today = dict(map(parts, public_api()))
+    for line in (ROOT / "tests/data/released_api.txt").read_text().splitlines():
+        name, (kind, arguments) = parts(line)
+        assert today[name][0] == kind
+        assert [each for each in today[name][1] if each in arguments] == arguments, name
+        assert all("=" in each or each == "*" for each in set(today[name][1]) - set(arguments))
+
+
+def test_public_classes_report_the_package_as_their_module():
+    classes = [each for name in aioflow.__all__ if inspect.isclass(each := getattr(aioflow, name))]
+    assert {each.__module__ for each in classes} == {"aioflow"}
 
 
 def test_redis_objects_have_the_protocols_signatures():
@@ -53,26 +77,7 @@ def test_in_process_use_loads_nothing_of_redis():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_inferred_types(tmp_path):
-    (tmp_path / "sample.py").write_text("""
-from typing import Any, assert_type
-import aioflow, aioflow.abc
-
-async def sample() -> None:
-    texts = aioflow.FIFOQueue[str](8, name="texts")
-    assert_type(await texts, str)
-    assert_type(await texts.dequeue_many(2), list[str])
-    await texts.enqueue(1)  # type: ignore[arg-type]
-    async with texts.lease(2) as batch:
-        assert_type(batch, list[str])
-    rows = aioflow.FIFOQueue(8, "float32", (3,))
-    assert_type(await rows.dequeue_many(2), Any)
-    queue: aioflow.abc.FIFOQueue[str] = texts
-    barrier: aioflow.abc.Barrier = aioflow.Barrier([int])
-    staging: aioflow.abc.StagingMap = aioflow.StagingMap()
-    group: aioflow.abc.BroadcastGroup = aioflow.BroadcastGroup(2)
-    assert_type((await staging.statistics()).nbytes, int)
-""")
-    command = [sys.executable, "-m", "mypy", "--strict", "sample.py"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+def test_inferred_types():
+    command = [sys.executable, "-m", "mypy", "--strict", "tests/data/typed_samples.py"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -2,11 +2,10 @@
 
 import math
 from asyncio import TimerHandle
-from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 
 from aioflow._contract.closing import Closure
-from aioflow._waiting.line import Line
+from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Waiter
 
 T = TypeVar("T")
@@ -74,7 +73,7 @@ class CountedLine(Line[CountedRead[Any]]):
 
         Return how many more could come without affecting a reader that is left waiting.
         """
-        waiting, state = self.waiting, None
+        waiting, ending = self.waiting, None
         while waiting:
             spare = rows - self.held
             if spare <= 0 and not rules.closure.closed:
@@ -89,10 +88,6 @@ class CountedLine(Line[CountedRead[Any]]):
             elif short:
                 self.grant(read, short)
             else:
-                state = state or rules.state()  # once, however many readers end
-                self.end([read], rules, state)
+                ending = ending or Ending(rules.closure, rules.state())
+                self.fail(read, ending)
         return 0
-
-    def end(self, reads: Iterable[CountedRead[Any]], rules: Counted, state: str) -> None:
-        for read in reads:
-            self.fail(read, rules.closure.ended_read(f"{read.call()} ({state})"))

@@ -1,7 +1,7 @@
 """Lines whose waiters are found by key, so that a change to one key wakes only its own."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from itertools import count, takewhile
 from math import inf
 from typing import Any, TypeVar
@@ -66,6 +66,11 @@ class KeyedWriters(Line[Write]):
             self.held_slots += member.slot
             self._index(member)
         return granted
+
+    def fail_all(self, make_error: Callable[[], BaseException]) -> None:
+        self._all = FirstFit()  # cheaper than taking them out one by one
+        self._slotless = self._slotless and FirstFit()
+        super().fail_all(make_error)
 
     def recount(self, write: Write, want: int, slot: bool, urgent: bool) -> None:
         """Change what a writer needs. If it was woken for less, it waits again in its place."""

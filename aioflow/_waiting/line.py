@@ -5,10 +5,12 @@ Invariants:
 - `held` is the sum of what the woken members hold.
 """
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from aioflow._contract.closing import Closure
 from aioflow._waiting.seam import Caller
 
 
@@ -19,7 +21,7 @@ class Member:
     """Set once it has enlisted."""
     want = 1
     held = 0
-    error: BaseException | None = None
+    error: "BaseException | Ending | None" = None
 
     def call(self) -> str:
         """Say what it wants, as in "dequeue_many(3)"."""
@@ -29,7 +31,18 @@ class Member:
         """Hand the error over, so that its traceback forms no cycle through this call."""
         error, self.error = self.error, None
         assert error is not None
-        return error
+        return error.error_for(self) if isinstance(error, Ending) else error
+
+
+class Ending:
+    """The end of many reads at once. Each makes its own error as it runs, and soon drops it."""
+
+    def __init__(self, closure: Closure, state: str = "") -> None:
+        self._closure = copy.copy(closure)  # a later close must not change the outcome
+        self._state = state and f" ({state})"
+
+    def error_for(self, read: Member) -> BaseException:
+        return self._closure.ended_read(read.call() + self._state)
 
 
 M = TypeVar("M", bound=Member)
@@ -78,7 +91,7 @@ class Line(Generic[M]):
         else:
             self.waiting.pop(member, None)
 
-    def fail(self, member: M, error: BaseException) -> None:
+    def fail(self, member: M, error: BaseException | Ending) -> None:
         """End a call with an error, whether it is waiting or woken."""
         member.error = error
         member.caller.wake()

@@ -1,35 +1,18 @@
 """The driver for calls that a task awaits: futures, deadlines, and letting the loop turn."""
 
 import types
-from asyncio import AbstractEventLoop, Future, InvalidStateError, get_running_loop
+from asyncio import get_running_loop
 from collections.abc import Generator
 from threading import get_ident
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from aioflow._waiting.seam import Caller, Operation
+from aioflow._waiting.seam import Operation
+from aioflow._waiting.sleeper import Sleeper, Wakeups
 
 T = TypeVar("T")
 
 BUDGET = 128
 """How many calls of one driver may run without suspending before each must yield to the loop."""
-
-
-class TaskCaller(Caller):
-    future: Future[None] | None
-
-    def wake(self) -> bool:
-        future = self.future
-        if future is not None:
-            try:
-                future.set_result(None)
-            except InvalidStateError:  # cancelled, or woken already for a grant that was revoked
-                return not future.cancelled()
-            except RuntimeError:  # its loop is closed
-                return False
-        return True
-
-    def has_gone(self) -> bool:
-        return self.future is not None and self.future.cancelled()
 
 
 class TaskDriver:
@@ -41,35 +24,39 @@ class TaskDriver:
     def __init__(self) -> None:
         self.budget = BUDGET
         self._yielding = False
-        self._loop: AbstractEventLoop | None = None
-        self._thread = 0
+        self._wakeups: Wakeups | None = None
 
-    async def run(self, operation: Operation[T], timeout: float | None) -> T:
-        loop = self._loop
-        if loop is None or self._thread != get_ident() or not loop.is_running():
-            loop = self._loop = get_running_loop()  # a system call on Python 3.11
-            self._thread = get_ident()
-        caller = TaskCaller()
-        caller.loop, caller.future, caller.patient = loop, None, timeout is None or timeout > 0
+    @types.coroutine
+    def run(self, operation: Operation[T], timeout: float | None) -> Generator[Any, None, T]:
+        wakeups = self._wakeups
+        if wakeups is None or wakeups.thread != get_ident() or not wakeups.loop.is_running():
+            wakeups = self._wakeups = Wakeups(get_running_loop())  # a system call on Python 3.11
+        loop = wakeups.loop
+        caller = Sleeper()
+        caller.loop = caller._loop = loop  # noqa: SLF001
+        caller.wakeups = wakeups
+        caller.resume = None
+        caller.patient = patient = timeout is None or timeout > 0
         try:
             operation.enlist(caller)
-            if not caller.patient:
+            if not patient:
                 operation.last_chance()
             ready = operation.ready()
             if ready:
-                await self.pause()
+                yield from self.pause()
                 ready = operation.ready()
             deadline = None if timeout is None else loop.time() + timeout
             while not ready:
-                future = caller.future = Future(loop=loop)
+                caller._asyncio_future_blocking = True  # noqa: SLF001
                 if deadline is None:
-                    await future
+                    yield caller
                 else:
                     timer = loop.call_at(deadline, operation.last_chance)
                     try:
-                        await future
+                        yield caller
                     finally:
                         timer.cancel()
+                wakeups.any_woken = False
                 if not self._yielding:
                     self.budget = BUDGET
                 ready = operation.ready()
@@ -87,6 +74,8 @@ class TaskDriver:
         if self.budget:
             self.budget -= 1
             return
+        if self._wakeups is not None:
+            self._wakeups.seal()
         first, self._yielding = not self._yielding, True
         try:
             yield

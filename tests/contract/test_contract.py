@@ -6,62 +6,12 @@ import contextlib
 import anyio
 import numpy as np
 import pytest
-from helpers import cancel, drain, ends, eventually, now, turns
+from helpers import cancel, drain, ends, turns, until, waiting
 
 import aioflow
 from aioflow import Expired, abc
 
 pytestmark = pytest.mark.real_loops
-
-
-@pytest.fixture(params=["in-process", "redis"])
-def url(request):
-    return request.getfixturevalue("shared_server").url if request.param == "redis" else None
-
-
-@pytest.fixture
-async def here(url, aioflow_container, request):
-    async with aioflow.connect(url, container=aioflow_container) as backend:
-        yield backend
-        await backend.reset()
-    if url:
-        assert request.getfixturevalue("shared_server").keys(f"*{aioflow_container}*") == []
-
-
-@pytest.fixture
-async def there(url, here, aioflow_container):
-    async with aioflow.connect(url, container=aioflow_container) as backend:
-        yield backend
-
-
-@pytest.fixture
-def both(here, there):
-    async def open_(kind, *args, **settings):
-        return [await getattr(backend, kind)(*args, **settings) for backend in (here, there)]
-
-    return open_
-
-
-async def until(x, **wanted):
-    async def reached():
-        return wanted.items() <= vars(await x.statistics()).items()
-
-    await eventually(reached)
-
-
-async def waiting(x, call):
-    """Start a call, and return once the object counts it among its waiters."""
-
-    async def count():
-        stats = await x.statistics()
-        return stats.waiting_readers + stats.waiting_writers
-
-    async def joined():
-        return await count() > before
-
-    before, task = await count(), asyncio.ensure_future(call)
-    await eventually(joined)
-    return task
 
 
 async def test_objects_satisfy_the_protocols_and_compare_their_settings(here, there):
@@ -113,19 +63,6 @@ async def test_typed_batches_are_split_and_joined(both, width):
     assert [first["n"], *rest[0]["n"], *rest[1]["n"]] == list(range(9))
     assert first["x"].flags.writeable and rest[0]["x"].flags.writeable
     assert rest[0]["n"].dtype == ">i2"
-
-
-async def test_linger(both):
-    q, other = await both("fifo_queue", "q")
-    reader = await waiting(q, other.dequeue_up_to(5, linger_ms=100))
-    began = now()
-    await q.enqueue_many([1, 2])
-    assert await reader == [1, 2] and now() - began > 0.09
-    await q.enqueue(3)
-    assert await other.dequeue_up_to(5, linger_ms=1e9, timeout_ms=10) == [3]
-    b, other = await both("barrier", "b", [int], [()])
-    await b.insert(0, "k", 1)
-    assert (await anext(other.batches(5, linger_ms=5))).keys == ["k"]
 
 
 async def test_zero_timeout_changes_nothing(both):
@@ -212,22 +149,6 @@ async def test_close_with_an_error_reaches_the_other_client(both):
     assert caught.value.__cause__ is cause
 
 
-async def test_lease(both):
-    q, other = await both("fifo_queue", "q", 3)
-    await q.enqueue_many([1, 2, 3])
-    with pytest.raises(KeyError):
-        async with q.lease(2) as batch:
-            with pytest.raises(aioflow.DeadlineExceededError):
-                await other.enqueue(4, timeout_ms=0)
-            raise KeyError
-    await until(other, size=3)
-    await q.close()
-    async with other.lease(9) as again:
-        reader = await waiting(q, q.dequeue())
-    assert (batch, again) == ([1, 2], [1, 2, 3])
-    assert await ends(reader)
-
-
 async def test_reset_wakes_other_clients_and_frees_the_name(both, here, there):
     q, other = await both("fifo_queue", "q", 1)
     await q.enqueue(bytes(5000))
@@ -302,3 +223,32 @@ async def test_a_loop_of_writes_can_be_cancelled_and_its_count_is_true(here, how
         await asyncio.wait([task])
         assert task.cancelled() if how == "cancel" else task.result() is None
     assert await drain(q) == list(range(returned))
+
+
+@pytest.mark.parametrize("kind", ["barrier", "staging_map"])
+async def test_many_dropped_keys_make_one_warning(here, kind, caplog):
+    x = await getattr(here, kind)("x", [int, int])
+    if kind == "barrier":
+        await x.insert_many(0, range(2500), list(range(2500)))
+    else:
+        await asyncio.gather(*(x.stage(key, [key], indices=[0]) for key in range(2500)))
+    await x.close(cancel_pending_enqueues=True)
+    await until(x, incomplete=0, expired=2500)
+    [warning] = caplog.messages
+    assert "dropped 2500 keys: [" in warning and len(warning) < 200
+
+
+@pytest.mark.parametrize("error", [None, OSError("stop")])
+async def test_pipe_ends_when_another_client_closes_its_sink(both, error):
+    sink, other = await both("fifo_queue", "q")
+    running = asyncio.Event()
+
+    async def work(item):
+        running.set()
+        await asyncio.Event().wait()
+
+    stage = asyncio.create_task(aioflow.pipe([1], work, sink))
+    await running.wait()
+    await other.close(error=error)
+    with pytest.raises(aioflow.BrokenError if error else aioflow.ClosedError):
+        await stage

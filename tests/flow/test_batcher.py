@@ -1,10 +1,15 @@
 import asyncio
+import contextlib
 import contextvars
+import signal
+import subprocess
+import sys
 import threading
 
+import anyio
 import numpy as np
 import pytest
-from helpers import cancel, now, start
+from helpers import FrozenError, cancel, now, start
 
 import aioflow
 from aioflow import Batcher
@@ -104,7 +109,8 @@ async def test_any_other_exit_fails_what_was_accepted(how):
 
     task = asyncio.create_task(owner())
     await asyncio.sleep(0.5)
-    await cancel(task)
+    task.cancel()
+    await asyncio.wait([task])
     assert isinstance(task.exception(), KeyError) if how == "raises" else task.cancelled()
     assert [type(call.exception()) for call in calls] == [aioflow.BrokenError] * 3
     assert len(asyncio.all_tasks()) == 1
@@ -163,3 +169,93 @@ def test_made_at_import_and_entered_under_two_loops():
             return await batcher.submit(1)
 
     assert run(main()) == asyncio.run(main()) == 1
+
+
+@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize("how", ["raise", "timeout", "anyio", "cancel"])
+async def test_what_leaves_a_used_block_is_itself(how, busy):
+    error, calls = FrozenError(1), []
+
+    async def owner():
+        with anyio.fail_after(1.5) if how == "anyio" else contextlib.nullcontext():
+            async with (
+                asyncio.timeout(1.5 if how == "timeout" else None),
+                Batcher(Model(), max_batch_size=1) as batcher,
+            ):
+                await batcher.submit(1)
+                calls.extend([await start(batcher.submit(2)) for _ in range(2 * busy)])
+                if how == "raise":
+                    raise error
+                await asyncio.Event().wait()
+
+    task = asyncio.create_task(owner())
+    await asyncio.sleep(1.7)
+    task.cancel()
+    await asyncio.wait([task])
+    if how == "cancel":
+        assert task.cancelled()
+    else:
+        assert (
+            task.exception() is error if how == "raise" else type(task.exception()) is TimeoutError
+        )
+    assert [type(call.exception()) for call in calls] == [aioflow.BrokenError] * 2 * busy
+    assert len(asyncio.all_tasks()) == 1
+
+
+def test_ctrl_c_comes_out_as_itself():
+    program = """
+import asyncio, signal, aioflow
+async def main():
+    async with aioflow.Batcher(list, max_batch_size=2) as batcher:
+        await batcher.submit(1)
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(60)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+asyncio.run(main())
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == -signal.SIGINT
+    assert result.stderr.endswith("KeyboardInterrupt\n") and "Group" not in result.stderr
+
+
+async def leaves_its_task_cancelling(step):
+    """On Python 3.11, a failed task group never takes back its request to cancel its parent."""
+
+    async def fail():
+        raise KeyError
+
+    if step == 0:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(fail())
+    elif step == 1:
+        future = asyncio.Future()
+        future.cancel()
+        await future
+
+
+async def test_fn_that_awaits_a_cancelled_future_fails_its_batch_alone():
+    async def fn(batch):
+        await leaves_its_task_cancelling(batch[0])
+        return batch
+
+    async with Batcher(fn, max_batch_size=1) as batcher:
+        group, cancelled, fine = await submit_all(batcher, range(3))
+    assert (type(group), type(cancelled), fine) == (ExceptionGroup, RuntimeError, 2)
+
+    async def both(_):
+        with contextlib.suppress(ExceptionGroup):
+            await leaves_its_task_cancelling(0)
+        await leaves_its_task_cancelling(1)
+
+    with pytest.raises(RuntimeError, match="fn raised CancelledError"):
+        await aioflow.pipe([1], both)
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+async def test_idle_batcher_takes_a_whole_batch_for_each_worker_besides_its_capacity(concurrency):
+    model, settings = Model(), {"capacity": 4, "reject_when_full": True}
+    async with Batcher(model, max_batch_size=32, concurrency=concurrency, **settings) as batcher:
+        for _ in range(2):
+            results = await submit_all(batcher, range(32 * concurrency + 5))
+            assert [type(each) for each in results[-2:]] == [int, aioflow.OverloadedError]
+    assert list(map(len, model.batches)) == ([32] * concurrency + [4]) * 2

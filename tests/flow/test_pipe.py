@@ -1,8 +1,9 @@
 import asyncio
 
 import anyio
+import pandas as pd
 import pytest
-from helpers import cancel, drain, start, turns
+from helpers import FrozenError, cancel, drain, start, turns
 
 import aioflow
 from aioflow import FIFOQueue, pipe
@@ -117,3 +118,77 @@ async def test_bad_arguments_close_nothing():
         with pytest.raises(aioflow.InvalidArgumentError):
             await call
     assert not await sink.is_closed()
+
+
+async def test_whatever_is_awaitable_is_awaited():
+    loop, sink = asyncio.get_running_loop(), FIFOQueue()
+
+    def later(item):
+        future = loop.create_future()
+        loop.call_soon_threadsafe(future.set_result, item * 2)
+        return future
+
+    await pipe([1, 2], later, sink)
+    assert await drain(sink) == [2, 4]
+
+
+async def test_what_would_never_run_or_is_not_rows_is_refused():
+    async def several(item):
+        yield item
+
+    for fn in (several, lambda item: several(item)):
+        with pytest.raises(aioflow.InvalidArgumentError, match="return one result"):
+            await pipe([1], fn)
+    with pytest.raises(aioflow.InvalidArgumentError, match="columns"):
+        await pipe(pd.DataFrame({"a": [1]}), same)
+
+
+@pytest.mark.parametrize("error", [FrozenError(1), SystemExit(3), StopAsyncIteration()], ids=repr)
+async def test_what_a_sink_raises_comes_out_as_itself(error):
+    class Sink:
+        async def enqueue(self, value):
+            raise error
+
+    with pytest.raises(type(error)) as caught:
+        await pipe([1], same, Sink())
+    assert caught.value is error
+
+
+@pytest.mark.parametrize("item_first", [False, True])
+async def test_idle_pipe_ends_with_its_broken_sink_and_takes_no_more(item_first):
+    source, sink = FIFOQueue(), FIFOQueue()
+    stage = await start(pipe(source, same, sink, close_source=False))
+    steps = [lambda: sink.close_nowait(error=KeyError()), lambda: source.enqueue_nowait("next")]
+    for step in steps[:: -1 if item_first else 1]:
+        step()
+    with pytest.raises(aioflow.BrokenError, match="KeyError"):
+        await stage
+    assert await drain(source) == ["next"]
+
+
+@pytest.mark.parametrize("how", [{}, {"cancel_pending_enqueues": True}, {"error": KeyError()}])
+async def test_busy_pipe_ends_with_its_closed_sink_and_cancels_its_calls(how):
+    sink, cancelled = FIFOQueue(), []
+
+    async def work(item):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.append(item)
+
+    stage = await start(pipe(range(9), work, sink, workers=2))
+    await sink.close(**how)
+    await asyncio.wait([stage])
+    assert type(stage.exception()) is (
+        aioflow.BrokenError if "error" in how else aioflow.ClosedError
+    )
+    assert sorted(cancelled) == [0, 1] and len(asyncio.all_tasks()) == 1
+
+
+async def test_idle_pipe_whose_source_ends_does_not_mind_a_plainly_closed_sink():
+    source, sink = FIFOQueue(), FIFOQueue()
+    stage = await start(pipe(source, same, sink))
+    await sink.close()
+    await turns(5)
+    await source.close()
+    assert await stage is None

@@ -5,6 +5,7 @@ Each call updates its model in the step in which it returns, which is when it mo
 
 import asyncio
 import collections
+import contextlib
 
 import pytest
 from conftest import REAL_LOOPS
@@ -29,7 +30,8 @@ class Machine(RuleBasedStateMachine):
         self.calls = {}
         self.serial = 0
         self.target = None
-        self.closed = False
+        self.closed = self.broken = False
+        self.cancelled = set()
 
     def fresh(self):
         self.serial += 1
@@ -44,7 +46,9 @@ class Machine(RuleBasedStateMachine):
             try:
                 await call()
             except aioflow.FlowError as error:
-                assert not isinstance(error, aioflow.OutOfRangeError) or self.closed
+                ended = aioflow.OutOfRangeError | aioflow.ClosedError
+                assert self.closed or not isinstance(error, ended)
+                assert self.broken or not isinstance(error, aioflow.BrokenError)
 
         self.calls[self.loop.create_task(run())] = wants
         self.turn(turns)
@@ -55,20 +59,21 @@ class Machine(RuleBasedStateMachine):
             self.loop.run_forever()
         for task in [task for task in self.calls if task.done()]:
             del self.calls[task]
-            assert task.cancelled() or task.result() is None
+            assert task in self.cancelled if task.cancelled() else task.result() is None
 
     @rule(which=st.integers(0, 9), turns=TURNS)
     def cancel(self, which, turns):
-        tasks = [task for task, wants in self.calls.items() if wants[0] != "stream"]
-        if tasks:
-            tasks[which % len(tasks)].cancel()
+        if self.calls:
+            task = list(self.calls)[which % len(self.calls)]
+            self.cancelled.add(task)
+            task.cancel()
         self.turn(turns)
 
-    @rule(dice=st.integers(0, 5), turns=TURNS)
+    @rule(dice=st.integers(-2, 6), turns=TURNS)
     def close(self, dice, turns):
         if dice > 3:
-            self.closed = True
-            self.target.close_nowait(cancel_pending_enqueues=dice == 5)
+            self.closed, self.broken = True, self.broken or dice == 6
+            self.target.close_nowait(dice == 5, error=KeyError() if dice == 6 else None)
         self.turn(turns)
 
     @rule()
@@ -81,10 +86,21 @@ class Machine(RuleBasedStateMachine):
         self.turn(0)
         self.check_idle(list(self.calls.values()), self.target.statistics_nowait())
 
+    def let_go(self):
+        """End whatever the calls hold on purpose."""
+
+    async def rest(self):
+        rest = []
+        with contextlib.suppress(aioflow.BrokenError if self.broken else ()):
+            async for each in self.target:
+                rest.append(each)
+        return rest
+
     def teardown(self):
         try:
             if self.target is not None:
                 self.nobody_waits_in_vain()
+                self.let_go()
                 self.close(5, 0)
                 self.loop.run_until_complete(wait_until_idle())
                 self.turn(0)
@@ -111,29 +127,35 @@ class Queues(Machine):
             "priority": lambda: aioflow.PriorityQueue(capacity),
             "shuffle": lambda: aioflow.RandomShuffleQueue(capacity, seed=0),
         }[kind]()
-        self.written, self.read = [], []
+        self.writes, self.read, self.leases = [], [], {}
+        """Each write is its rows, and how many of them went in: None if that is not known."""
         self.in_order = kind not in ("priority", "shuffle")
 
     @rule(rows=st.integers(0, 5), timeout=TIMEOUTS, turns=TURNS)
     def write(self, rows, timeout, turns):
-        batch = [self.fresh() for _ in range(rows or 1)]
+        batch, q = [self.fresh() for _ in range(rows or 1)], self.target
 
         async def call():
             try:
                 if rows:
-                    await self.target.enqueue_many(batch, timeout_ms=self.ms(timeout))
+                    await q.enqueue_many(batch, timeout_ms=self.ms(timeout))
+                elif timeout == 0 and batch[0] % 2:
+                    q.enqueue_nowait(batch[0])
                 else:
-                    await self.target.enqueue(batch[0], timeout_ms=self.ms(timeout))
+                    await q.enqueue(batch[0], timeout_ms=self.ms(timeout))
             except aioflow.FlowError as error:
-                self.written += batch[: error.enqueued]
+                self.writes.append((batch, error.enqueued))
                 raise
-            self.written += batch
+            except asyncio.CancelledError:
+                self.writes.append((batch, None if rows > self.capacity else 0))
+                raise
+            self.writes.append((batch, len(batch)))
 
-        self.begin(call, ("stream", 1) if rows > self.capacity else ("write", len(batch)), turns)
+        self.begin(call, ("write", 1 if rows > self.capacity else len(batch)), turns)
 
     @rule(
         n=st.integers(1, 5),
-        how=st.sampled_from(["one", "many", "up_to", "linger"]),
+        how=st.sampled_from(["one", "nowait", "many", "up_to", "linger"]),
         timeout=TIMEOUTS,
         turns=TURNS,
     )
@@ -141,8 +163,8 @@ class Queues(Machine):
         q, limit = self.target, {"timeout_ms": self.ms(timeout)}
 
         async def call():
-            if how == "one":
-                batch = [await q.dequeue(**limit)]
+            if how in ("one", "nowait"):
+                batch = [await q.dequeue(**limit) if how == "one" else q.dequeue_nowait()]
             elif how == "many":
                 batch = await q.dequeue_many(n, **limit)
                 assert len(batch) == n
@@ -150,36 +172,68 @@ class Queues(Machine):
                 linger = self.ms(3) if how == "linger" else None
                 batch = await q.dequeue_up_to(n, linger_ms=linger, **limit)
                 assert 0 < len(batch) <= n and (len(batch) == n or linger or self.closed)
-            assert self.kind == "shuffle" or not self.in_order or self.continues(list(batch))
-            self.read += list(batch)
+            self.read.append((list(batch), self.leased()))
 
         self.begin(call, ("read", 1 if how == "one" else n), turns)
 
-    def continues(self, batch):
-        """Rows of a streaming write are read before the model hears of them."""
-        expected = self.written[len(self.read) : len(self.read) + len(batch)]
-        return batch[: len(expected)] == expected
+    def leased(self):
+        return {row for _, rows in self.leases.values() for row in rows}
 
     @rule(n=st.integers(1, 3), turns=TURNS)
-    def lease_and_fail(self, n, turns):
+    def lease(self, n, turns):
         async def call():
-            async with self.target.lease(n):
-                raise aioflow.FlowError
+            gate, task = asyncio.Future(), asyncio.current_task()
+            async with self.target.lease(n) as batch:
+                self.leases[task] = gate, list(batch)
+                self.calls[task] = "hold", len(batch)
+                try:
+                    if await gate:
+                        raise aioflow.FlowError
+                finally:
+                    del self.leases[task]
+                self.read.append((list(batch), "late"))
 
         self.begin(call, ("read", 1), turns)
 
+    @rule(which=st.integers(0, 3), fails=st.booleans(), turns=TURNS)
+    def end_a_lease(self, which, fails, turns):
+        gates = [gate for gate, _ in self.leases.values() if not gate.done()]
+        if gates:
+            gates[which % len(gates)].set_result(fails)
+        self.turn(turns)
+
+    def let_go(self):
+        while self.leases:
+            self.end_a_lease(0, False, 0)
+            self.nobody_waits_in_vain()
+        for task, (kind, _) in self.calls.items():
+            if kind == "read":  # or it might be a lease that begins after the close
+                self.cancelled.add(task)
+                task.cancel()
+
     def check_idle(self, waiting, stats):
-        reads = [n for kind, n in waiting if kind == "read"]
-        writes = [n for kind, n in waiting if kind != "read"]
+        reads, writes, held = (
+            [n for k, n in waiting if k == kind] for kind in ("read", "write", "hold")
+        )
         assert (stats.waiting_readers, stats.waiting_writers) == (len(reads), len(writes))
-        assert not (reads and writes)
-        assert not reads or (stats.total_in - stats.total_out < reads[0] and not self.closed)
-        assert not writes or stats.size + writes[0] > self.capacity
+        there = stats.total_in - stats.total_out - sum(held)
+        assert not (reads and writes) or held
+        assert not reads or there < reads[0]
+        assert not (reads and self.closed) or (held and not self.broken)
+        assert not writes or stats.size + sum(held) + writes[0] > self.capacity
 
     async def check_end(self):
-        everything = self.read + [row async for row in self.target]
-        assert sorted(everything) == sorted(self.written)
-        assert not self.in_order or everything == self.written
+        self.read.append((await self.rest(), set()))
+        out = [row for rows, _ in self.read for row in rows]
+        written = []
+        for batch, count in self.writes:
+            written += batch[: len(set(batch) & set(out)) if count is None else count]
+        assert sorted(out) == sorted(written)
+        for rows, leased in self.read if self.in_order else ():
+            if leased != "late":  # a read gets the oldest rows that no lease has
+                free = [row for row in written if row not in leased]
+                assert rows == free[: len(rows)]
+            written = [row for row in written if row not in rows]
 
 
 class Barriers(Machine):
@@ -199,7 +253,9 @@ class Barriers(Machine):
         values = [self.fresh() for _ in keys]
 
         async def call():
-            if len(keys) == 1 and values[0] % 2:
+            if len(keys) == 1 and t == 0 and values[0] % 2:
+                self.target.insert_nowait(part, keys[0], values[0])
+            elif len(keys) == 1 and values[0] % 2:
                 await self.target.insert(part, keys[0], values[0], timeout_ms=self.ms(t))
             else:
                 await self.target.insert_many(part, keys, values, timeout_ms=self.ms(t))
@@ -249,7 +305,7 @@ class Barriers(Machine):
 
     async def check_end(self):
         assert not self.parts
-        left = [(row.key, *row.values) async for row in self.target]
+        left = [(row.key, *row.values) for row in await self.rest()]
         assert left == [row[1:] for row in sorted(self.ready)]
 
 
@@ -280,7 +336,10 @@ class Maps(Machine):
         values = [self.fresh() for _ in indices]
 
         async def call():
-            await self.target.stage(key, values, indices=indices, timeout_ms=self.ms(t))
+            if t == 0 and values[0] % 2:
+                self.target.stage_nowait(key, values, indices=indices)
+            else:
+                await self.target.stage(key, values, indices=indices, timeout_ms=self.ms(t))
             row = self.rows.setdefault(key, {})
             assert not row.keys() & set(indices)
             row.update(zip(indices, values, strict=True))
@@ -327,7 +386,7 @@ class Maps(Machine):
         assert not self.closed or awaited <= (coming | {None} if coming else set())
 
     async def check_end(self):
-        assert {key: dict(enumerate(values)) async for key, values in self.target} == self.rows
+        assert {key: dict(enumerate(values)) for key, values in await self.rest()} == self.rows
 
 
 class Groups(Machine):
@@ -370,8 +429,89 @@ class Groups(Machine):
             assert sorted(left) == sorted(shares.elements())
 
 
+class Batchers(Machine):
+    @initialize(
+        size=st.integers(1, 3),
+        capacity=st.integers(1, 2),
+        concurrency=st.integers(1, 2),
+        linger=st.sampled_from([0, 0, 3]),
+        reject=st.booleans(),
+    )
+    def make(self, size, capacity, concurrency, linger, reject):
+        self.size, self.concurrency, self.linger = size, concurrency, self.ms(linger) or 0
+        self.capacity = capacity
+        self.running, self.computed, self.left = [], [], set()
+        self.hurry = False
+        self.target = aioflow.Batcher(
+            self.compute,
+            max_batch_size=size,
+            capacity=capacity,
+            concurrency=concurrency,
+            linger_ms=self.linger,
+            reject_when_full=reject,
+        )
+        self.loop.run_until_complete(self.target.__aenter__())
+
+    async def compute(self, batch):
+        assert 0 < len(batch) <= self.size and len(self.running) < self.concurrency
+        assert not self.left & set(batch)
+        self.computed += batch
+        gate = asyncio.Future()
+        self.running.append(gate)
+        try:
+            if not self.hurry and await gate:
+                raise aioflow.FlowError
+        finally:
+            self.running.remove(gate)
+        return [-value for value in batch]
+
+    @rule(t=TIMEOUTS, turns=TURNS)
+    def submit(self, t, turns):
+        value = self.fresh()
+
+        async def call():
+            try:
+                assert await self.target.submit(value, timeout_ms=self.ms(t)) == -value
+            finally:
+                self.left.add(value)
+
+        self.begin(call, ("submit",), turns)
+
+    @rule(fails=st.booleans(), turns=TURNS)
+    def finish_a_batch(self, fails, turns):
+        for gate in [gate for gate in self.running if not gate.done()][:1]:
+            gate.set_result(fails)
+        self.turn(turns)
+
+    @rule(dice=st.integers(-2, 6), turns=TURNS)
+    def close(self, dice, turns):
+        if dice > 4 and not self.closed:
+            self.closed, self.broken = True, dice == 6
+            self.exit = self.loop.create_task(
+                self.target.__aexit__(None, KeyError() if self.broken else None, None)
+            )
+        self.turn(turns)
+
+    def let_go(self):
+        self.hurry = True
+        for _ in range(self.concurrency):
+            self.finish_a_batch(False, 0)
+
+    def check_idle(self, waiting, stats):
+        assert stats.waiting_readers + stats.waiting_writers == len(waiting)
+        idle_workers = self.concurrency - len(self.running)
+        lingering = self.linger and stats.size < self.size and not self.closed
+        assert not (idle_workers and stats.size) or lingering
+        places = self.capacity + idle_workers * self.size
+        assert stats.size == places if stats.waiting_writers else stats.size <= places
+
+    async def check_end(self):
+        assert self.exit.result() is None and not self.running
+        assert self.computed == sorted(set(self.computed))
+
+
 @pytest.mark.parametrize("loop", ["virtual", *REAL_LOOPS])
-@pytest.mark.parametrize("machine", [Queues, Barriers, Maps, Groups])
+@pytest.mark.parametrize("machine", [Queues, Barriers, Maps, Groups, Batchers])
 def test_state_machine(machine, loop, monkeypatch):
     monkeypatch.setattr(machine, "make_loop", REAL_LOOPS.get(loop, VirtualTimeLoop))
     if loop != "uvloop":  # a small budget makes the yielding calls part of the mix

@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 import peer
 import pytest
-from helpers import eventually, free_port, now
+from helpers import eventually, free_port, now, until, waiting
 from servers import Server
-from test_contract import until, waiting
 
 import aioflow
 from aioflow import BackendError

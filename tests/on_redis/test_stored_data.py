@@ -10,9 +10,8 @@ import struct
 import msgpack
 import numpy as np
 import pytest
-from helpers import ROOT, drain, tracing_memory
+from helpers import ROOT, drain, tracing_memory, until
 from servers import Server
-from test_contract import until
 
 import aioflow
 from aioflow import BackendError, InvalidArgumentError

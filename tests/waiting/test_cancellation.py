@@ -15,6 +15,7 @@ from aioflow import (
     Barrier,
     Batcher,
     BroadcastGroup,
+    DeadlineExceededError,
     FIFOQueue,
     PaddingFIFOQueue,
     PriorityQueue,
@@ -312,7 +313,15 @@ async def by_timeout_ms(call, monkeypatch):
     return task, lambda: handle.cancelled() or callback(*args)
 
 
-@pytest.mark.parametrize("way", [by_task_cancel, by_asyncio_timeout, by_anyio_scope, by_timeout_ms])
+COMES_OUT = {
+    by_task_cancel: asyncio.CancelledError,
+    by_asyncio_timeout: TimeoutError,
+    by_anyio_scope: TimeoutError,
+    by_timeout_ms: DeadlineExceededError,
+}
+
+
+@pytest.mark.parametrize("way", COMES_OUT)
 @pytest.mark.parametrize("name", CASES)
 async def test_interrupted_call_happens_once_or_not_at_all(name, way, monkeypatch):
     outcomes = set()
@@ -331,7 +340,8 @@ async def test_interrupted_call_happens_once_or_not_at_all(name, way, monkeypatc
             await wait_until_idle()
             try:
                 result = task.result()
-            except (asyncio.CancelledError, TimeoutError):
+            except BaseException as error:
+                assert type(error) is COMES_OUT[way]
                 result = RAISED
             outcomes.add(result is RAISED)
             with contextlib.suppress(StopAsyncIteration):

@@ -8,11 +8,11 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import cancel, drain, ends, start, turns
+from helpers import FrozenError, cancel, drain, ends, start, turns
 
 import aioflow
 from aioflow import Barrier, BroadcastGroup, FIFOQueue, StagingMap
-from aioflow.testing import wait_until_idle
+from aioflow.testing import assert_no_leaks, wait_until_idle
 
 
 @dataclasses.dataclass
@@ -293,3 +293,27 @@ def test_errors_survive_pickling(name):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), "message", vars(error))
     assert isinstance(copy, aioflow.FlowError)
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        raise TypeError
+
+
+@pytest.mark.parametrize("error", [FrozenError(1), UnprintableError()], ids=["frozen", "no text"])
+async def test_what_leaves_an_owners_block_is_itself(kind, error):
+    with pytest.raises(type(error)) as caught, assert_no_leaks():
+        async with kind.make() as x:
+            assert not x.closed
+            raise error
+    assert caught.value is error and x.closed
+
+
+async def test_a_close_describes_the_object_once_however_many_readers_end(kind, monkeypatch):
+    x, described = kind.make(), []
+    readers = [asyncio.create_task(kind.read(x)) for _ in range(100)]
+    await wait_until_idle()
+    monkeypatch.setattr(aioflow.Statistics, "__str__", lambda _: described.append(1) or "")
+    await x.close()
+    await x.close(error=KeyError())  # too late for those that have ended
+    assert all([await ends(reader) for reader in readers]) and len(described) <= 1

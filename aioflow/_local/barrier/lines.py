@@ -7,6 +7,7 @@ from typing import Any
 from aioflow._waiting.counted_line import Counted, CountedLine, CountedRead
 from aioflow._waiting.first_fit import FirstFit
 from aioflow._waiting.keyed_lines import KeyedWrite, KeyedWriters
+from aioflow._waiting.line import Ending
 
 
 class WaitingInsert(KeyedWrite):
@@ -51,14 +52,14 @@ class Takes(CountedLine):
 
     def end_hopeless(self, rules: Counted, within_reach: int) -> None:
         """End the takes that need more keys than can ever come, wherever they stand."""
-        largest = self._largest
+        largest, ending = self._largest, Ending(rules.closure, rules.state())
         if largest is not None and within_reach:
             while read := largest.first(-within_reach - 1):
-                self.end([read], rules, rules.state())
+                self.fail(read, ending)
             return
         self._largest = None
-        hopeless = [read for read in self.waiting if _needed(read) > within_reach]
-        self.end(hopeless, rules, rules.state())
+        for read in [read for read in self.waiting if _needed(read) > within_reach]:
+            self.fail(read, ending)
         self._largest = FirstFit()
         for read in self.waiting:
             self._largest.put(read, -_needed(read))

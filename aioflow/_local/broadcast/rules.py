@@ -14,7 +14,7 @@ from aioflow._contract.broadcast import round_failed
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
 from aioflow._local.broadcast.rounds import Participant, Round, Share
-from aioflow._waiting.line import Line
+from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Rules
 
 
@@ -107,7 +107,7 @@ class GroupRules(Rules[KeyedStatistics]):
             self._hand_leftover(round_, member)
         if self.closure.closed and not round_.senders:
             for member in [*round_.members, *round_.early]:
-                self.readers.fail(member, self.closure.ended_read(member.call()))
+                self.readers.fail(member, self._ending)
         while round_.early and not round_.is_full():
             self._let_in(round_, next(iter(round_.early)))
         if round_.is_full() and round_.sender in self.writers.waiting:
@@ -148,5 +148,6 @@ class GroupRules(Rules[KeyedStatistics]):
             self.line_of(member).remove(member)
 
     def after_close(self) -> None:
+        self._ending = Ending(self.closure)
         self._changed.extend(self._rounds.values())
         self.settle()

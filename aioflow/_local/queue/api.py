@@ -47,7 +47,8 @@ class Queue(Primitive[Statistics], ReadableQueue[T, B]):
         rules, writing = self._rules, self._writing
         size, budget = rules.size, writing.budget
         if size < rules.quiet_write_below and budget:
-            self._push(value)
+            push = self._push  # as `self._push(value)`, Python 3.11 would look for a method
+            push(value)
             rules.size, writing.budget = size + 1, budget - 1
         elif budget and not rules.writers.waiting and rules.admits(1):
             writing.budget -= 1
@@ -121,7 +122,8 @@ class Queue(Primitive[Statistics], ReadableQueue[T, B]):
         if size > rules.quiet_read_above and budget:
             rules.size, reading.budget = size - 1, budget - 1
             rules.total_out += 1
-            return self._pop()
+            pop = self._pop
+            return pop()
         element: T
         if budget and not rules.readers.waiting and rules.offers(1):
             reading.budget -= 1

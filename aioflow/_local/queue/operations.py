@@ -1,7 +1,7 @@
 """A queue's waiting calls."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from aioflow._local.queue.buffers import Lent
 from aioflow._local.queue.rules import ALL_ROOM, QueueRules
@@ -9,26 +9,10 @@ from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import Caller
 
-T = TypeVar("T")
 
-
-class _InOrder(Waiter[T]):
-    """A call that is served strictly in turn, so that joining behind another changes nothing."""
-
+class _Writing(Waiter[None]):
     rules: QueueRules
 
-    def enlist(self, caller: Caller) -> None:
-        rules, waiting = self.rules, self.line.waiting
-        if caller.loop is not rules.loop or rules.closure.closed or not caller.patient:
-            super().enlist(caller)
-            return
-        self.caller = caller
-        waiting[self] = None
-        if len(waiting) == 1:
-            rules.settle()
-
-
-class _Writing(_InOrder[None]):
     def __init__(self, rules: QueueRules, rows: Any) -> None:
         self.rules = rules
         self.line = rules.writers
@@ -37,6 +21,14 @@ class _Writing(_InOrder[None]):
     def admit(self) -> None:
         if self.rules.closure.closed:
             raise self.rules.closure.refused_write()
+
+    def enlist(self, caller: Caller) -> None:
+        rules = self.rules
+        if caller.loop is rules.loop and caller.patient and not rules.closure.closed:
+            self.caller = caller
+            rules.add_writer(self)
+        else:
+            super().enlist(caller)
 
 
 class Enqueue(_Writing):
@@ -88,10 +80,20 @@ class EnqueueMany(_Writing):
             rules.settle()
 
 
-class _Reading(_InOrder[Any], CountedRead[Any]):
+class _Reading(CountedRead[Any]):
+    rules: QueueRules
+
     def __init__(self, rules: QueueRules) -> None:
         self.rules = rules
         self.line = rules.readers
+
+    def enlist(self, caller: Caller) -> None:
+        rules = self.rules
+        if caller.loop is rules.loop and caller.patient and not rules.closure.closed:
+            self.caller = caller
+            rules.add_reader(self)
+        else:
+            super().enlist(caller)
 
 
 class Dequeue(_Reading):

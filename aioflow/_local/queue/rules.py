@@ -143,6 +143,28 @@ class QueueRules(Rules[Statistics]):
 
     # Serving
 
+    def add_writer(self, write: Member) -> None:
+        """Let a write wait on the open queue. That affects nobody if it is full, or behind one."""
+        waiting = self.writers.waiting
+        waiting[write] = None
+        if len(waiting) > 1:
+            return
+        if self.readers.waiting or self.size - self.readers.held < self.capacity:
+            self.settle()
+        else:
+            self.quiet_write_below, self.quiet_read_above = 0, _UNBOUNDED
+
+    def add_reader(self, read: CountedRead[Any]) -> None:
+        """Let a read wait on the open queue. That affects nobody if it is empty, or behind one."""
+        waiting = self.readers.waiting
+        waiting[read] = None
+        if len(waiting) > 1:
+            return
+        if self.writers.waiting or self.size > self.readers.held:
+            self.settle()
+        else:
+            self.quiet_write_below, self.quiet_read_above = 0, _UNBOUNDED
+
     def settle(self) -> None:
         """Serve both lines, and work out which calls are now quiet."""
         writers, readers, too_few = self.writers, self.readers, 0

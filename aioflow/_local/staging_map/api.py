@@ -105,7 +105,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
     ) -> V: ...
     @overload
     async def unstage(
-        self, key: K, *, indices: Indices, timeout_ms: float | None = None
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> Any: ...
     async def unstage(
         self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
@@ -131,7 +131,9 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
     @overload
     async def peek(self, key: K, *, indices: None = None, timeout_ms: float | None = None) -> V: ...
     @overload
-    async def peek(self, key: K, *, indices: Indices, timeout_ms: float | None = None) -> Any: ...
+    async def peek(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any: ...
     async def peek(
         self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> Any:
@@ -155,7 +157,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
     ) -> tuple[K, V]: ...
     @overload
     async def unstage_no_key(
-        self, *, indices: Indices, timeout_ms: float | None = None
+        self, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> tuple[K, Any]: ...
     async def unstage_no_key(
         self, *, indices: Indices = None, timeout_ms: float | None = None

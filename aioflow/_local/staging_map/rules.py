@@ -20,7 +20,7 @@ from aioflow._elements.ranking import check_rank
 from aioflow._local.expiry import Expiry
 from aioflow._local.staging_map.store import Entry, MapStore
 from aioflow._waiting.keyed_lines import ANY_KEY, KeyedReaders, KeyedWrite, KeyedWriters
-from aioflow._waiting.line import Line
+from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Rules
 
 
@@ -282,8 +282,9 @@ class MapRules(Rules[MapStatistics]):
 
     def _end_readers(self, key: Hashable) -> None:
         for read in list(self.readers.by_key.get(key, ())):
-            self.readers.fail(read, self.closure.ended_read(read.call()))
+            self.readers.fail(read, self._ending)
 
     def after_close(self) -> None:
+        self._ending = Ending(self.closure)
         self.readers.changed += self.readers.by_key
         self._expire(list(self._store.partial) if self.closure.cancelled else [])

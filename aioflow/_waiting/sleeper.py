@@ -1,0 +1,99 @@
+"""What a waiting task sleeps on, in place of an `asyncio.Future`.
+
+A task may await any object that looks like a future (see `asyncio.isfuture`). This one holds the
+task's own wake-up callback, so tasks that are woken together can share one callback of the loop's.
+Scheduling those one by one is about half of the cost of a wait.
+"""
+
+from asyncio import AbstractEventLoop, Future
+from collections.abc import Callable
+from contextvars import Context
+from threading import get_ident
+from typing import Any
+
+from aioflow._waiting.seam import Caller
+
+Resume = Callable[[Future[None]], object]
+"""A task's callback. It goes on with the outcome of the finished future that it is given."""
+
+
+class Wakeups:
+    """The sleepers of one driver, on one loop, that were woken. They run in that order."""
+
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        self.loop, self.thread = loop, get_ident()
+        self.success: Future[None] = Future(loop=loop)
+        self.success.set_result(None)
+        self.any_woken = False
+        """Most are woken alone, so the first has a callback of the loop's to itself."""
+        self.others: list[tuple[Context, Resume]] = []
+
+    def seal(self) -> None:
+        """Let no sleeper that is woken later run before what is scheduled now."""
+        self.others = []
+
+    def resume_all(self, together: list[tuple[Context, Resume]]) -> None:
+        if together is self.others:
+            self.seal()
+        woken = iter(together)
+        try:
+            for context, resume in woken:
+                context.run(resume, self.success)
+        finally:  # a KeyboardInterrupt or a SystemExit in one task must not strand the rest
+            for context, resume in woken:
+                self.loop.call_soon(resume, self.success, context=context)
+
+
+class Sleeper(Caller):
+    """The driver sets its attributes, which is faster than a constructor."""
+
+    loop: AbstractEventLoop
+    wakeups: Wakeups
+    resume: Resume | None
+    """Set for as long as the task sleeps."""
+    _gone = False
+
+    def wake(self) -> bool:
+        resume, wakeups = self.resume, self.wakeups
+        if resume is None:
+            return not self._gone
+        self.resume = None
+        try:
+            if not (wakeups.any_woken or wakeups.others):
+                self.loop.call_soon(resume, wakeups.success, context=self._context)
+                wakeups.any_woken = True
+            else:
+                if not wakeups.others:
+                    self.loop.call_soon(wakeups.resume_all, wakeups.others)
+                wakeups.others.append((self._context, resume))
+        except RuntimeError:  # its loop is closed
+            self._gone = True
+            return False
+        return True
+
+    def has_gone(self) -> bool:
+        return self._gone
+
+    # What a task asks of the future that it awaits
+
+    _asyncio_future_blocking: bool
+    _loop: AbstractEventLoop
+
+    def add_done_callback(self, resume: Resume, *, context: Context) -> None:
+        self.resume = resume
+        self._context = context
+
+    def cancel(self, msg: Any = None) -> bool:
+        resume, self.resume = self.resume, None
+        if resume is not None:
+            self._gone = True
+            cancelled: Future[None] = Future(loop=self.loop)
+            cancelled.cancel(msg)
+            self.loop.call_soon(resume, cancelled, context=self._context)
+        return resume is not None
+
+    def done(self) -> bool:
+        return self.resume is None
+
+    def cancelled(self) -> bool:
+        return self._gone

@@ -1,0 +1,65 @@
+"""mypy checks this, and nothing runs it. Each `ignore` marks an error that it must find."""
+
+from typing import Any, assert_type
+
+import aioflow
+import aioflow.abc
+
+
+async def queues() -> None:
+    texts = aioflow.FIFOQueue[str](8, name="texts")
+    assert_type(await texts, str)
+    assert_type(await texts.dequeue_many(2), list[str])
+    assert_type(await texts.statistics(), aioflow.Statistics)
+    assert_type(texts.closed, bool)
+    await texts.enqueue(1)  # type: ignore[arg-type]
+    async with texts.lease(2) as batch:
+        assert_type(batch, list[str])
+    assert_type(await aioflow.FIFOQueue(8, "float32", (3,)).dequeue_many(2), Any)
+
+
+async def barriers() -> None:
+    join = aioflow.Barrier[str, tuple[int, bytes]]([int, bytes])
+    assert_type(await join, aioflow.Taken[str, tuple[int, bytes]])
+    assert_type((await join.take_many(2)).keys, list[str])
+    assert_type(join.statistics_nowait(), aioflow.KeyedStatistics)
+    await join.insert(0, 1, 1)  # type: ignore[arg-type]
+    assert_type((await aioflow.Barrier([int]).take()).key, Any)
+
+
+async def maps() -> None:
+    replies = aioflow.StagingMap[int, str]()
+    assert_type(await replies.unstage(1), str)
+    assert_type(await replies.unstage(1, indices=[0]), Any)
+    assert_type(await replies, tuple[int, str])
+    assert_type(await replies.statistics(), aioflow.MapStatistics)
+    await replies.stage("1", "a")  # type: ignore[arg-type]
+    assert_type(await aioflow.StagingMap().peek(object()), Any)
+
+
+def lengths(texts: list[str]) -> list[int]:
+    raise NotImplementedError
+
+
+async def parsed(texts: list[str]) -> list[float | Exception]:
+    raise NotImplementedError
+
+
+def columns(texts: list[str]) -> dict[str, list[int]]:
+    raise NotImplementedError
+
+
+async def batchers() -> None:
+    async with aioflow.Batcher(lengths, max_batch_size=2) as batcher:
+        assert_type(batcher, aioflow.Batcher[str, int])
+        assert_type(await batcher.submit("a"), int)
+        assert_type(await batcher.statistics(), aioflow.BatcherStatistics)
+        await batcher.submit(1)  # type: ignore[arg-type]
+    assert_type(await aioflow.Batcher(parsed, max_batch_size=2).submit("1"), float)
+    assert_type(await aioflow.Batcher(columns, max_batch_size=2).submit("1"), Any)
+
+
+queue: aioflow.abc.FIFOQueue[str] = aioflow.FIFOQueue[str]()
+barrier: aioflow.abc.Barrier = aioflow.Barrier([int])
+staging: aioflow.abc.StagingMap = aioflow.StagingMap()
+group: aioflow.abc.BroadcastGroup = aioflow.BroadcastGroup(2)
