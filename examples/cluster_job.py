@@ -54,7 +54,7 @@ ROLES = {"producer": (producer, PRODUCERS), "worker": (worker, WORKERS), "traine
 
 
 async def play(url, container, role, rank):
-    async with aioflow.connect(url, container=container) as backend:
+    async with aioflow.connect(url, container=container, max_stall_ms=60_000) as backend:
         await ROLES[role][0](backend, int(rank))
 
 

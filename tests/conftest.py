@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-from servers import Cluster, Server
+from servers import LEASE_MS, Cluster, Server
 
 import aioflow
 from aioflow.testing import VirtualTimeLoop
@@ -53,6 +53,20 @@ def shared_server():
     """A real server for the whole run: with AIOFLOW_TEST_CLUSTER, a cluster of three."""
     with (Cluster if os.environ.get("AIOFLOW_TEST_CLUSTER") else Server)() as server:
         yield server
+
+
+@pytest.fixture
+def server():
+    """A server of the test's own."""
+    # Like "always", "no" writes before it replies, which "everysec" may not do.
+    with Server("--appendonly", "yes", "--appendfsync", "no") as server:
+        yield server
+
+
+@pytest.fixture
+async def backend(server):
+    async with aioflow.connect(server.url, lease_ms=LEASE_MS) as backend:
+        yield backend
 
 
 @pytest.fixture

@@ -8,49 +8,60 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-LOCAL = "--ignore=tests/on_redis"
 MUTATIONS = {
     "hand-off: nothing is held for a woken call": (
-        "_waiting.py",
-        "waiter.held = amount\n        self.held += amount",
-        "waiter.held = 0",
-        LOCAL,
+        "_waiting/line.py",
+        "member.held = amount\n        self.held += amount",
+        "member.held = 0",
+        "tests/waiting",
     ),
     "atomicity: a batch that fits goes in piecemeal": (
-        "_queue.py",
-        "if count > self._capacity:",
-        "if count > 1:",
-        LOCAL,
+        "_local/queue/operations.py",
+        "self.streams = count > rules.capacity",
+        "self.streams = count > 1",
+        "tests/local/test_queues.py",
     ),
     "copying: the caller's array is kept": (
-        "_component.py",
+        "_elements/component.py",
         "return self.copy(self.check(value))",
         "return self.check(value)",
-        "tests/test_elements.py",
+        "tests/elements",
     ),
     "turn-passing: a call that leaves wakes nobody": (
-        "_waiting.py",
-        "line.remove(waiter)\n            self._settle()\n            raise",
-        "line.remove(waiter)\n            raise",
-        "tests/test_cancellation.py",
+        "_waiting/rules.py",
+        "self.line.remove(self)\n            self.rules.settle()",
+        "self.line.remove(self)",
+        "tests/waiting/test_cancellation.py",
+    ),
+    "settling: a closed queue does not notice that its last writer has gone": (
+        "_local/queue/rules.py",
+        "if readers.waiting and self.closure.closed:",
+        "if False:",
+        "tests/local/test_queue_shortcuts.py",
+    ),
+    "shortcuts: a quiet read passes rows that came back": (
+        "_local/queue/rules.py",
+        "if self.buffer.returned or (",
+        "if (",
+        "tests/local/test_queue_shortcuts.py",
     ),
     "recounting: waiting inserts keep their first count": (
-        "_barrier.py",
+        "_local/barrier/rules.py",
         "writers.recount(write, want, slot=False, urgent=not want)",
         "pass",
-        "tests/test_barrier.py",
+        "tests/local/test_barrier.py",
     ),
     "Redis: a cancelled write does not wait for its verdict": (
-        "_redis/calling.py",
-        "if not (call.insists or (call.writes and call.sent)):",
-        "if not call.insists:",
-        "tests/on_redis/test_faults.py",
+        "_redis/protocol/call.py",
+        "return self.insists or (self.writes and bool(self.client))",
+        "return self.insists",
+        "tests/on_redis/test_cancelled_writes.py",
     ),
     "Redis: a cancelled read keeps its rows": (
-        "_redis/lua/tick.lua",
+        "_redis/protocol/lua/tick.lua",
         "else finish(call, false) end",
         "else finish(call, true) end",
-        "tests/on_redis/test_contract.py",
+        "tests/contract",
     ),
 }
 

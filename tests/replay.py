@@ -65,7 +65,8 @@ def outcome(task):
     if not task.done():
         return "blocked"
     for name, kind in ERRORS.items():
-        if isinstance(task.exception(), kind):
+        # By name, since the released client has classes of its own.
+        if kind.__name__ in [base.__name__ for base in type(task.exception()).__mro__]:
             return {"error": name}
     return {"ok": task.result()}
 

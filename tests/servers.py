@@ -1,5 +1,6 @@
 """Real Redis servers on loopback. AIOFLOW_TEST_SERVER names the program to run."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -11,6 +12,8 @@ import redis
 from helpers import free_port, missing
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+
+LEASE_MS = 1000
 
 
 def _until(condition):
@@ -31,7 +34,7 @@ class Server:
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.admin = redis.Redis(
-            "127.0.0.1", self.port, password=password, retry=Retry(NoBackoff(), 0)
+            "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0)
         )
 
     def start(self):
@@ -47,6 +50,10 @@ class Server:
 
     def keys(self, pattern="*"):
         return self.admin.keys(pattern)
+
+    def scripts_run(self):
+        calls = self.admin.info("commandstats")
+        return sum(calls.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
 
     def __enter__(self):
         self.folder = tempfile.TemporaryDirectory()
@@ -82,3 +89,43 @@ class Cluster(contextlib.ExitStack):
 
     def keys(self, pattern="*"):
         return [key for node in self.nodes for key in node.keys(pattern)]
+
+
+class Proxy:
+    """One address in front of a server. New connections go to `target`; open ones stay."""
+
+    def __init__(self, target, rewrite=bytes):
+        self.target, self._rewrite = target, rewrite
+        self.replies_pass = asyncio.Event()
+        self.replies_pass.set()
+        self.reply_is_held = asyncio.Event()
+        self._tasks = []
+
+    async def __aenter__(self):
+        self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"redis://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._listener.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(self, from_client, to_client):
+        self._tasks.append(asyncio.current_task())
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(to_client):
+            from_server, to_server = await asyncio.open_connection("127.0.0.1", self.target.port)
+            await asyncio.gather(
+                self._pump(from_client, to_server), self._pump(from_server, to_client, replies=True)
+            )
+
+    async def _pump(self, reader, writer, replies=False):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 20):
+                if replies and not self.replies_pass.is_set():
+                    self.reply_is_held.set()
+                    await self.replies_pass.wait()
+                    self.reply_is_held.clear()
+                writer.write(self._rewrite(data) if replies else data)
+                await writer.drain()

@@ -14,20 +14,12 @@ import numpy as np
 import peer
 import pytest
 from helpers import eventually, free_port, now, until, waiting
-from servers import Server
+from servers import LEASE_MS, Server
 
 import aioflow
 from aioflow import BackendError
 
 pytestmark = pytest.mark.real_time
-LEASE_MS = 1000
-
-
-@pytest.fixture
-def server():
-    # Like "always", "no" writes before it replies, which "everysec" may not do.
-    with Server("--appendonly", "yes", "--appendfsync", "no") as server:
-        yield server
 
 
 @pytest.fixture
@@ -45,12 +37,6 @@ async def spawn(server):
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.communicate(b"")
-
-
-@pytest.fixture
-async def backend(server):
-    async with aioflow.connect(server.url, lease_ms=LEASE_MS) as backend:
-        yield backend
 
 
 def segments(pid="self"):

@@ -11,7 +11,6 @@ import msgpack
 import numpy as np
 import pytest
 from helpers import ROOT, drain, tracing_memory, until
-from servers import Server
 
 import aioflow
 from aioflow import BackendError, InvalidArgumentError
@@ -30,12 +29,6 @@ VALUES = [
     np.array([["a", None]], object),
     np.array(["2020-01-02"], "datetime64[D]"),
 ]
-
-
-@pytest.fixture
-def server():
-    with Server() as server:
-        yield server
 
 
 async def open_all(backend, on_expire):
@@ -166,7 +159,7 @@ def test_damaged_bytes_raise_or_decode_without_a_large_allocation():
 
 
 async def test_600_mb_goes_through_and_2_gb_is_refused(connect):
-    backend = await connect()
+    backend = await connect(lease_ms=60_000)
     q, m = (
         await backend.fifo_queue("q", dtypes="float64"),
         await backend.staging_map("m", "float64"),

@@ -38,7 +38,9 @@ class Node:
         return BackendError(f"{self.name} refused a command: {reply}")
 
     def full(self) -> BackendError:
-        return BackendError(f"{self.name} is full (over its maxmemory); nothing was written")
+        return BackendError(
+            f"{self.name} is full (over its maxmemory), or evicted the upload; nothing was written"
+        )
 
 
 class Network:
@@ -98,6 +100,8 @@ class Network:
             )
 
     def disconnected(self) -> BackendError:
+        if self.forked:
+            return MisplacedError("this call was made before a fork, and goes on in the parent")
         return BackendError(f"the connect() block for {self.seed.name} has ended")
 
     async def close(self) -> None:
