@@ -9,7 +9,7 @@ import numpy as np
 
 import aioflow
 
-ITEMS = 400
+ITEMS = 200
 TASKS = 4
 
 

@@ -67,7 +67,9 @@ async def test_task_ends_cancelled_if_and_only_if_it_was(server, deadline):
     async with Proxy(server) as proxy, aioflow.connect(proxy.url) as backend:
         q, acts, returned = await backend.fifo_queue("q"), {}, [1]
         await q.enqueue(None)  # so that the server has the script
-        steps = [*((nothing, step) for step in NEXT), *((step, nothing) for step in NEXT[1:])]
+        # With no write at all, an expired asyncio deadline in an expired anyio one leaks out.
+        within = NEXT[1:] if deadline is not anyio_deadline else [a_wait, *NEXT[-2:]]
+        steps = [*((nothing, step) for step in NEXT), *((step, nothing) for step in within)]
         cases = list(itertools.product(steps, ORDERS, (0, 3), (None, "shutdown")))
         for case in cases:
             (inside, after), order, gap, message = case

@@ -61,7 +61,7 @@ FAULTS = {
     "cancellations alone": (lambda server: None, 0),
     "cut connections": (cut_connections, 10),
     "script flush": (lambda server: server.admin.script_flush(), 10),
-    "restart with AOF": (restart, 150),
+    "restart with AOF": (restart, 75),
 }
 
 

@@ -108,6 +108,6 @@ class _OwedCancellation:
     def _check(self, requests: int) -> None:
         task = self._task
         overtaken = task._cancel_message is not self._message  # noqa: SLF001
-        if overtaken and not task.done() and task.cancelling() == requests and task not in _owed:
+        if overtaken and not task.done() and task.cancelling() <= requests and task not in _owed:
             _owed[task] = self
             self._deliver()
