@@ -15,6 +15,7 @@ __all__ = [
     "BroadcastGroup",
     "BrokenError",
     "ClosedError",
+    "DeadLetter",
     "DeadlineExceededError",
     "EnqueueCancelledError",
     "Expired",
@@ -32,12 +33,16 @@ __all__ = [
     "ResourceExhaustedError",
     "StagingMap",
     "Statistics",
+    "Subscription",
     "Taken",
     "TakenBatch",
+    "Topic",
     "WouldBlockError",
     "connect",
+    "merge",
     "pipe",
     "reset",
+    "select",
 ]
 
 if _typing.TYPE_CHECKING:

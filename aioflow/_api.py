@@ -17,6 +17,7 @@ from aioflow._base.errors import (
 from aioflow._connect import connect as connect
 from aioflow._contract.barrier import Taken as Taken, TakenBatch as TakenBatch
 from aioflow._contract.expiry import Expired as Expired
+from aioflow._contract.queue import DeadLetter as DeadLetter
 from aioflow._contract.statistics import (
     BatcherStatistics as BatcherStatistics,
     KeyedStatistics as KeyedStatistics,
@@ -25,6 +26,7 @@ from aioflow._contract.statistics import (
 )
 from aioflow._flow.batcher.api import Batcher as Batcher
 from aioflow._flow.pipe import pipe as pipe
+from aioflow._flow.select import merge as merge, select as select
 from aioflow._local.barrier.api import Barrier as Barrier
 from aioflow._local.broadcast.api import BroadcastGroup as BroadcastGroup
 from aioflow._local.queue.kinds import (
@@ -35,6 +37,7 @@ from aioflow._local.queue.kinds import (
 )
 from aioflow._local.registry import reset as reset
 from aioflow._local.staging_map.api import StagingMap as StagingMap
+from aioflow._local.topic.api import Subscription as Subscription, Topic as Topic
 
 # Tracebacks and pickles should name the package, and no module that may move.
 for _public in list(globals().values()):

@@ -12,12 +12,15 @@ from typing import Any, Protocol, overload, runtime_checkable
 from aioflow._base.variables import B, T
 from aioflow._contract.barrier import Taken, TakenBatch
 from aioflow._contract.expiry import OnExpire
+from aioflow._contract.queue import DeadLetter, Overflow
 from aioflow._contract.staging_map import Indices, Sizeof
 from aioflow._contract.statistics import KeyedStatistics, MapStatistics, Statistics
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
 
 _V = _t.TypeVar("_V")
+_One = _t.TypeVar("_One", covariant=True)
+_Many = _t.TypeVar("_Many", covariant=True)
 
 
 class _Closable(Protocol):
@@ -27,8 +30,26 @@ class _Closable(Protocol):
     async def is_closed(self) -> bool: ...
 
 
+class _Writable(_Closable, Protocol):
+    def writer(
+        self, *, of: int = 1, name: str | None = None
+    ) -> AbstractAsyncContextManager[_t.Self]: ...
+
+
+class _Leasable(Protocol[_One, _Many]):
+    @overload
+    def lease(
+        self, n: None = None, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[_One]: ...
+    @overload
+    def lease(
+        self, n: int, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[_Many]: ...
+    def lease(self, n: int | None = None, *, timeout_ms: float | None = None) -> Any: ...
+
+
 @runtime_checkable
-class FIFOQueue(_Closable, Protocol[T, B]):
+class FIFOQueue(_Writable, _Leasable[T, B], Protocol[T, B]):
     async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None: ...
     async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None: ...
     async def dequeue(self, *, timeout_ms: float | None = None) -> T: ...
@@ -37,15 +58,9 @@ class FIFOQueue(_Closable, Protocol[T, B]):
         self, n: int, /, *, linger_ms: float | None = None, timeout_ms: float | None = None
     ) -> B: ...
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]: ...
-    @overload
-    def lease(
-        self, n: None = None, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[T]: ...
-    @overload
-    def lease(
-        self, n: int, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[B]: ...
-    def lease(self, n: int | None = None, *, timeout_ms: float | None = None) -> Any: ...
+    @property
+    def dead_letters(self) -> "FIFOQueue[DeadLetter[T]]": ...
+    async def join(self, timeout_ms: float | None = None) -> None: ...
     async def size(self) -> int: ...
     async def statistics(self) -> Statistics: ...
     def __await__(self) -> Generator[Any, None, T]: ...
@@ -53,7 +68,7 @@ class FIFOQueue(_Closable, Protocol[T, B]):
 
 
 @runtime_checkable
-class Barrier(_Closable, Protocol):
+class Barrier(_Writable, _Leasable[Taken, TakenBatch], Protocol):
     async def insert(
         self, component: int | str, key: Hashable, value: Any, *, timeout_ms: float | None = None
     ) -> None: ...
@@ -85,7 +100,7 @@ class Barrier(_Closable, Protocol):
 
 
 @runtime_checkable
-class StagingMap(_Closable, Protocol):
+class StagingMap(_Writable, Protocol):
     async def stage(
         self,
         key: Hashable,
@@ -147,6 +162,9 @@ class Backend(Protocol):
         dtypes: Any = None,
         shapes: Any = None,
         *,
+        overflow: Overflow = "wait",
+        max_attempts: int | None = None,
+        retry_after_ms: float = 0,
         name: str | None = None,
     ) -> FIFOQueue[Any, Any]: ...
     async def barrier(
@@ -158,6 +176,7 @@ class Backend(Protocol):
         capacity: int | None = None,
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
+        remember_ms: float | None = None,
         name: str | None = None,
     ) -> Barrier: ...
     async def staging_map(
@@ -172,6 +191,7 @@ class Backend(Protocol):
         sizeof: Sizeof | None = None,
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
+        remember_ms: float | None = None,
         name: str | None = None,
     ) -> StagingMap: ...
     async def broadcast_group(

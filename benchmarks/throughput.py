@@ -188,10 +188,69 @@ async def map_rows(items=10_000):
     return items
 
 
-def table():
-    def work(function, *args, loop=None, **options):
-        return on_loop(partial(function, *args, **options), loop)
+async def selecting(count, ours, items=4096):
+    """One producer feeds the queues in turn, and one consumer waits on them all."""
+    sources = [aioflow.FIFOQueue(64) if ours else asyncio.Queue(64) for _ in range(count)]
 
+    async def write():
+        for item in range(items):
+            source = sources[item % count]
+            await (source.enqueue(item) if ours else source.put(item))
+
+    async def by_select():
+        for _ in range(items):
+            await aioflow.select(*sources)
+
+    async def by_wait():
+        """It keeps its losing reads for the next round, which is as fast as this gets."""
+        reads, left = {asyncio.create_task(source.get()): source for source in sources}, items
+        while left:
+            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            left -= len(done)
+            for task in done:
+                source = reads.pop(task)
+                reads[asyncio.create_task(source.get())] = source
+        for task in reads:
+            task.cancel()
+
+    await asyncio.gather(write(), by_select() if ours else by_wait())
+    return items
+
+
+async def fan_out(ours, items=10_000):
+    topic = aioflow.Topic()
+    outlets = [topic.subscribe(1024) if ours else asyncio.Queue(1024) for _ in range(8)]
+
+    async def write():
+        for item in range(items):
+            if ours:
+                await topic.publish(item)
+            else:
+                for outlet in outlets:
+                    await outlet.put(item)
+
+    async def read(get):
+        for _ in range(items):
+            await get()
+
+    await asyncio.gather(write(), *(read(each.dequeue if ours else each.get) for each in outlets))
+    return items
+
+
+def work(function, *args, loop=None, **options):
+    return on_loop(partial(function, *args, **options), loop)
+
+
+def composing():
+    """The rows of what the released code lacks."""
+    for count in (2, 16):
+        peer = "a loop on `asyncio.wait`", work(selecting, count, False), 3
+        yield f"`select` over {count} queues", work(selecting, count, True), [peer]
+    peer = "8 of `asyncio.Queue`", work(fan_out, False), 0.8
+    yield "Topic with 8 subscribers", work(fan_out, True), [peer]
+
+
+def table():
     def queue_row(title, floor, *shape, others=(), **options):
         peers = [("`asyncio.Queue`", work(objects, queues.standard, *shape, **options), floor)]
         peers += [
@@ -271,7 +330,7 @@ def table():
 
 
 def main(args):
-    results = compare(table(), args.only)
+    results = compare([*table(), *composing()], args.only)
     if args.chart:
         from .chart import draw
 

@@ -1,11 +1,17 @@
-"""Fit a line with producers, workers and a trainer that broadcasts its weights each step.
+"""Fit a line in a job that survives kill -9 of any of its processes.
 
 cluster_job.py          runs every role as a task of this process
 cluster_job.py URL      runs every role as a process of its own, over Redis
+
+Producers name the work, workers compute two sums for each shard of data, and a collector joins
+them. Every stage only borrows its input, and drops what it is given twice. This process restarts
+the others when they are killed. If it is killed itself, they still finish, and running it again
+with the same --job prints the result.
 """
 
 import argparse
 import asyncio
+import contextlib
 import sys
 import uuid
 
@@ -13,83 +19,103 @@ import numpy as np
 
 import aioflow
 
-PRODUCERS, WORKERS, STEPS, BATCH = 2, 3, 40, 32
+PRODUCERS, WORKERS, SHARDS, SHARD_SIZE = 2, 3, 120, 32
 TRUE_WEIGHTS = np.array([2.0, -3.0, 0.5])
+SUMS = {"xx": lambda x, y: x.T @ x, "xy": lambda x, y: x.T @ y}
+AN_HOUR_MS = 3_600_000
 
 
-async def open_samples(backend):
-    return await backend.fifo_queue("samples", 256, ("float64", "float64"), ((3,), ()))
+def connect(args):
+    return aioflow.connect(args.url, container=args.job, lease_ms=2000, max_stall_ms=60_000)
 
 
-async def open_exchange(backend):
-    gradients = await backend.barrier("gradients", ["float64"] * WORKERS, [(3,)] * WORKERS)
-    return await backend.broadcast_group(1 + WORKERS, "weights"), gradients
+async def open_objects(backend):
+    return (
+        await backend.fifo_queue("tasks", capacity=16),
+        await backend.barrier("sums", dict.fromkeys(SUMS, "float64"), remember_ms=AN_HOUR_MS),
+        await backend.staging_map(
+            "results", dict.fromkeys(SUMS, "float64"), remember_ms=AN_HOUR_MS
+        ),
+    )
 
 
-async def producer(backend, rank):
-    samples, rng = await open_samples(backend), np.random.default_rng(rank)
-    for _ in range(STEPS * WORKERS // PRODUCERS):
-        x = rng.normal(size=(BATCH, 3))
-        await samples.enqueue_many((x, x @ TRUE_WEIGHTS))
+def load(shard):
+    x = np.random.default_rng(shard).normal(size=(SHARD_SIZE, 3))
+    return x, x @ TRUE_WEIGHTS
 
 
-async def worker(backend, rank):
-    samples, (group, gradients) = await open_samples(backend), await open_exchange(backend)
-    for step in range(STEPS):
-        weights = await group.recv(step)
-        async with samples.lease(BATCH) as (x, y):  # back in the queue if this worker dies
-            await gradients.insert(rank, step, x.T @ (x @ weights - y) / len(y))
+async def producer(rank, tasks, sums, results):
+    with contextlib.suppress(aioflow.ClosedError):  # it had finished before it was killed
+        async with tasks.writer(of=PRODUCERS, name=str(rank)):
+            for shard in range(rank, SHARDS, PRODUCERS):
+                await tasks.enqueue_many([(shard, name) for name in SUMS])
 
 
-async def trainer(backend, rank):
-    group, gradients = await open_exchange(backend)
-    weights = np.zeros(3)
-    for step in range(STEPS):
-        await group.send(weights, step)
-        weights -= 0.3 * np.mean((await gradients.take()).values, axis=0)
-    print("weights:", *(f"{weight:.2f}" for weight in weights))
+async def worker(rank, tasks, sums, results):
+    async with sums.writer(of=WORKERS, name=str(rank)):
+        with contextlib.suppress(aioflow.OutOfRangeError):
+            while True:
+                async with tasks.lease() as (shard, name):
+                    await sums.insert(name, shard, SUMS[name](*load(shard)))
 
 
-ROLES = {"producer": (producer, PRODUCERS), "worker": (worker, WORKERS), "trainer": (trainer, 1)}
+async def collector(rank, tasks, sums, results):
+    async with results.writer():
+        with contextlib.suppress(aioflow.OutOfRangeError):
+            while True:
+                async with sums.lease() as (_, shard, values):
+                    await results.stage(shard, values)
 
 
-async def play(url, container, role, rank):
-    async with aioflow.connect(url, container=container, max_stall_ms=60_000) as backend:
-        await ROLES[role][0](backend, int(rank))
+ROLES = {
+    "producer": (producer, PRODUCERS),
+    "worker": (worker, WORKERS),
+    "collector": (collector, 1),
+}
 
 
-async def in_a_process(url, container, role, rank):
-    command = sys.executable, __file__, url, "--play", container, role, str(rank)
-    process = await asyncio.create_subprocess_exec(*command)
-    try:
-        if await process.wait():
-            raise RuntimeError(f"{role} {rank} failed")
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
+async def play(args, role, rank):
+    async with connect(args) as backend:
+        await ROLES[role][0](int(rank), *await open_objects(backend))
 
 
-async def main(url):
-    container, run = f"job-{uuid.uuid4().hex}", in_a_process if url else play
-    async with aioflow.connect(url, container=container) as backend:
+async def supervise(args, role, rank):
+    command = sys.executable, __file__, args.url, "--job", args.job, "--play", role, str(rank)
+    while True:
+        process = await asyncio.create_subprocess_exec(*command)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                for role, (_, count) in ROLES.items():
-                    for rank in range(count):
-                        tasks.create_task(run(url, container, role, rank))
-            stats = await (await open_samples(backend)).statistics()
-            print(f"samples in: {stats.total_in}, out: {stats.total_out}")
+            print(f"{role} {rank} is process {process.pid}", file=sys.stderr, flush=True)
+            if await process.wait() == 0:
+                return
+            if process.returncode > 0:
+                raise RuntimeError(f"{role} {rank} failed")
         finally:
-            await backend.reset()
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+
+
+async def main(args):
+    async with connect(args) as backend:
+        *_, results = await open_objects(backend)
+        async with asyncio.TaskGroup() as tasks:
+            for role, (_, count) in ROLES.items():
+                for rank in range(count):
+                    tasks.create_task((supervise if args.url else play)(args, role, rank))
+        rows = [await results.peek(shard) for shard in range(SHARDS)]
+        weights = np.linalg.solve(*(sum(row[name] for row in rows) for name in SUMS))
+        print("weights:", *(f"{weight:.2f}" for weight in weights))
+        print(f"samples in: {SHARDS * SHARD_SIZE}, out: {await results.size() * SHARD_SIZE}")
+        await backend.reset()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Fit a line, in one process or in several.")
     parser.add_argument("url", nargs="?", help="for example redis://localhost:6379")
-    parser.add_argument("--play", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--job", default=f"job-{uuid.uuid4().hex}", help="a name to resume it by")
+    parser.add_argument("--play", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     try:
-        asyncio.run(play(args.url, *args.play) if args.play else main(args.url))
+        asyncio.run(play(args, *args.play) if args.play else main(args))
     except aioflow.FlowError as error:
         sys.exit(str(error))

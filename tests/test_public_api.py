@@ -67,7 +67,9 @@ def test_redis_objects_have_the_protocols_signatures():
         members = [member for member in dir(protocol) if not member.startswith("_")]
         assert [member for member in dir(remote) if not member.startswith("_")] == members
         for member in members:
-            assert signature(getattr(remote, member)) == signature(getattr(protocol, member))
+            assert described("", getattr(remote, member)) == described(
+                "", getattr(protocol, member)
+            )
 
 
 def test_in_process_use_loads_nothing_of_redis():

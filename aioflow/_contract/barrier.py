@@ -8,6 +8,7 @@ from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError, InvalidArgumentError, ResourceExhaustedError
 from aioflow._base.variables import K, V
 from aioflow._contract.iteration import Readable, Reads
+from aioflow._contract.leases import Leasable
 from aioflow._elements.casting import Array
 from aioflow._elements.schema import Schema
 
@@ -62,9 +63,7 @@ def too_many_keys(label: str, count: int, capacity: float) -> FlowError:
     )
 
 
-class ReadableBarrier(Readable[Taken[K, V]]):
-    _schema: Schema
-
+class ReadableBarrier(Readable[Taken[K, V]], Leasable[Taken[K, V], TakenBatch[K]]):
     async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
         raise NotImplementedError
 
@@ -104,9 +103,8 @@ class ReadableBarrier(Readable[Taken[K, V]]):
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch[K]]:
         """Iterate over batches of up to `n` until every key, incomplete ones too, is taken."""
-        arguments.count("n", n, least=1)
+        self._batch_size(n, 1)
         arguments.linger(linger_ms)
-        self._schema.require_shapes()
         return Reads(
             self,
             lambda: self.take_many(

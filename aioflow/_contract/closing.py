@@ -55,6 +55,10 @@ class Closure:
     def cancelled_write(self) -> FlowError:
         return self._error(EnqueueCancelledError, "was closed while this write was waiting")
 
+    def broken(self) -> FlowError:
+        """Return the error that it was closed with, as calls get it."""
+        return self._error(BrokenError, "is closed")
+
     def ended_read(self, call: str) -> FlowError:
         return self._error(OutOfRangeError, f"is closed and can never satisfy {call}")
 

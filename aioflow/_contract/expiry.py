@@ -28,13 +28,26 @@ class Expired:
 OnExpire = Callable[[Expired], object]
 
 
-def check_ttl(ttl_ms: float | None, on_expire: OnExpire | None) -> float | None:
-    """Check both settings, and return `ttl_ms`, or None if keys never expire."""
-    arguments.callback("on_expire", on_expire)
-    seconds = math.inf if ttl_ms is None else arguments.duration("ttl_ms", ttl_ms)
-    if seconds == 0:
-        raise InvalidArgumentError("ttl_ms=0 would end every key at once: use None for no limit")
-    return None if ttl_ms is None or seconds == math.inf else float(ttl_ms)
+class KeySettings:
+    """How long a barrier or a map keeps, and then remembers, its keys."""
+
+    def __init__(
+        self, ttl_ms: float | None, on_expire: OnExpire | None, remember_ms: float | None
+    ) -> None:
+        arguments.callback("on_expire", on_expire)
+        self.on_expire = on_expire
+        ttl = math.inf if ttl_ms is None else arguments.amount("ttl_ms", ttl_ms)
+        if ttl == 0:
+            raise InvalidArgumentError(
+                "ttl_ms=0 would end every key at once: use None for no limit"
+            )
+        self.ttl_ms = ttl if ttl < 10**18 else None
+        self.remember_ms = None
+        if remember_ms is not None:
+            self.remember_ms = min(arguments.amount("remember_ms", remember_ms), 1e15)
+
+    def settings(self) -> dict[str, Any]:
+        return {"ttl_ms": self.ttl_ms, "remember_ms": self.remember_ms}
 
 
 def expired(key: Hashable, names: list[Any], parts: dict[int, Any]) -> Expired:

@@ -1,18 +1,45 @@
-"""A queue's batch reads and leases, as far as they are the same on every back end."""
+"""A queue's settings and batch reads, as far as they are the same on every back end."""
 
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, overload
+from typing import Any, Generic, Literal, NamedTuple, get_args
 
 from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.variables import B, T
 from aioflow._contract.iteration import Readable, Reads
-from aioflow._elements.schema import Schema
+from aioflow._contract.leases import Leasable
+
+Overflow = Literal["wait", "drop_oldest", "drop_newest"]
 
 
-class ReadableQueue(Readable[T], Generic[T, B]):
-    _schema: Schema
+class DeadLetter(NamedTuple, Generic[T]):
+    """An element that has used up its queue's `max_attempts`."""
 
+    value: T
+    attempts: int
+    reason: str
+    """The type and text of its last error."""
+
+
+def check_overflow(overflow: Overflow) -> Overflow:
+    if not isinstance(overflow, str) or overflow not in get_args(Overflow):
+        raise InvalidArgumentError(
+            f"overflow must be one of {get_args(Overflow)}; got {arguments.brief(overflow)}"
+        )
+    return overflow
+
+
+def retry_settings(max_attempts: int | None, retry_after_ms: float) -> dict[str, Any]:
+    """Check them. A default becomes None, which is also what a release without them stored."""
+    delay = arguments.amount("retry_after_ms", retry_after_ms)
+    if delay >= 10**15:
+        raise InvalidArgumentError(f"retry_after_ms must be finite; got {retry_after_ms}")
+    if max_attempts is not None:
+        max_attempts = arguments.count("max_attempts", max_attempts, least=1)
+    return {"max_attempts": max_attempts, "retry_after_ms": delay or None}
+
+
+class ReadableQueue(Readable[T], Leasable[T, B]):
     async def dequeue(self, *, timeout_ms: float | None = None) -> T:
         raise NotImplementedError
 
@@ -20,13 +47,6 @@ class ReadableQueue(Readable[T], Generic[T, B]):
         self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
     ) -> B:
         raise NotImplementedError
-
-    def _lease(self, n: int | None, timeout: float | None) -> AbstractAsyncContextManager[Any]:
-        raise NotImplementedError
-
-    def _batch_size(self, n: int, least: int) -> int:
-        self._schema.require_shapes()
-        return n if type(n) is int and n >= least else arguments.count("n", n, least)
 
     async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B:
         """Wait for `n` elements, then remove and return exactly that many, as a batch.
@@ -63,28 +83,6 @@ class ReadableQueue(Readable[T], Generic[T, B]):
         self._batch_size(n, 1)
         arguments.linger(linger_ms)
         return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms))
-
-    @overload
-    def lease(
-        self, n: None = None, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[T]: ...
-    @overload
-    def lease(
-        self, n: int, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[B]: ...
-    def lease(
-        self, n: int | None = None, *, timeout_ms: float | None = None
-    ) -> AbstractAsyncContextManager[Any]:
-        """Borrow one element, or a batch of as many as are there up to `n`, for a block.
-
-        They are gone once the block ends normally. Until then they count against the capacity
-        and delay the clean end.
-
-        Cancellation:
-            If the block raises or is cancelled, the elements go back to their old places.
-        """
-        count = None if n is None else self._batch_size(n, 1)
-        return self._lease(count, arguments.timeout(timeout_ms))
 
     def _read_one(self) -> Coroutine[Any, Any, T]:
         return self.dequeue()

@@ -89,10 +89,7 @@ class MapParts:
         return tuple(cells)
 
     def read_only(self, place: int, cell: Any) -> Any:
-        if self.schema.components[place].by_reference or not isinstance(cell, np.ndarray):
-            return cell
-        cell.flags.writeable = False
-        return cell.view()
+        return self.schema.components[place].read_only(cell)
 
     def already_staged(self, key: Hashable) -> FlowError:
         return InvalidArgumentError(

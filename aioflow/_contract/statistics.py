@@ -1,6 +1,6 @@
 """The snapshots that `statistics()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TypeVar
 
 
@@ -15,9 +15,16 @@ class Statistics:
     waiting_readers: int
     total_in: int
     total_out: int
+    _: KW_ONLY
+    leased: int = 0
+    dropped: int = 0
+    dead: int = 0
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in vars(self).items())
+        shown = [
+            (k, v) for k, v in vars(self).items() if v or k not in ("leased", "dropped", "dead")
+        ]
+        return ", ".join(f"{name}={value}" for name, value in shown)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,14 @@ class Component:
         copy: Any = cell.copy()
         return copy if copy.ndim else copy[()]
 
+    def read_only(self, cell: Any) -> Any:
+        """Freeze a cell of our own, and return a view that cannot be made writable again."""
+        if self.by_reference or not isinstance(cell, np.ndarray | np.void):
+            return cell
+        array = np.asarray(cell)
+        array.flags.writeable = False
+        return array.view() if array.ndim else array[()]
+
     def own(self, value: Any) -> Any:
         return self.copy(self.check(value))
 

@@ -1,28 +1,35 @@
-"""`ttl_ms` and `on_expire`, for barriers and maps."""
+"""`ttl_ms`, `on_expire` and `remember_ms`, for barriers and maps."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
-from aioflow._contract.expiry import Expired, OnExpire, check_ttl, report
+from aioflow._contract.expiry import Expired, KeySettings, report
 from aioflow._waiting.deadlines import Deadlines, OnDue
 
 
 class Expiry:
-    def __init__(
-        self, label: str, ttl_ms: float | None, on_expire: OnExpire | None, on_due: OnDue
-    ) -> None:
+    def __init__(self, label: str, keys: KeySettings, on_due: OnDue, on_forgotten: OnDue) -> None:
         self._label = label
-        self.ttl_ms = check_ttl(ttl_ms, on_expire)
-        self.on_expire = on_expire
-        self.timers = [] if self.ttl_ms is None else [Deadlines(self.ttl_ms / 1000, on_due)]
+        self.on_expire = keys.on_expire
+        self._ends = None if keys.ttl_ms is None else Deadlines(keys.ttl_ms / 1000, on_due)
+        self.memory = None
+        """The keys that have completed or expired lately, if repeated parts are to be dropped."""
+        if keys.remember_ms is not None:
+            self.memory = Deadlines(keys.remember_ms / 1000, on_forgotten)
+        self.timers = [each for each in (self._ends, self.memory) if each is not None]
         self.total = 0
 
     def start(self, keys: Iterable[Hashable]) -> None:
-        for deadlines in self.timers:
-            deadlines.start(keys)
+        if self._ends is not None:
+            self._ends.start(keys)
 
     def stop(self, keys: Iterable[Hashable]) -> None:
-        for deadlines in self.timers:
-            deadlines.stop(keys)
+        if self._ends is not None:
+            self._ends.stop(keys)
+
+    def remember(self, keys: Sequence[Hashable]) -> None:
+        if self.memory is not None:
+            self.memory.stop(keys)
+            self.memory.start(keys)
 
     def report(self, ended: list[Expired]) -> None:
         """The object must have settled, since `on_expire` may use it."""

@@ -33,4 +33,4 @@ def reset(container: str = "") -> None:
         rules.guard()
     _containers.pop(container, None)
     for _, rules in objects:
-        rules.close(cancel=True, error=None)
+        rules.reset()

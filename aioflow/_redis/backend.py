@@ -11,12 +11,14 @@ import anyio
 import msgpack
 
 from aioflow._base import arguments
-from aioflow._base.errors import BackendError
+from aioflow._base.errors import BackendError, InvalidArgumentError
 from aioflow._contract.barrier import barrier_schema
 from aioflow._contract.broadcast import group_name
-from aioflow._contract.expiry import OnExpire
+from aioflow._contract.expiry import KeySettings, OnExpire
 from aioflow._contract.names import Names
+from aioflow._contract.queue import Overflow, check_overflow, retry_settings
 from aioflow._contract.staging_map import MapParts, Sizeof, map_limits
+from aioflow._elements.schema import Schema
 from aioflow._redis.objects.barrier import BarrierKind, RedisBarrier
 from aioflow._redis.objects.broadcast import GroupKind, RedisBroadcastGroup
 from aioflow._redis.objects.kind import Kind
@@ -31,7 +33,7 @@ from aioflow._redis.server import check_server, delete_container, find_nodes
 from aioflow._redis.transport.jobs import Route
 from aioflow._redis.transport.network import Network
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 _COUNTERS = (
     *("order", "last_tick", "size", "held", "readers", "writers", "pending", "index"),
     *("total_in", "total_out", "incomplete", "expired", "nbytes"),
@@ -44,7 +46,6 @@ class RedisBackend:
     def __init__(self, network: Network, container: str, objects: set[Stored]) -> None:
         self._network, self._container = network, container
         self._objects = objects
-        """All whose sessions have yet to end."""
         self._by_name: dict[bytes, Stored] = {}
 
     async def fifo_queue(
@@ -54,10 +55,19 @@ class RedisBackend:
         dtypes: Any = None,
         shapes: Any = None,
         *,
+        overflow: Overflow = "wait",
+        max_attempts: int | None = None,
+        retry_after_ms: float = 0,
         name: str | None = None,
     ) -> RedisQueue:
         names = self._names("FIFOQueue", shared_name, name)
-        return await self._open(QueueKind(names, capacity, dtypes, shapes), RedisQueue)
+        if check_overflow(overflow) != "wait":
+            raise InvalidArgumentError(f"{names.label}: overflow={overflow!r} is in-process only")
+        schema, retries = (
+            Schema(names.label, dtypes, shapes),
+            retry_settings(max_attempts, retry_after_ms),
+        )
+        return await self._open(QueueKind(names, capacity, schema, retries), RedisQueue)
 
     async def barrier(
         self,
@@ -68,12 +78,14 @@ class RedisBackend:
         capacity: int | None = None,
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
+        remember_ms: float | None = None,
         name: str | None = None,
     ) -> RedisBarrier:
         names = self._names("Barrier", shared_name, name)
         schema = barrier_schema(names.label, dtypes, shapes)
         limits = {"capacity": arguments.limit("capacity", capacity)}
-        return await self._open(BarrierKind(names, schema, limits, ttl_ms, on_expire), RedisBarrier)
+        keys = KeySettings(ttl_ms, on_expire, remember_ms)
+        return await self._open(BarrierKind(names, schema, limits, keys), RedisBarrier)
 
     async def staging_map(
         self,
@@ -87,12 +99,14 @@ class RedisBackend:
         sizeof: Sizeof | None = None,
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
+        remember_ms: float | None = None,
         name: str | None = None,
     ) -> RedisStagingMap:
         names = self._names("StagingMap", shared_name, name)
         parts = MapParts(names.label, dtypes, shapes, sizeof)
         limits = map_limits(capacity, memory_limit, ordered)
-        return await self._open(MapKind(names, parts, limits, ttl_ms, on_expire), RedisStagingMap)
+        keys = KeySettings(ttl_ms, on_expire, remember_ms)
+        return await self._open(MapKind(names, parts, limits, keys), RedisStagingMap)
 
     async def broadcast_group(
         self, group_size: int, group_key: int | str, *, name: str | None = None
@@ -134,11 +148,9 @@ class RedisBackend:
         return handle
 
     def _start(self, kind: Kind, route: Route, keys: ObjectKeys, hello: Request) -> Stored:
-        stored = self._by_name[keys.prefix] = Stored(kind, route, keys, hello)
-        self._objects.add(stored)
+        stored = self._by_name[keys.prefix] = Stored(kind, route, keys, hello, self._objects)
 
         def forget() -> None:
-            self._objects.discard(stored)
             if self._by_name.get(keys.prefix) is stored:
                 del self._by_name[keys.prefix]
 
@@ -150,18 +162,20 @@ async def _create_or_find(route: Route, kind: Kind) -> ObjectKeys:
     names = kind.names
     prefix = prefix_of(names.container, names.shared_name or "")
     state = dict.fromkeys(_COUNTERS, 0) | dict.fromkeys(("closed", "cancelled", "reason"), False)
-    state |= {name: min(value, 1 << 50) for name, value in kind.limits.items() if value}
-    first = FORMAT, json.dumps(kind.settings), os.urandom(8).hex(), msgpack.packb(state)
+    for name, value in kind.limits.items():
+        if value is not None:
+            state[name] = value if isinstance(value, bool) else min(value, 1 << 50)
+    first = kind.format(), json.dumps(kind.settings), os.urandom(8).hex(), msgpack.packb(state)
     [(version, settings, incarnation)] = await route.request(script("open").command(prefix, *first))
     try:
         version = int(version)
-        existing = dict(json.loads(settings)) if version == FORMAT and incarnation else None
+        existing = dict(json.loads(settings)) if version <= NEWEST_FORMAT and incarnation else None
     except (TypeError, ValueError):
         raise BackendError(f"{kind.label}: what is stored under its name is corrupt") from None
     if existing is None:
         raise BackendError(
             f"{kind.label} is stored in format version {version}, and this release of aioflow "
-            f"reads version {FORMAT}: upgrade it"
+            f"reads versions up to {NEWEST_FORMAT}: upgrade it"
         )
     names.require_same(existing, kind.settings)
     return ObjectKeys(names.kind, prefix, incarnation)

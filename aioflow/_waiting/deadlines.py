@@ -32,6 +32,9 @@ class Deadlines:
         self._timer: TimerHandle | None = None
         self._offset = 0.0
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._due
+
     def start(self, keys: Iterable[Hashable]) -> None:
         self._due.update(dict.fromkeys(keys, self._now() + self._seconds))
         self._arm()

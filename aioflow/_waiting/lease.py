@@ -26,6 +26,6 @@ class Lease(AbstractAsyncContextManager[T]):
         loan = self._loan
         del self._loan
         if error is not None:
-            loan.put_back()
+            loan.put_back(error if isinstance(error, Exception) else None)
         elif (confirmation := loan.acknowledge()) is not None:
             await confirmation

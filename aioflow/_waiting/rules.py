@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import S
+from aioflow._contract.writers import different_count
 from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.line import Line, Member
 from aioflow._waiting.seam import Caller
@@ -41,6 +42,8 @@ class Rules(Generic[S]):
         self.writers, self.readers = writers, readers
         self.timers: Sequence[Deadlines] = ()
         self.thread = 0
+        self._writers_expected = 0
+        self._writers_finished: set[object] = set()
         self.loop: AbstractEventLoop | None = None
         """The loop of the calls that wait."""
 
@@ -74,6 +77,22 @@ class Rules(Generic[S]):
         self.after_close()
         self.closure.tell_watchers()
 
+    def reset(self) -> None:
+        self.close(cancel=True, error=None)
+
+    async def begin_writer(self, of: int) -> None:
+        self.guard()
+        if self._writers_expected not in (0, of):
+            raise different_count(self.label, self._writers_expected, of)
+        self._writers_expected = of
+
+    async def finish_writer(self, name: str | None) -> None:
+        self.guard()
+        if not self.closure.closed:
+            self._writers_finished.add(object() if name is None else name)
+            if len(self._writers_finished) == self._writers_expected:
+                self.close(cancel=False, error=None)
+
     def counts(
         self, size: int, total_in: int, total_out: int
     ) -> tuple[int, int | None, bool, int, int, int, int]:
@@ -85,7 +104,8 @@ class Rules(Generic[S]):
         return size, capacity, self.closure.closed, *waiting, total_in, total_out
 
     def state(self) -> str:
-        return str(self.statistics())
+        unfinished = self._writers_expected - len(self._writers_finished)
+        return str(self.statistics()) + (f", unfinished_writers={unfinished}" if unfinished else "")
 
     def waiters(self) -> list[Member]:
         return [*self.writers.members(), *self.readers.members()]
@@ -119,6 +139,7 @@ class Waiter(Member, Generic[T]):
 
     rules: Rules[Any]
     line: Line[Any]
+    remote = False
 
     def admit(self) -> None:
         """Refuse a call that can never succeed, and work out what it needs."""
@@ -139,6 +160,9 @@ class Waiter(Member, Generic[T]):
 
     def ready(self) -> bool:
         return self not in self.line.waiting
+
+    def succeeded(self) -> bool:
+        return self in self.line.woken
 
     def last_chance(self) -> None:
         rules, line = self.rules, self.line

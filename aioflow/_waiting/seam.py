@@ -41,11 +41,17 @@ class Caller:
 
 
 class Operation(Protocol[T]):
+    remote: bool
+    """Whether a server decides, so that not being ready may only mean that it has yet to say."""
+
     def enlist(self, caller: Caller) -> None:
         """Join the line, or raise if the call is refused."""
 
     def ready(self) -> bool:
         """Whether it is reserved or has failed. A grant can be revoked, so drivers loop."""
+
+    def succeeded(self) -> bool:
+        """Whether it is ready, and has not failed."""
 
     def last_chance(self) -> None:
         """At the deadline: settle for less, or else fail. It may be repeated."""
@@ -69,8 +75,8 @@ class Loan(Protocol[T]):
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. On Redis, the result must be awaited."""
 
-    def put_back(self) -> None:
-        """Return the elements to their old places."""
+    def put_back(self, failure: Exception | None = None) -> None:
+        """Return the elements to their old places. With `failure`, that is a failed attempt."""
 
 
 class Port(Protocol):
@@ -82,6 +88,9 @@ class Port(Protocol):
 
 @runtime_checkable
 class HasPort(Protocol):
-    """Any object of ours. The method is a dunder so that it is no part of the public API."""
+    """Any object of ours. The method is a dunder so that it is no part of the public API.
+
+    One that `await` reads from also has `__read__`, which returns that read as an operation.
+    """
 
     def __port__(self) -> Port: ...

@@ -44,6 +44,13 @@ def _source_line(frames: list[FrameType]) -> str:
     return f"\n  {shown}:{number} in {users[-1].f_code.co_name}\n    {line}".rstrip()
 
 
+def place_of(task: asyncio.Task[Any]) -> str:
+    """Say where a suspended task is: in the user's code if it has any, else in a library's."""
+    frames = list(_frames(task))
+    outermost = "".join(f" {f.f_code.co_filename}:{f.f_lineno}" for f in frames[:1])
+    return _source_line(frames) or outermost
+
+
 def _driven(frames: list[FrameType]) -> dict[str, Any]:
     """Return the `operation` that these frames wait in, and its `caller`."""
     return next((dict(f.f_locals) for f in frames if f.f_code is TaskDriver.run.__code__), {})

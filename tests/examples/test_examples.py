@@ -1,12 +1,19 @@
+import asyncio
+import os
+import signal
 import subprocess
 import sys
 
+import cluster_job
+import crawler
 import demo
 import fan_in
 import numpy as np
 import pytest
 import training_data
-from helpers import ROOT
+from helpers import ROOT, eventually
+
+import aioflow
 
 
 def run_example(name, *args):
@@ -78,3 +85,72 @@ def test_cluster_job(on_redis, request):
     url = [request.getfixturevalue("shared_server").url] if on_redis else []
     result = run_example("cluster_job.py", *url)
     assert result.stdout.splitlines() == ["weights: 2.00 -3.00 0.50", "samples in: 3840, out: 3840"]
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("victim", ["producer 0", "worker 1", "collector 0", "supervisor"])
+async def test_cluster_job_survives_kill_9(victim, server):
+    command = sys.executable, ROOT / "examples/cluster_job.py", server.url, "--job", "job"
+    job = await asyncio.create_subprocess_exec(
+        *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+    started = [(await job.stderr.readline()).decode().split(" is process ") for _ in range(6)]
+    pids = {name: int(pid) for name, pid in started} | {"supervisor": job.pid}
+    async with aioflow.connect(server.url, container="job") as backend:
+        results = (await cluster_job.open_objects(backend))[2]
+
+        async def under_way():
+            return await results.size()
+
+        await eventually(under_way)
+        os.kill(pids[victim], signal.SIGKILL)
+        output, errors = await job.communicate()
+        if victim == "supervisor":
+            assert await results.is_closed()
+            output = subprocess.run(command, capture_output=True).stdout
+        else:
+            assert errors.decode().startswith(victim)  # it was restarted
+    assert output.splitlines() == [b"weights: 2.00 -3.00 0.50", b"samples in: 3840, out: 3840"]
+
+
+@pytest.fixture
+def site(tmp_path):
+    pages = {
+        "index.html": [
+            "a.html#top",
+            "sub/b%20c.html",
+            "gone.html",
+            "https://example.org/x",
+            "../out",
+        ],
+        "a.html": ["index.html", "binary.html"],
+        "sub/b c.html": ["../a.html"],
+    }
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "binary.html").write_bytes(b"\xff\xfe")
+    for name, links in pages.items():
+        (tmp_path / name).write_text("".join(f'<a href="{link}">link</a>' for link in links))
+    return tmp_path / "index.html"
+
+
+def test_crawler(site):
+    *broken, summary = run_example("crawler.py", site).stdout.splitlines()
+    assert summary == "3 pages read, 2 broken, 0 left"
+    assert any("gone.html failed 3 times: FileNotFoundError" in line for line in broken)
+
+
+@pytest.mark.virtual_time
+async def test_crawler_retries_a_flaky_page_and_stops_when_told(site):
+    tried, stop = set(), asyncio.Event()
+
+    async def flaky(page):
+        await asyncio.sleep(1)
+        if page not in tried:
+            tried.add(page)
+            raise OSError("try again")
+        return await crawler.read(page)
+
+    visited, broken, left = await crawler.crawl(site, stop, flaky)
+    assert (len(visited), len(broken), left) == (3, 2, 0)
+    asyncio.get_running_loop().call_later(1.5, stop.set)
+    assert await crawler.crawl(site, stop, flaky) == ([site], [], 3)

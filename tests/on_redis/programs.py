@@ -85,5 +85,15 @@ def stall(url, max_stall_ms):
     asyncio.run(main())
 
 
+def hold_and_wait(url):
+    async def main():
+        async with aioflow.connect(url, lease_ms=1000) as backend:
+            q = await backend.fifo_queue("q", max_attempts=1)
+            async with q.lease(), q.lease():
+                pass
+
+    asyncio.run(main())
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -181,3 +181,15 @@ async def test_large_broadcast_without_memfd(backend, monkeypatch):
     g = await backend.broadcast_group(2, "g")
     sent, got = await asyncio.gather(g.send(np.arange(100_000), 0), g.recv(0))
     assert np.array_equal(sent, got)
+
+
+async def test_a_holders_death_is_an_attempt_and_a_waiters_is_not(server, backend):
+    q = await backend.fifo_queue("q", max_attempts=1)
+    await q.enqueue("kills its holder")
+    async with program("hold_and_wait", server.url) as worker:
+        await until(q, leased=1, waiting_readers=1)
+        worker.kill()
+        await worker.wait()
+    await q.enqueue("never seen")
+    assert await q.dead_letters == aioflow.DeadLetter("kills its holder", 1, "its holder died")
+    assert await drain(q) == ["never seen"]

@@ -18,7 +18,6 @@ from aioflow._redis.codec import values as encoding
 from aioflow._redis.transport import shared_memory
 
 pytestmark = pytest.mark.real_time
-FIXTURE = ROOT / "tests" / "data" / "redis-format-1.jsonl"
 VALUES = [
     None,
     [True, 1.5, -(2**63), 2**64 - 1, -(10**30), 1j],
@@ -42,9 +41,33 @@ async def open_all(backend, on_expire):
     )
 
 
-async def test_format_1_opens_whole(server):
-    for command, key, *arguments in map(json.loads, FIXTURE.read_text().splitlines()):
+def load(server, version):
+    lines = (ROOT / f"tests/data/redis-format-{version}.jsonl").read_text().splitlines()
+    for command, key, *arguments in map(json.loads, lines):
         server.admin.execute_command(command, key, *map(bytes.fromhex, arguments))
+
+
+async def test_format_2_opens_whole(server):
+    load(server, 2)
+    async with aioflow.connect(server.url, container="app/2", lease_ms=1000) as backend:
+        jobs = await backend.fifo_queue("jobs", max_attempts=2, retry_after_ms=2000)
+        async with jobs.writer(of=2, name="first"):  # it had finished, and counts once
+            assert sorted(await jobs.dequeue_many(3)) == ["fresh", "leased", "resting"]
+        assert not await jobs.is_closed()
+        async with jobs.writer(of=2):
+            pass
+        assert [letter async for letter in jobs.dead_letters] == [
+            (text * 2000, 2, "KeyError: 'stored'") for text in ("taken in", "buried")
+        ]
+        join = await backend.barrier("join", [int, int], remember_ms=1e14)
+        await join.insert(0, "done", 9)
+        assert await drain(join) == [(0, "done", (1, 2))]  # it was leased by a client long gone
+        upgraded = await backend.fifo_queue("upgraded")
+        assert await drain(upgraded) == ["from format 1"]
+
+
+async def test_format_1_opens_whole(server):
+    load(server, 1)
     reports = aioflow.FIFOQueue()
     async with aioflow.connect(server.url, container="app/1", lease_ms=1000) as backend:
         objects, typed, join, staging, group, _ = await open_all(backend, reports.enqueue_nowait)
@@ -69,9 +92,9 @@ async def test_format_1_opens_whole(server):
 
 
 async def test_newer_format_is_refused_by_name(server):
-    server.admin.hset("aioflow:{/jobs}:meta", mapping={"format": 2, "settings": "unknown"})
+    server.admin.hset("aioflow:{/jobs}:meta", mapping={"format": 3, "settings": "unknown"})
     async with aioflow.connect(server.url) as backend:
-        with pytest.raises(BackendError, match="'jobs' is stored in format version 2"):
+        with pytest.raises(BackendError, match="'jobs' is stored in format version 3"):
             await backend.fifo_queue("jobs")
     assert server.keys() == [b"aioflow:{/jobs}:meta"]
 

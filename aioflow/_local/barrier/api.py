@@ -12,20 +12,23 @@ from aioflow._contract.barrier import (
     barrier_schema,
     check_parts,
 )
-from aioflow._contract.expiry import OnExpire
+from aioflow._contract.expiry import KeySettings, OnExpire
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
-from aioflow._local.barrier.operations import Insert, InsertMany, Take, TakeMany
+from aioflow._contract.writers import Writable
+from aioflow._local.barrier.operations import Borrow, Insert, InsertMany, Take, TakeMany
 from aioflow._local.barrier.rules import BarrierRules
 from aioflow._local.primitive import Primitive
+from aioflow._waiting.lease import Lease
 from aioflow._waiting.nowait_driver import run_now
 
 
-class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V]):
+class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
     """Joins the components of each key as they arrive, in any order, from any number of tasks.
 
     Ready keys leave in order of first insertion. After `close`, new keys are refused while the
-    missing components of known keys still go in.
+    missing components of known keys still go in. With `remember_ms`, a part that is repeated, or
+    whose key completed or expired within that time, is dropped.
     """
 
     _rules: BarrierRules
@@ -38,13 +41,15 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V]):
         capacity: int | None = None,
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
+        remember_ms: float | None = None,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
         names = Names(type(self).__name__, name, shared_name, container)
         self._schema = barrier_schema(names.label, dtypes, shapes)
-        super().__init__(BarrierRules(names, self._schema, capacity, ttl_ms, on_expire))
+        keys = KeySettings(ttl_ms, on_expire, remember_ms)
+        super().__init__(BarrierRules(names, self._schema, capacity, keys))
 
     async def insert(
         self, component: int | str, key: K, value: Any, *, timeout_ms: float | None = None
@@ -103,9 +108,9 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V]):
         timeout = arguments.timeout(timeout_ms)
         rules, writing = self._rules, self._writing
         place, listed, block = check_parts(self._schema, component, keys, values)
-        if writing.budget and (slots := rules.admits_many(place, listed)) is not None:
+        if writing.budget and (located := rules.admits_many(place, listed)) is not None:
             writing.budget -= 1
-            rules.insert_many(place, listed, slots, block)
+            rules.insert_many(place, located, block)
         else:
             await writing.run(InsertMany(rules, place, listed, block), timeout)
 
@@ -138,6 +143,12 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V]):
             reading.budget -= 1
             return rules.take_many(count)
         return await reading.run(TakeMany(rules, count, small, patient, linger), timeout)
+
+    def __read__(self) -> Take:
+        return Take(self._rules)
+
+    def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
+        return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
 
     async def ready_size(self) -> int:
         """Count the complete keys. Never suspends."""

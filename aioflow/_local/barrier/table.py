@@ -4,7 +4,7 @@ import heapq
 import struct
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ _SLOT_MASK = (1 << _SLOT_BITS) - 1
 _LAST_ARRIVAL = 1 << 30
 _KEPT_BYTES = 1 << 22
 NEW = -1
+Rows = tuple[Array, list[Hashable], list[Array]]
+"""Insertion indices, keys, and a block for each component."""
 
 
 def _int_array(numbers: Iterable[int], count: int) -> Array:
@@ -46,6 +48,8 @@ class JoinTable:
         self.incomplete: dict[Hashable, int] = {}
         self.ready: list[int] = []
         """A heap of ranks: a key's number in order of arrival, above its slot."""
+        self._lent: dict[int, list[int]] = {}
+        """The ranks of each loan, by the id of that list. Its keys keep their slots."""
         self._columns = [component.empty(0) for component in self._components]
         self._boxed = [c for c, column in enumerate(self._columns) if column.dtype.hasobject]
         self._keys: Array = np.empty(0, object)
@@ -69,6 +73,9 @@ class JoinTable:
         if self._present[component][slot] or times > (2 if self._missing[slot] == 1 else 1):
             return None
         return times - 1
+
+    def has(self, component: int, key: Hashable) -> bool:
+        return bool(self._present[component][self.incomplete.get(key, NEW)])
 
     def locate(self, component: int, keys: list[Hashable]) -> Array | None:
         """Return the slot of each key, or `NEW`; None if any part would clash."""
@@ -144,7 +151,7 @@ class JoinTable:
             else:
                 deque(map(heapq.heappush, repeat(self.ready), ranks.tolist()), 0)
             if self.width == 1:
-                return (), ()
+                return keys, ()
             completed = keys if len(done) == len(keys) else self._keys[done].tolist()
             deque(map(self.incomplete.pop, completed), 0)
         if count:
@@ -158,7 +165,26 @@ class JoinTable:
         self._release(slot, [slot])
         return row
 
-    def pop_many(self, count: int) -> tuple[Array, list[Hashable], list[Array]]:
+    def pop_many(self, count: int) -> Rows:
+        slots = _int_array(self._next_ranks(count), count) & _SLOT_MASK
+        rows = self._copy(slots)
+        self._release(slots, slots.tolist())
+        return rows
+
+    def lend(self, count: int) -> tuple[list[int], Rows]:
+        ranks = self._next_ranks(count)
+        self._lent[id(ranks)] = ranks
+        return ranks, self._copy(_int_array(ranks, count) & _SLOT_MASK)
+
+    def forget(self, lent: list[int]) -> None:
+        slots = _int_array(self._lent.pop(id(lent)), len(lent)) & _SLOT_MASK
+        self._release(slots, slots.tolist())
+
+    def take_back(self, lent: list[int]) -> None:
+        for rank in self._lent.pop(id(lent)):
+            heapq.heappush(self.ready, rank)
+
+    def _next_ranks(self, count: int) -> list[int]:
         ready = self.ready
         if count * 8 >= len(ready):
             ready.sort()
@@ -166,11 +192,11 @@ class JoinTable:
             del ready[:count]
         else:
             ranks = list(map(heapq.heappop, repeat(ready, count)))
-        slots = _int_array(ranks, count) & _SLOT_MASK
+        return ranks
+
+    def _copy(self, slots: Array) -> Rows:
         blocks = [column.take(slots, axis=0, mode="clip") for column in self._columns]
-        rows = self._indices[slots], self._keys[slots].tolist(), blocks
-        self._release(slots, slots.tolist())
-        return rows
+        return self._indices[slots], self._keys[slots].tolist(), blocks
 
     def drop(self, key: Hashable) -> dict[int, Any]:
         """Remove an incomplete key, and return its parts by position."""
@@ -205,7 +231,8 @@ class JoinTable:
     def _resize(self, total: int) -> None:
         """Move the keys to the first slots of new arrays, renumbered in order of arrival."""
         waiting = np.fromiter(self.incomplete.values(), np.int64)
-        ranks = np.sort(np.concatenate([self._ranks[waiting], np.array(self.ready, np.int64)]))
+        complete = np.fromiter(chain(self.ready, *self._lent.values()), np.int64)
+        ranks = np.sort(np.concatenate([self._ranks[waiting], complete]))
         old, used = ranks & _SLOT_MASK, len(ranks)
 
         def moved(array: Array, make: Any = np.empty, rows: int = total) -> Array:
@@ -220,6 +247,7 @@ class JoinTable:
         self._ranks = np.arange(total, dtype=np.int64) * ((1 << _SLOT_BITS) + 1)
         waiting = np.flatnonzero(self._missing[:used])
         self.incomplete = dict(zip(self._keys[waiting].tolist(), waiting.tolist(), strict=True))
-        self.ready = self._ranks[:used][self._missing[:used] == 0].tolist()
+        for some in (self.ready, *self._lent.values()):
+            some[:] = self._ranks[np.searchsorted(ranks, sorted(some))].tolist()
         self._free = list(range(total - 1, used - 1, -1))
         self._arrivals = used

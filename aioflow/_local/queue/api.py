@@ -1,4 +1,4 @@
-"""The methods that all four queues have.
+"""The methods of the four queues, and of subscriptions.
 
 A call takes the first of three ways that is open to it: a quiet one goes straight to the buffer,
 one that need not wait goes through the rules, and any other becomes an operation.
@@ -14,14 +14,17 @@ from aioflow._base.errors import FlowError
 from aioflow._base.variables import B, T
 from aioflow._contract.queue import ReadableQueue
 from aioflow._contract.statistics import Statistics
+from aioflow._contract.writers import Writable
 from aioflow._local.primitive import Primitive
-from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany
+from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany, Join
 from aioflow._local.queue.rules import QueueRules
 from aioflow._waiting.lease import Lease
 from aioflow._waiting.nowait_driver import run_now
 
 
-class Queue(Primitive[Statistics], ReadableQueue[T, B]):
+class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
+    """The read side, which is all that a subscription has."""
+
     _rules: QueueRules
     _pop: Callable[[], T]
 
@@ -30,81 +33,6 @@ class Queue(Primitive[Statistics], ReadableQueue[T, B]):
         buffer = rules.buffer
         self._schema = buffer.schema
         self._check, self._push, self._pop = buffer.check, buffer.push, buffer.pop
-
-    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
-        """Wait for room, then add one element.
-
-        Raises:
-            ClosedError: The queue is closed.
-
-        Cancellation:
-            A call that is cancelled or times out adds nothing, and passes its turn on.
-        """
-        if timeout_ms is not None:
-            timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
-        if self._check is not None:
-            value = self._check(value)
-        rules, writing = self._rules, self._writing
-        size, budget = rules.size, writing.budget
-        if size < rules.quiet_write_below and budget:
-            push = self._push  # as `self._push(value)`, Python 3.11 would look for a method
-            push(value)
-            rules.size, writing.budget = size + 1, budget - 1
-        elif budget and not rules.writers.waiting and rules.admits(1):
-            writing.budget -= 1
-            rules.put(value)
-        else:
-            await writing.run(Enqueue(rules, value), timeout_ms)
-
-    def enqueue_nowait(self, value: T) -> None:
-        """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
-        if self._check is not None:
-            value = self._check(value)
-        rules = self._rules
-        if rules.size < rules.quiet_write_below:
-            self._push(value)
-            rules.size += 1
-        elif rules.admits(1):
-            rules.put(value)
-        else:
-            run_now(Enqueue(rules, value))
-
-    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
-        """Wait for room for a whole batch, then add it.
-
-        A batch larger than the capacity streams in, with no other writer's rows in between.
-
-        Raises:
-            ClosedError: The queue is closed.
-
-        Cancellation:
-            A batch that fits the capacity goes in whole or not at all. A larger one keeps the
-            rows that went in; after a timeout or a close, the error's `enqueued` counts them.
-        """
-        timeout = arguments.timeout(timeout_ms)
-        rules, writing = self._rules, self._writing
-        count, rows = rules.buffer.check_many(values)
-        if not count:
-            await writing.pause()
-        elif count > rules.capacity:
-            await self._stream(EnqueueMany(rules, rows, count), timeout)
-        elif writing.budget and rules.admits(count):
-            writing.budget -= 1
-            rules.put_many(rows, 0, count)
-            rules.settle()
-        else:
-            await writing.run(EnqueueMany(rules, rows, count), timeout)
-
-    async def _stream(self, write: EnqueueMany, timeout: float | None) -> None:
-        clock = get_running_loop().time
-        deadline = clock() + (math.inf if timeout is None else timeout)
-        try:
-            while write.done < write.count:
-                await self._writing.run(write, timeout)
-                timeout = None if timeout is None else max(0, deadline - clock())
-        except FlowError as error:
-            error.enqueued = write.done
-            raise
 
     async def dequeue(self, *, timeout_ms: float | None = None) -> T:
         """Wait for an element, then remove and return it.
@@ -158,9 +86,105 @@ class Queue(Primitive[Statistics], ReadableQueue[T, B]):
             batch = await reading.run(DequeueMany(rules, method, count, small, linger), timeout)
         return batch
 
+    def __port__(self) -> QueueRules:
+        return self._rules
+
+    def __read__(self) -> Dequeue:
+        return Dequeue(self._rules)
+
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
 
     async def size(self) -> int:
         """Count the elements, less those that a waiting reader has gathered. Never suspends."""
         return self._rules.counted()
+
+
+class Queue(QueueReader[T, B], Writable):
+    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
+        """Wait for room, then add one element.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A call that is cancelled or times out adds nothing, and passes its turn on.
+        """
+        if timeout_ms is not None:
+            timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
+        if self._check is not None:
+            value = self._check(value)
+        rules, writing = self._rules, self._writing
+        size, budget = rules.size, writing.budget
+        if size < rules.quiet_write_below and budget:
+            push = self._push  # as `self._push(value)`, Python 3.11 would look for a method
+            push(value)
+            rules.size, writing.budget = size + 1, budget - 1
+            rules.total_in += 1
+        elif budget and not rules.writers.waiting and rules.admits(1):
+            writing.budget -= 1
+            rules.put(value)
+        else:
+            await writing.run(Enqueue(rules, value), timeout_ms)
+
+    def enqueue_nowait(self, value: T) -> None:
+        """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
+        if self._check is not None:
+            value = self._check(value)
+        rules = self._rules
+        if rules.size < rules.quiet_write_below:
+            self._push(value)
+            rules.size += 1
+            rules.total_in += 1
+        elif rules.admits(1):
+            rules.put(value)
+        else:
+            run_now(Enqueue(rules, value))
+
+    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
+        """Wait for room for a whole batch, then add it.
+
+        A batch larger than the capacity streams in, with no other writer's rows in between.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A batch that fits the capacity goes in whole or not at all. A larger one keeps the
+            rows that went in; after a timeout or a close, the error's `enqueued` counts them.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        rules, writing = self._rules, self._writing
+        count, rows = rules.buffer.check_many(values)
+        if not count:
+            await writing.pause()
+        elif count > rules.capacity:
+            await self._stream(EnqueueMany(rules, rows, count), timeout)
+        elif writing.budget and rules.admits(count):
+            writing.budget -= 1
+            rules.put_many(rows, 0, count)
+            rules.settle()
+        else:
+            await writing.run(EnqueueMany(rules, rows, count), timeout)
+
+    async def _stream(self, write: EnqueueMany, timeout: float | None) -> None:
+        clock = get_running_loop().time
+        deadline = clock() + (math.inf if timeout is None else timeout)
+        try:
+            while write.done < write.count:
+                await self._writing.run(write, timeout)
+                timeout = None if timeout is None else max(0, deadline - clock())
+        except FlowError as error:
+            error.enqueued = write.done
+            raise
+
+    async def join(self, timeout_ms: float | None = None) -> None:
+        """Wait until the queue is empty, and nothing is leased or waiting for a retry.
+
+        Raises:
+            BrokenError: The queue was closed with an error.
+
+        Cancellation:
+            Changes nothing.
+        """
+        await self._reading.run(Join(self._rules), arguments.timeout(timeout_ms))

@@ -4,19 +4,26 @@ import heapq
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from aioflow._elements.ranking import check_rank
 from aioflow._elements.schema import Schema
 
 
+class Returned(NamedTuple):
+    place: int
+    element: Any
+    attempts: int = 0
+    """How many of its leases have failed, if the queue counts them."""
+
+
 class Lent(NamedTuple):
     """Rows that have left a buffer and may come back."""
 
     rows: int
-    again: list[tuple[int, Any]]
-    """Those that had been returned before, each with its place."""
+    again: list[Returned]
+    """Those that had been returned before."""
     first_place: int
     """The place of the first of the others. They are numbered as they leave."""
     taken: Any
@@ -39,7 +46,7 @@ class Buffer:
         self.schema = schema
         self.check: Callable[[Any], Any] | None = schema.own if schema.typed else None
         """Turns a caller's value into what `push` takes; None if it takes the value itself."""
-        self.returned: list[tuple[int, Any]] = []
+        self.returned: list[Returned] = []
         self._places = 0
 
     def check_many(self, values: Any) -> tuple[int, Any]:
@@ -64,7 +71,7 @@ class Buffer:
         return self.schema.stack(self.elements(taken))
 
     def pop_returned(self) -> Any:
-        return heapq.heappop(self.returned)[1]
+        return heapq.heappop(self.returned).element
 
     def pop_many(self, count: int) -> Any:
         lent = self.lend(count)
@@ -81,16 +88,47 @@ class Buffer:
         return Lent(count, again, first_place, self.take(count - len(again)))
 
     def restore(self, lent: Lent) -> None:
-        for row in (*lent.again, *enumerate(self.elements(lent.taken), lent.first_place)):
+        self.take_back(self.rows_of(lent))
+
+    def rows_of(self, lent: Lent) -> list[Returned]:
+        fresh = enumerate(self.elements(lent.taken), lent.first_place)
+        return [*lent.again, *itertools.starmap(Returned, fresh)]
+
+    def take_back(self, rows: Iterable[Returned]) -> None:
+        for row in rows:
             heapq.heappush(self.returned, row)
+
+    def leasable_together(self, most: int) -> int:
+        """Count the next rows, up to `most`, that may share a lease: a failed one goes alone."""
+        front: list[Returned] = []
+        while self.returned and len(front) < most and not self.returned[0].attempts:
+            front.append(heapq.heappop(self.returned))
+        count = max(1, len(front)) if self.returned else most
+        self.take_back(front)
+        return count
+
+    def drop(self, count: int, after: int) -> None:
+        """Remove the `count` oldest rows but for the first `after`."""
+        if len(self.returned) > after:
+            kept = self.lend(after)
+            self.lend(count)
+            self.restore(kept)
+            return
+        missing, first_place = after - len(self.returned), self._places
+        if missing:  # set them aside once, however many drops follow
+            self._places += missing
+            self.restore(Lent(missing, [], first_place, self.take(missing)))
+        self.take(count)
 
     def copy_batch(self, lent: Lent) -> Any:
         if not lent.again:
             return self.batch(lent.taken)
-        return self.schema.stack([element for _, element in lent.again] + self.elements(lent.taken))
+        return self.schema.stack([row.element for row in lent.again] + self.elements(lent.taken))
 
     def copy_one(self, lent: Lent) -> Any:
-        return self.schema.own(lent.again[0][1] if lent.again else self.elements(lent.taken)[0])
+        return self.schema.own(
+            lent.again[0].element if lent.again else self.elements(lent.taken)[0]
+        )
 
 
 class DequeBuffer(Buffer):

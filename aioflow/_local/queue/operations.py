@@ -1,9 +1,8 @@
 """A queue's waiting calls."""
 
-from functools import partial
 from typing import Any
 
-from aioflow._local.queue.buffers import Lent
+from aioflow._local.loan import LocalLoan
 from aioflow._local.queue.rules import ALL_ROOM, QueueRules
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
@@ -125,29 +124,34 @@ class DequeueMany(_Reading):
 
 
 class Borrow(DequeueMany):
-    """Takes one element, or with `n` a batch of as many as are there, as a `QueueLoan`."""
+    """Takes one element, or with `n` a batch of as many as are there, as a loan."""
 
     def __init__(self, rules: QueueRules, n: int | None) -> None:
         super().__init__(rules, "lease", n or 1, small=True, linger=0)
         self.as_batch = n is not None
 
-    def move(self) -> "QueueLoan":
+    def move(self) -> LocalLoan:
         rules = self.rules
         lent = rules.lend(self.rows_to_take(rules.spare()))
         try:
             value = rules.buffer.copy_batch(lent) if self.as_batch else rules.buffer.copy_one(lent)
         except MemoryError:
-            rules.put_back(lent)
+            rules.put_back(lent, None)
             raise
-        return QueueLoan(rules, lent, value)
+        return LocalLoan(rules, lent, value)
 
 
-class QueueLoan:
-    def __init__(self, rules: QueueRules, lent: Lent, value: Any) -> None:
-        self._rules, self._lent, self.value = rules, lent, value
+class Join(Waiter[None]):
+    rules: QueueRules
 
-    def acknowledge(self) -> None:
-        self._rules.run_in_own_thread(partial(self._rules.acknowledge, self._lent))
+    def __init__(self, rules: QueueRules) -> None:
+        self.rules, self.line = rules, rules.joiners
 
-    def put_back(self) -> None:
-        self._rules.run_in_own_thread(partial(self._rules.put_back, self._lent))
+    def call(self) -> str:
+        return "join()"
+
+    def admit(self) -> None:
+        self.rules.watched = True
+
+    def move(self) -> None:
+        pass

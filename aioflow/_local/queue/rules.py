@@ -35,13 +35,20 @@ class QueueRules(Rules[Statistics]):
         capacity = arguments.limit("capacity", capacity)
         settings |= {"capacity": capacity, **buffer.schema.settings()}
         super().__init__(names, settings, Line(), CountedLine())
-        self.capacity = capacity or _UNBOUNDED
+        self.bound = capacity or _UNBOUNDED
+        """How many rows it keeps."""
+        self.capacity = self.bound if settings.get("overflow", "wait") == "wait" else _UNBOUNDED
+        """Beyond how many rows a writer waits."""
         self.buffer = buffer
-        self.size = self.total_out = self.quiet_write_below = self.quiet_read_above = 0
+        self.size = self.total_in = self.total_out = self.dropped = self.dead = 0
+        self.quiet_write_below = self.quiet_read_above = 0
+        self.joiners: Line[Member] = Line()
+        self.watched = False
+        """Whether `look_out` has anything to do."""
         self._floor: int = settings.get("min_after_dequeue", 0)
         self._gathers = buffer.gathers
-        self._leased = 0
-        self._count_leased(0)
+        self.leased = self.retrying = 0
+        self.count_leased(0)
 
     # Moving rows
 
@@ -58,6 +65,7 @@ class QueueRules(Rules[Statistics]):
     def put(self, row: Any) -> None:
         self.buffer.push(row)
         self.size += 1
+        self.total_in += 1
         if self.readers.waiting or not self.writers.woken:  # else the last woken writer settles
             self.settle()
 
@@ -65,6 +73,7 @@ class QueueRules(Rules[Statistics]):
         """Add rows. The caller must settle."""
         self.buffer.extend(rows, start, stop)
         self.size += stop - start
+        self.total_in += stop - start
 
     def offers(self, rows: int) -> bool:
         """Whether a read need not wait."""
@@ -97,21 +106,22 @@ class QueueRules(Rules[Statistics]):
     def lend(self, count: int) -> Lent:
         lent = self.buffer.lend(count)
         self.size -= count
-        self._count_leased(count)
+        self.count_leased(count)
         return lent
 
     def acknowledge(self, lent: Lent) -> None:
         self.total_out += lent.rows
-        self._count_leased(-lent.rows)
+        self.count_leased(-lent.rows)
 
-    def put_back(self, lent: Lent) -> None:
+    def put_back(self, lent: Lent, failure: Exception | None) -> None:
         self.buffer.restore(lent)
         self.size += lent.rows
-        self._count_leased(-lent.rows)
+        self.count_leased(-lent.rows)
 
-    def _count_leased(self, change: int) -> None:
-        self._leased += change
-        room = min(self.capacity - self._leased, _SMALL_INT)
+    def count_leased(self, change: int) -> None:
+        self.leased += change
+        self._away = self.leased + self.retrying
+        room = min(self.bound - self._away, _SMALL_INT)
         self._open_room = 0 if self.closure.closed else room
         self.settle()
 
@@ -124,21 +134,27 @@ class QueueRules(Rules[Statistics]):
         return 0 if self.readers.waiting else self.size - self.readers.held
 
     def room(self) -> int:
-        return self.capacity - self.counted() - self._leased - self.writers.held
+        return self.capacity - self.counted() - self._away - self.writers.held
 
     def spare(self) -> int:
         """Count the rows that a reader could take and that are not held for one."""
         return self.size - self._floor - self.readers.held
 
     def leftovers(self) -> int:
-        return self.size + self._leased
+        return self.size + self._away
 
     def statistics(self) -> Statistics:
-        total_in = self.total_out + self.leftovers()
-        return Statistics(*self.counts(self.counted(), total_in, self.total_out))
+        counts = self.counts(self.counted(), self.total_in, self.total_out)
+        return Statistics(*counts, leased=self.leased, dropped=self.dropped, dead=self.dead)
+
+    def waiters(self) -> list[Member]:
+        return [*super().waiters(), *self.joiners.members()]
+
+    def has_waiters(self) -> bool:
+        return super().has_waiters() or bool(self.joiners.count())
 
     def state(self) -> str:
-        aside = {"gathered": self.size - self.counted(), "leased": self._leased}
+        aside = {"gathered": self.size - self.counted(), "retrying": self.retrying}
         return super().state() + "".join(f", {name}={n}" for name, n in aside.items() if n)
 
     # Serving
@@ -180,28 +196,48 @@ class QueueRules(Rules[Statistics]):
         if readers.waiting:
             room = self._open_room - writers.held
             self.quiet_write_below = too_few and min(self.size + too_few, room)
-            self.quiet_read_above = _UNBOUNDED
-            return
-        if writers.waiting:
+        elif writers.waiting:
             self.quiet_write_below = 0
         else:
             gathered = readers.held if self._gathers and self._open_room else 0
             self.quiet_write_below = self._open_room + gathered - writers.held
         # A writer that is already woken will wake the others when it runs, all in one go.
-        if self.buffer.returned or (writers.waiting and not writers.woken):
+        if readers.waiting or self.buffer.returned or (writers.waiting and not writers.woken):
             self.quiet_read_above = _UNBOUNDED
         else:
             self.quiet_read_above = self._floor + readers.held
+        if self.watched:
+            self.look_out()
+
+    def look_out(self) -> None:
+        """Serve those who wait for the queue to be empty."""
+        joiners = self.joiners
+        if self.closure.reason is not None:
+            for joiner in list(joiners.waiting):
+                joiners.fail(joiner, self.closure.broken())
+        elif self.is_drained():
+            for joiner in list(joiners.waiting):
+                joiners.grant(joiner, 0)
+        self.watched = bool(joiners.waiting)
+        self.quiet_read_above = max(self.quiet_read_above, 1)
+
+    def is_drained(self) -> bool:
+        return not (self.leftovers() or self.writers.count())
+
+    def stop_quiet_reads(self) -> None:
+        self.quiet_read_above = _UNBOUNDED
 
     def serve(self, line: Line[Any]) -> None:
         if line is self.writers:
             self._serve_writers()
+        elif line is self.joiners:
+            self.look_out()
         else:
             self.readers.serve(self.size - self._floor, self)
 
     def _serve_writers(self) -> None:
         writers = self.writers
-        waiting, room = writers.waiting, self.capacity - self.counted() - self._leased
+        waiting, room = writers.waiting, self.capacity - self.counted() - self._away
         while waiting:
             write = next(iter(waiting))
             want = write.want
@@ -216,7 +252,7 @@ class QueueRules(Rules[Statistics]):
         readers = self.readers
         if not readers.waiting or readers.woken or self.writers.woken:
             return False
-        return not self._leased and next(iter(readers.waiting)).least > self.spare()
+        return not self._away and next(iter(readers.waiting)).least > self.spare()
 
     def once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
         if self.writers.count():

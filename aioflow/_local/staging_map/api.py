@@ -5,11 +5,12 @@ from typing import Any, overload
 
 from aioflow._base import arguments
 from aioflow._base.variables import K, V
-from aioflow._contract.expiry import OnExpire
+from aioflow._contract.expiry import KeySettings, OnExpire
 from aioflow._contract.iteration import Readable
 from aioflow._contract.names import Names
 from aioflow._contract.staging_map import Indices, MapParts, Sizeof, map_limits
 from aioflow._contract.statistics import MapStatistics
+from aioflow._contract.writers import Writable
 from aioflow._local.primitive import Primitive
 from aioflow._local.staging_map.operations import Peek, Stage, Unstage, UnstageNoKey
 from aioflow._local.staging_map.rules import MapRules
@@ -17,10 +18,12 @@ from aioflow._local.staging_map.store import Entry
 from aioflow._waiting.nowait_driver import run_now
 
 
-class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
+class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
     """Holds values by key until a reader takes them. A key may be staged in parts.
 
     After `close`, new keys are refused while the missing parts of known keys still go in.
+    With `remember_ms`, a part that is repeated, or whose key completed or expired within that
+    time, is dropped.
     """
 
     _rules: MapRules
@@ -36,6 +39,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
         sizeof: Sizeof | None = None,
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
+        remember_ms: float | None = None,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -43,7 +47,8 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
         names = Names(type(self).__name__, name, shared_name, container)
         self._parts = MapParts(names.label, dtypes, shapes, sizeof)
         limits = map_limits(capacity, memory_limit, ordered)
-        super().__init__(MapRules(names, self._parts, limits, ttl_ms, on_expire))
+        keys = KeySettings(ttl_ms, on_expire, remember_ms)
+        super().__init__(MapRules(names, self._parts, limits, keys))
 
     async def stage(
         self,
@@ -177,6 +182,9 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]]):
             reading.budget -= 1
             return entry.key, rules.take(entry.key, places)
         return await reading.run(UnstageNoKey(rules, places), timeout)
+
+    def __read__(self) -> UnstageNoKey:
+        return UnstageNoKey(self._rules, self._parts.positions(None))
 
     def _read_one(self) -> Coroutine[Any, Any, tuple[K, V]]:
         return self.unstage_no_key()

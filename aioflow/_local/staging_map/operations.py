@@ -17,14 +17,13 @@ class Stage(WaitingStage, Waiter[None]):
         self.rules, self.line = rules, rules.writers
         self.entry = entry
         self.keys = (entry.key,)
-        self.want = sum(entry.sizes.values())
 
     def call(self) -> str:
         return f"stage({brief(self.entry.key)}) of {self.want} bytes"
 
     def admit(self) -> None:
         self.rules.admits(self.entry)
-        self.slot, self.urgent = self.rules.needs(self.entry)
+        self.want, self.slot, self.urgent = self.rules.needs(self.entry)
 
     def move(self) -> None:
         self.rules.add(self.entry)

@@ -12,7 +12,7 @@ from math import inf
 from typing import Any, Self
 
 from aioflow._base.errors import FlowError
-from aioflow._contract.expiry import Expired, OnExpire, expired
+from aioflow._contract.expiry import Expired, KeySettings, expired
 from aioflow._contract.names import Names
 from aioflow._contract.staging_map import MapParts
 from aioflow._contract.statistics import MapStatistics
@@ -49,11 +49,10 @@ class MapRules(Rules[MapStatistics]):
         names: Names,
         parts: MapParts,
         limits: dict[str, Any],
-        ttl_ms: float | None,
-        on_expire: OnExpire | None,
+        keys: KeySettings,
     ) -> None:
-        self.expiry = Expiry(names.label, ttl_ms, on_expire, self._expire)
-        settings = {**parts.schema.settings(), **limits, "ttl_ms": self.expiry.ttl_ms}
+        self.expiry = Expiry(names.label, keys, self._expire, self._forgotten)
+        settings = {**parts.schema.settings(), **limits, **keys.settings()}
         readers = KeyedReaders()
         super().__init__(names, settings, _Stages(bool(limits["capacity"]), readers), readers)
         self.timers = self.expiry.timers
@@ -62,7 +61,7 @@ class MapRules(Rules[MapStatistics]):
         self._memory_limit: float = limits["memory_limit"] or inf
         self._ordered = limits["ordered"]
         self._store = MapStore(parts.schema.width)
-        self._total_out = 0
+        self._total_out = self._dropped = 0
         self._last_rank: Any = None
 
     def adopt_callbacks(self, other: Self) -> None:
@@ -73,20 +72,40 @@ class MapRules(Rules[MapStatistics]):
 
     def admits(self, new: Entry) -> bool:
         """Refuse a stage that can never go in. Return whether it surely need not wait."""
+        given = new
+        if self.expiry.memory is not None:
+            new = self._without_repeats(given)
         store, writers, nbytes = self._store, self.writers, sum(new.sizes.values())
-        if self.closure.closed and (self.closure.cancelled or new.key not in store.partial):
+        is_new = new.parts and new.key not in store.partial
+        if self.closure.closed and (self.closure.cancelled or is_new):
             raise self.closure.refused_write()
-        error = self._refusal(new, nbytes)
+        error = self._refusal(new, nbytes) if new.parts else None
         if error is not None:
             raise error
         self.guard()
         if self._ordered:
             peer = self._last_rank if self.leftovers() or writers.by_key else None
-            new.rank = check_rank(f"{self.label} is ordered, and key", new.key, peer)
-        return new.key in self.readers.by_key or (
-            store.nbytes + writers.held + nbytes <= self._memory_limit
-            and len(store.complete) + writers.held_slots < self._capacity
+            given.rank = check_rank(f"{self.label} is ordered, and key", new.key, peer)
+        return (
+            not new.parts
+            or new.key in self.readers.by_key
+            or (
+                store.nbytes + writers.held + nbytes <= self._memory_limit
+                and len(store.complete) + writers.held_slots < self._capacity
+            )
         )
+
+    def _without_repeats(self, new: Entry) -> Entry:
+        """Return the parts that are not to be dropped under `remember_ms`."""
+        memory, store = self.expiry.memory, self._store
+        if memory is None:
+            return new
+        begun = store.partial.get(new.key)
+        late = new.key in memory or new.key in store.complete
+        places = [p for p in new.parts if not late and not (begun and p in begun.parts)]
+        kept = Entry(new.key, {p: new.parts[p] for p in places}, {p: new.sizes[p] for p in places})
+        kept.rank = new.rank
+        return kept
 
     def _refusal(self, new: Entry, nbytes: int) -> FlowError | None:
         begun = self._store.partial.get(new.key)
@@ -98,20 +117,38 @@ class MapRules(Rules[MapStatistics]):
             return self.parts.too_large(new.key, nbytes, self._memory_limit)
         return None
 
-    def needs(self, new: Entry) -> tuple[bool, bool]:
-        """Return whether a stage would complete its key, and whether a reader waits for that."""
+    def needs(self, new: Entry) -> tuple[int, bool, bool]:
+        """Return a stage's bytes, whether it completes its key, and whether it need not fit."""
+        new = self._without_repeats(new)
+        if not new.parts:
+            return 0, False, True
         begun = self._store.partial.get(new.key)
         completes = len(new.parts) + (len(begun.parts) if begun else 0) == self._store.width
-        return completes, new.key in self.readers.by_key
+        return sum(new.sizes.values()), completes, new.key in self.readers.by_key
 
     def add(self, new: Entry) -> None:
-        if self.timers and new.key not in self._store.partial:
-            self.expiry.start((new.key,))
-        self._store.add(new)
+        if self.timers:
+            self._add_timed(new)
+        else:
+            self._store.add(new)
         self._last_rank = new.rank
         if self.readers.waiting or self.writers.by_key:
             self.readers.changed.append(new.key)
             self.settle()
+
+    def _add_timed(self, given: Entry) -> None:
+        new = self._without_repeats(given)
+        self._dropped += len(given.parts) - len(new.parts)
+        if new.parts:
+            if new.key not in self._store.partial:
+                self.expiry.start((new.key,))
+            self._store.add(new)
+            if new.key in self._store.complete:
+                self.expiry.remember((new.key,))
+
+    def _forgotten(self, keys: list[Hashable]) -> None:
+        self.readers.changed += [key for key in keys if key in self.writers.by_key]
+        self.settle()
 
     # Reading
 
@@ -190,6 +227,7 @@ class MapRules(Rules[MapStatistics]):
         for key in keys:
             if key in claims:
                 self._store.complete[key].overdue = True
+        self.expiry.remember(keys)
         ended = self._drop([key for key in keys if key not in claims])
         self.settle()
         self.expiry.report(ended)
@@ -199,7 +237,9 @@ class MapRules(Rules[MapStatistics]):
     def statistics(self) -> MapStatistics:
         store = self._store
         counts = self.counts(len(store.complete), store.completions, self._total_out)
-        return MapStatistics(*counts, len(store.partial), self.expiry.total, store.nbytes)
+        return MapStatistics(
+            *counts, len(store.partial), self.expiry.total, store.nbytes, dropped=self._dropped
+        )
 
     def leftovers(self) -> int:
         return len(self._store.complete) + len(self._store.partial)
@@ -239,9 +279,10 @@ class MapRules(Rules[MapStatistics]):
 
     def _recount(self, key: Hashable) -> None:
         for write in list(self.writers.by_key[key]):
-            error = self._refusal(write.entry, write.want)
+            new = self._without_repeats(write.entry)
+            error = self._refusal(new, sum(new.sizes.values())) if new.parts else None
             if error is None:
-                self.writers.recount(write, write.want, *self.needs(write.entry))
+                self.writers.recount(write, *self.needs(write.entry))
             else:
                 self.writers.fail(write, error)
 

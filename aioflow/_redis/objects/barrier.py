@@ -16,13 +16,15 @@ from aioflow._contract.barrier import (
     too_many_keys,
 )
 from aioflow._contract.statistics import KeyedStatistics
+from aioflow._contract.writers import Writable
 from aioflow._redis.codec.payloads import MAX_PIECES, Payload, Piece
 from aioflow._redis.codec.values import Bytes, decode_key, encode_key
 from aioflow._redis.objects.handle import Handle
 from aioflow._redis.objects.kind import KeyedKind, separate
-from aioflow._redis.objects.reads import Decoder, Read, counted_read
+from aioflow._redis.objects.reads import Borrow, Decoder, Read, counted_read
 from aioflow._redis.objects.stored import Stored
 from aioflow._redis.protocol.messages import Code, Request
+from aioflow._waiting.lease import Lease
 
 
 class BarrierKind(KeyedKind):
@@ -53,7 +55,7 @@ class BarrierKind(KeyedKind):
         return too_many_keys(self.label, detail, self.settings["capacity"])
 
 
-class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier):
+class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier, Writable):
     def __init__(self, stored: Stored, kind: BarrierKind) -> None:
         super().__init__(stored)
         self._kind, self._schema = kind, kind.schema
@@ -90,10 +92,21 @@ class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier):
         )
 
     async def take(self, *, timeout_ms: float | None = None) -> Taken:
-        request: Request = {"op": "take", "want": 1, "least": 1, "patient": True}
-        read = Read(self._stored, "take()", request, Decoder(self._kind.pieces, self._kind.taken))
-        taken: Taken = await self._stored.driver.run(read, arguments.timeout(timeout_ms))
+        taken: Taken = await self._stored.driver.run(self.__read__(), arguments.timeout(timeout_ms))
         return taken
+
+    def __read__(self) -> Read:
+        request: Request = {"op": "take", "want": 1, "least": 1, "patient": True}
+        return Read(self._stored, "take()", request, Decoder(self._kind.pieces, self._kind.taken))
+
+    def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
+        return Lease(lambda: self._stored.driver.run(self._borrow(n), timeout))
+
+    def _borrow(self, n: int | None) -> Borrow:
+        stored, kind = self._stored, self._kind
+        request = counted_read(stored, {"op": "take", "patient": True}, n or 1, True, 0, MAX_PIECES)
+        decoder = Decoder(kind.pieces, kind.taken if n is None else kind.taken_batch)
+        return Borrow(stored, f"lease({n or 1})", request, decoder)
 
     async def _take_many(
         self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None

@@ -1,10 +1,11 @@
 """What differs between the kinds of stored object, besides their methods."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from aioflow._base.errors import BackendError, FlowError
-from aioflow._contract.expiry import OnExpire, check_ttl
+from aioflow._contract.expiry import KeySettings, OnExpire
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics, Statistics
 from aioflow._elements.schema import Schema
@@ -13,11 +14,18 @@ from aioflow._redis.codec.rows import Rows
 from aioflow._redis.codec.values import Bytes
 from aioflow._redis.protocol.messages import Code, Request
 
+_COUNTS = (
+    *("size", "closed", "waiting_writers", "waiting_readers", "total_in", "total_out"),
+    *("incomplete", "expired", "nbytes", "leased", "dropped", "dead"),
+)
+_FORMAT_2_SETTINGS = ("max_attempts", "retry_after_ms", "remember_ms")
+
 
 class Kind:
     """An object's checked settings, and the meaning of its verdicts."""
 
     on_expire: OnExpire | None = None
+    statistics_type: type[Statistics] = KeyedStatistics
 
     def __init__(self, names: Names, settings: dict[str, Any], limits: dict[str, Any]) -> None:
         self.names, self.label = names, names.label
@@ -26,7 +34,17 @@ class Kind:
         """What the scripts need to know of the settings."""
 
     def statistics(self, counts: list[Any]) -> Statistics:
-        return KeyedStatistics(counts[0], self.settings.get("capacity"), *counts[1:8])
+        """Take those of the scripts' counts that this kind's statistics have."""
+        named = {
+            "capacity": self.settings.get("capacity"),
+            **dict(zip(_COUNTS, counts, strict=False)),
+        }
+        wanted = {field.name for field in dataclasses.fields(self.statistics_type)}
+        return self.statistics_type(**{name: n for name, n in named.items() if name in wanted})
+
+    def format(self) -> int:
+        """Return the oldest stored format that has these settings."""
+        return 1 if all(self.settings.get(name) is None for name in _FORMAT_2_SETTINGS) else 2
 
     def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
         """Return the error for a verdict that is particular to this kind."""
@@ -54,13 +72,12 @@ class KeyedKind(Kind):
         names: Names,
         schema: Schema,
         limits: dict[str, Any],
-        ttl_ms: float | None,
-        on_expire: OnExpire | None,
+        keys: KeySettings,
     ) -> None:
-        ttl_ms = check_ttl(ttl_ms, on_expire)
-        settings = {**schema.settings(), **limits, "ttl_ms": ttl_ms}
-        super().__init__(names, settings, {**limits, "width": schema.width, "ttl": ttl_ms})
-        self.schema, self.on_expire = schema, on_expire
+        times = {"ttl": keys.ttl_ms, "remember": keys.remember_ms}
+        settings = {**schema.settings(), **limits, **keys.settings()}
+        super().__init__(names, settings, {**limits, **times, "width": schema.width})
+        self.schema, self.on_expire = schema, keys.on_expire
         self.rows = [Rows(names.label, [component]) for component in schema.components]
 
     def cells(self, places: Sequence[int], data: Bytes, sizes: list[int]) -> list[Any]:

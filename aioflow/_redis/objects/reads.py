@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from aioflow._base.errors import BackendError, FlowError, ResourceExhaustedError
+from aioflow._contract.closing import reason_of
 from aioflow._redis.codec.payloads import Piece, size_of
 from aioflow._redis.codec.values import MAX_BYTES, Bytes
 from aioflow._redis.objects.stored import Stored
 from aioflow._redis.protocol.call import Call
 from aioflow._redis.protocol.messages import Code, FollowUp, Request, Verdict
+from aioflow._waiting.seam import Caller
 
 
 class Decoder(NamedTuple):
@@ -110,6 +113,10 @@ class Read(Call):
 class Borrow(Read):
     """A read that is its own `Loan`."""
 
+    def enlist(self, caller: Caller) -> None:
+        self.request["lease"] = True
+        super().enlist(caller)
+
     def commit(self) -> Any:
         self.value = self.decoded()
         self._handle = self.stored.handle()  # the client must stay for as long as the loan
@@ -126,8 +133,16 @@ class Borrow(Read):
         if self.client != self.session.machine.client:
             self.session.require_held(self)
 
-    def put_back(self) -> None:
-        self.session.network.run_at_home(self.withdraw)
+    def put_back(self, failure: Exception | None = None) -> None:
+        self.session.network.run_at_home(partial(self._put_back, reason_of(failure)))
+
+    def _put_back(self, reason: str | None) -> None:
+        if reason is None or self.client != self.session.machine.client:
+            self.withdraw()
+        else:
+            text = reason.encode("utf-8", "replace")
+            request: Request = {"op": "fail", "target": self.request["id"], "reason": text}
+            Call(self.session, "lease()", request, insists=True).enlist(Caller())
 
 
 def counted_read(

@@ -6,11 +6,12 @@ from typing import Any
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError
-from aioflow._contract.expiry import OnExpire
+from aioflow._contract.expiry import KeySettings
 from aioflow._contract.iteration import Readable
 from aioflow._contract.names import Names
 from aioflow._contract.staging_map import Indices, MapParts
 from aioflow._contract.statistics import MapStatistics
+from aioflow._contract.writers import Writable
 from aioflow._redis.codec.payloads import Payload
 from aioflow._redis.codec.values import Bytes, decode_key, encode_key
 from aioflow._redis.objects.handle import Handle
@@ -21,23 +22,21 @@ from aioflow._redis.protocol.messages import Code, Request
 
 
 class MapKind(KeyedKind):
+    statistics_type = MapStatistics
+
     def __init__(
         self,
         names: Names,
         parts: MapParts,
         limits: dict[str, Any],
-        ttl_ms: float | None,
-        on_expire: OnExpire | None,
+        keys: KeySettings,
     ) -> None:
-        super().__init__(names, parts.schema, limits, ttl_ms, on_expire)
+        super().__init__(names, parts.schema, limits, keys)
         self.parts = parts
 
     def adopt_callbacks(self, other: Any) -> None:
         super().adopt_callbacks(other)
         self.parts.sizeof = self.parts.sizeof or other.parts.sizeof
-
-    def statistics(self, counts: list[Any]) -> MapStatistics:
-        return MapStatistics(counts[0], self.settings["capacity"], *counts[1:9])
 
     def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
         if code is Code.LARGE:
@@ -47,7 +46,7 @@ class MapKind(KeyedKind):
         return refuse(decode_key(detail))
 
 
-class RedisStagingMap(Handle[MapStatistics], Readable[tuple[Any, Any]]):
+class RedisStagingMap(Handle[MapStatistics], Readable[tuple[Any, Any]], Writable):
     def __init__(self, stored: Stored, kind: MapKind) -> None:
         super().__init__(stored)
         self._kind, self._parts = kind, kind.parts
@@ -102,7 +101,7 @@ class RedisStagingMap(Handle[MapStatistics], Readable[tuple[Any, Any]]):
     async def unstage_no_key(
         self, *, indices: Indices = None, timeout_ms: float | None = None
     ) -> tuple[Any, Any]:
-        read = self._read("unstage_no_key()", {}, indices)
+        read = self.__read__(indices)
         pair: tuple[Any, Any] = await self._stored.driver.run(read, arguments.timeout(timeout_ms))
         return pair
 
@@ -119,6 +118,9 @@ class RedisStagingMap(Handle[MapStatistics], Readable[tuple[Any, Any]]):
 
     async def incomplete_size(self) -> int:
         return (await self.statistics()).incomplete
+
+    def __read__(self, indices: Indices = None) -> Read:
+        return self._read("unstage_no_key()", {}, indices)
 
     def _read_one(self) -> Coroutine[Any, Any, tuple[Any, Any]]:
         return self.unstage_no_key()

@@ -13,6 +13,7 @@ from typing import Any
 from aioflow._base.errors import BackendError, DeadlineExceededError, FlowError
 from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
+from aioflow._contract.writers import different_count
 from aioflow._redis.codec.payloads import Payload
 from aioflow._redis.objects.kind import Kind
 from aioflow._redis.objects.reports import Reporter
@@ -32,7 +33,12 @@ _UNUSED_SECONDS = 0.25
 
 
 class Stored:
-    def __init__(self, kind: Kind, route: Route, keys: ObjectKeys, hello: Request) -> None:
+    def __init__(
+        self, kind: Kind, route: Route, keys: ObjectKeys, hello: Request, peers: set["Stored"]
+    ) -> None:
+        self.peers = peers
+        """The client's objects whose sessions have yet to end."""
+        peers.add(self)
         self.kind = kind
         self.names: Names = kind.names
         self.label = kind.names.label
@@ -41,6 +47,7 @@ class Stored:
         self.driver = TaskDriver()
         self.last_seen = "state not read yet"
         self.on_end: Callable[[], None] = lambda: None
+        self.dead_letters: Stored | None = None
         self.handle: Callable[[], Any] = lambda: None
         self._reporter = Reporter(kind, self.session, self.in_background)
         self._chores: set[asyncio.Task[None]] = set()
@@ -79,6 +86,15 @@ class Stored:
     async def statistics(self) -> Any:
         return self._snapshot(await self.change({"op": "statistics"}, writes=False) or _AFTER_RESET)
 
+    async def begin_writer(self, of: int) -> None:
+        await self.change({"op": "begin_writer", "of": min(of, 1 << 50)})
+
+    async def finish_writer(self, name: str | None) -> None:
+        request: Request = {"op": "finish_writer"}
+        if name is not None:
+            request["writer"] = b"named " + name.encode("utf-8", "surrogatepass")
+        await self.change(request, insists=True)
+
     def _snapshot(self, counts: list[Any]) -> Any:
         snapshot = self.kind.statistics(counts)
         self.last_seen = str(snapshot)
@@ -108,6 +124,8 @@ class Stored:
             error = closure.cancelled_write()
         elif code is Code.END:
             error = closure.ended_read(f"{call.what} ({self._snapshot(counts)})")
+        elif code is Code.COUNT:
+            return different_count(self.label, detail, call.request["of"])
         elif code is Code.FULL:
             error = session.route.node.full()
         else:
@@ -129,6 +147,9 @@ class Stored:
         if verdict.code is Code.RESET:
             self._note_closed(False)
         self.kind.release()
+        if self.dead_letters is not None and verdict.code is Code.RESET:
+            self.dead_letters.session.end(verdict)
+        self.peers.discard(self)
         self.on_end()
 
     def _note_closed(self, reason: bytes | bool) -> None:

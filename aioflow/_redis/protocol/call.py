@@ -22,6 +22,7 @@ OVERTIME_SECONDS = 1.0
 class Call(Exchange):
     """Its result is its verdict."""
 
+    remote = True
     caller = NOT_ENLISTED
     on_notice: Callable[[Any], None] | None = None
     _overtime: TimerHandle | None = None
@@ -85,6 +86,9 @@ class Call(Exchange):
 
     def ready(self) -> bool:
         return self.verdict is not None
+
+    def succeeded(self) -> bool:
+        return self.verdict is not None and self.verdict.code is Code.OK and self.ready()
 
     def last_chance(self) -> None:
         """The server decides, a round trip later."""

@@ -34,6 +34,11 @@ class ObjectKeys(NamedTuple):
     prefix: bytes
     incarnation: bytes
 
+    def of_dead_letters(self) -> "ObjectKeys":
+        return ObjectKeys(
+            "DeadLetters", b"%s%s:dead:" % (self.prefix, self.incarnation), b"letters"
+        )
+
     def channel(self, client: bytes) -> bytes:
         return b"%s%s:wake:%s" % (self.prefix, self.incarnation, client)
 
@@ -41,4 +46,6 @@ class ObjectKeys(NamedTuple):
         return b"%s%s:preview:%s" % (self.prefix, self.incarnation, client)
 
     def chunk(self, blob: bytes, number: int) -> bytes:
-        return b"%s%s:blob:%s:%d" % (self.prefix, self.incarnation, blob, number)
+        """Dead letters share their queue's blobs."""
+        base = b"%s%s:" % (self.prefix, self.incarnation)
+        return b"%sblob:%s:%d" % (base.removesuffix(b"dead:letters:"), blob, number)

@@ -13,6 +13,9 @@ class Request(TypedDict, total=False):
         "statistics",
         "close",
         "confirm",
+        "fail",
+        "begin_writer",
+        "finish_writer",
         "enqueue",
         "dequeue",
         "insert",
@@ -37,6 +40,8 @@ class Request(TypedDict, total=False):
     listens: bool
     cancel: bool
     reason: bytes | Literal[False]
+    of: int
+    writer: bytes
     # A write's payload
     pieces: list[Any]
     blob: bytes
@@ -47,6 +52,7 @@ class Request(TypedDict, total=False):
     least: int
     small: bool
     patient: bool
+    lease: bool
     linger: float
     # Barriers and maps. Components and places count from 1.
     key: Any
@@ -89,6 +95,7 @@ class Code(enum.Enum):
     LARGE = b"large"
     TAKEN = b"taken"
     ROUND = b"round"
+    COUNT = b"count"
     # The client's own
     ERROR = b"error"
     """Its value is the exception."""

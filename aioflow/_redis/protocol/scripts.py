@@ -6,7 +6,8 @@ from importlib import resources
 from typing import Any
 
 _TICK_PARTS = {
-    "FIFOQueue": ("counted", "queue"),
+    "FIFOQueue": ("counted", "queue", "retries"),
+    "DeadLetters": ("counted", "queue", "dead_letters"),
     "Barrier": ("counted", "keyed", "barrier"),
     "StagingMap": ("keyed", "map"),
     "BroadcastGroup": ("broadcast",),

@@ -1,9 +1,23 @@
 -- The barrier. 'entries' holds the incomplete keys, and 'ready' holds
 -- {arrival, insertion index, key, parts} by arrival. 'wants' has the waiting takes by size.
 
+-- Return the rows of a write that go in, and those that are dropped as repeated or late.
+local function sift(write)
+  local kept, repeats, seen = {}, {}, {}
+  for row, key in ipairs(write.keys) do
+    local entry = S.remember and entry_of(key)
+    local repeated = S.remember
+      and (seen[key] or is_remembered(key) or (entry and entry.parts[write.component]))
+    seen[key] = true
+    table.insert(repeated and repeats or kept, row)
+  end
+  return kept, repeats
+end
+
 function kind.plan(write, refuse_new)
   local new, seen = 0, {}
-  for _, key in ipairs(write.keys) do
+  for _, row in ipairs((sift(write))) do
+    local key = write.keys[row]
     local entry = seen[key]
     if entry == nil then entry = entry_of(key) end
     if not entry then
@@ -23,8 +37,10 @@ function kind.room()
 end
 
 function kind.apply(write)
-  local brought_new = 0
-  for row, key in ipairs(write.keys) do
+  local brought_new, kept, repeats = 0, sift(write)
+  for _, row in ipairs(repeats) do drop_part(write.pieces[row]) end
+  for _, row in ipairs(kept) do
+    local key = write.keys[row]
     local entry = entry_of(key)
     if not entry then
       entry, brought_new = new_entry(key), 1
@@ -36,6 +52,7 @@ function kind.apply(write)
       store(key, entry)
     else
       remove(key)
+      remember(key)
       R('ZADD', BASE .. 'ready', entry.arrival, pack({entry.arrival, entry.index, key, entry.parts}))
       S.incomplete, S.size, S.total_in = S.incomplete - 1, S.size + 1, S.total_in + 1
     end
@@ -61,18 +78,19 @@ local function within_reach(patient)
 end
 
 function ops.take(read)
+  if read.lease then upgrade() end
   if S.closed and within_reach(read.patient) == 0 then return fail(read, 'end') end
   begin_read(read)
   if read.line then R('ZADD', BASE .. 'wants', read.small and 1 or read.want, read.name) end
 end
 
-function kind.take(rows, may_stop)
+function kind.take(rows, read)
   local taken, bytes = {}, 0
   while #taken < rows do
     local packed = R('ZPOPMIN', BASE .. 'ready')[1]
     local row = unpack_(packed)
     for _, piece in ipairs(row[4]) do bytes = bytes + size_of(piece) end
-    if may_stop and taken[1] and bytes > MOST_BYTES then
+    if read.small and taken[1] and bytes > MOST_BYTES then
       R('ZADD', BASE .. 'ready', row[1], packed)
       break
     end

@@ -13,6 +13,11 @@ local incarnation, me, seq, grace, server_is_full, idle = unpack(head)
 local META = KEYS[1]
 local BASE = string.sub(META, 1, -5) .. incarnation .. ':'
 
+-- A queue's dead letters are an object under its keys, and share its blobs.
+local PARENT = string.match(META, '^(.*:)dead:meta$')
+local BLOBS = PARENT or BASE
+
+local format -- 1 or 2; set by tick.lua
 local S, now -- the object's settings and counters, and the server's clock in ms; set by tick.lua
 local kind = {} -- the rules of one primitive
 local ops = {} -- the calls that it takes, by name
@@ -56,25 +61,38 @@ local function next_number()
   return S.order
 end
 
+local function wake_everyone()
+  for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 0, -1)) do to_wake[client] = true end
+end
+
+-- Call this before storing anything that format 1 lacks. Released clients fail from then on.
+local function upgrade()
+  if format == 1 then
+    format = 2
+    R('HSET', META, 'format', 2, 'state', '')
+    wake_everyone()
+  end
+end
+
 -- Payloads. A piece is {rows, bytes} or {rows, blob, offset, length}; its rows are equally long.
 -- A blob is named 'id.chunks', and is deleted when no byte of it is referred to.
 
 local function chunks_of(blob)
   local keys = {}
   for i = 1, tonumber(string.match(blob, '%d+$')) do
-    keys[i] = BASE .. 'blob:' .. blob .. ':' .. (i - 1)
+    keys[i] = BLOBS .. 'blob:' .. blob .. ':' .. (i - 1)
   end
   return keys
 end
 
 local function delete_blob(blob)
-  R('HDEL', BASE .. 'blobs', blob)
+  R('HDEL', BLOBS .. 'blobs', blob)
   for _, key in ipairs(chunks_of(blob)) do R('UNLINK', key) end
 end
 
 local function refer(piece, times)
   if piece and piece[3] and times ~= 0
-    and R('HINCRBY', BASE .. 'blobs', piece[2], times * piece[4]) <= 0 then
+    and R('HINCRBY', BLOBS .. 'blobs', piece[2], times * piece[4]) <= 0 then
     delete_blob(piece[2])
   end
 end
@@ -90,7 +108,7 @@ local function adopt(call)
     for _, key in ipairs(chunks_of(call.blob)) do
       whole = whole and R('PERSIST', key) == 1
     end
-    if whole then R('HSET', BASE .. 'blobs', call.blob, call.bytes) else delete_blob(call.blob) end
+    if whole then R('HSET', BLOBS .. 'blobs', call.blob, call.bytes) else delete_blob(call.blob) end
   end
   return whole
 end
@@ -133,16 +151,21 @@ local function tell(call, code, value)
   end
 end
 
-local function statistics()
-  return {
+-- A released client can take no more than nine counts.
+local function statistics(client)
+  local counts = {
     kind.size and kind.size() or S.size, S.closed, S.writers, S.readers,
     S.total_in, S.total_out, S.incomplete, S.expired, S.nbytes,
   }
+  if client == me or format == 2 then
+    counts[10], counts[11], counts[12] = kind.take and S.held or 0, S.dropped or 0, S.dead or 0
+  end
+  return counts
 end
 
 local function wait(call, line)
   call.line, call.order = line, next_number()
-  S[line] = S[line] + 1
+  S[line] = (S[line] or 0) + 1
   R('ZADD', BASE .. line, call.order, call.name)
   save(call)
 end
@@ -175,7 +198,7 @@ local function grant(call, value)
 end
 
 local function fail(call, code, detail)
-  local facts = {detail or call.enqueued or 0, S.reason, statistics()}
+  local facts = {detail or call.enqueued or 0, S.reason, statistics(call.client)}
   if S.closed then spend(1) end
   stop_waiting(call)
   release(call.pieces or {})

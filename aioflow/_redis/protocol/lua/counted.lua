@@ -1,6 +1,6 @@
 -- Readers that wait for a number of rows, and may linger: those of queues and barriers.
 -- S.size counts the rows that are ready, S.held those granted and not yet acknowledged.
--- The kind supplies serve_closed(read), and take(rows, may_stop), which returns what it took and
+-- The kind supplies serve_closed(read), and take(rows, read), which returns what it took and
 -- the number of rows in that.
 
 local MOST_PIECES, MOST_BYTES = 100000, 2 ^ 30 -- in one call
@@ -9,13 +9,13 @@ local function size_of(piece)
   return piece[4] or #piece[2]
 end
 
--- Granted rows that could come back and satisfy a reader. An error does not wait for them.
+-- Rows that could come back and satisfy a reader. An error does not wait for them.
 local function may_return()
-  return S.reason and 0 or S.held
+  return S.reason and 0 or S.held + (S.retrying or 0)
 end
 
 local function give(read)
-  local taken, rows = kind.take(math.min(S.size, read.want), read.small)
+  local taken, rows = kind.take(math.min(S.size, read.want), read)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
@@ -50,7 +50,7 @@ end
 
 -- Rows that count against the capacity. The first waiting reader has gathered all that are ready.
 local function occupied()
-  return S.held + (S.readers > 0 and 0 or S.size)
+  return S.held + (S.retrying or 0) + (S.readers > 0 and 0 or S.size)
 end
 
 function kind.last_chance(call)

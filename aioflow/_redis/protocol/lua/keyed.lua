@@ -37,6 +37,21 @@ local function remove(key)
   touch(key)
 end
 
+-- With remember_ms, 'remembered' holds the keys that completed or expired, by when they are
+-- forgotten.
+local function remember(key)
+  if S.remember then R('ZADD', BASE .. 'remembered', now + S.remember, key) end
+end
+
+local function is_remembered(key)
+  return S.remember and tonumber(R('ZSCORE', BASE .. 'remembered', key) or 0) > now
+end
+
+local function drop_part(piece)
+  refer(piece, -1)
+  S.dropped = (S.dropped or 0) + 1
+end
+
 local function discard(key, entry)
   kind.drop(key, entry)
   remove(key)
@@ -47,6 +62,7 @@ end
 local function report(key, entry)
   kind.drop(key, entry)
   remove(key)
+  remember(key)
   S.expired = S.expired + 1
   local listens = R('SISMEMBER', BASE .. 'listeners', me) == 1
   local client = not listens and R('SRANDMEMBER', BASE .. 'listeners') or me
@@ -57,6 +73,14 @@ local function report(key, entry)
 end
 
 function kind.expire()
+  if S.remember then
+    local forgotten = R('ZRANGE', BASE .. 'remembered', 0, now, 'BYSCORE', 'LIMIT', 0, 1000)
+    for _, key in ipairs(forgotten) do
+      R('ZREM', BASE .. 'remembered', key)
+      touch(key)
+    end
+    if #forgotten == 1000 then due(now) end
+  end
   if not S.ttl then return end
   for _, key in ipairs(R('ZRANGE', BASE .. 'deadlines', 0, now, 'BYSCORE', 'LIMIT', 0, 1000)) do
     local entry = entry_of(key)

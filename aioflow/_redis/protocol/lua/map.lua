@@ -19,9 +19,26 @@ local function offer(key, entry)
   changed[key] = true
 end
 
-function kind.plan(write, refuse_new)
-  local key = write.keys[1]
+-- Return a write without the parts that are dropped as repeated or late, and their pieces.
+local function sift(write, key, entry)
+  if not S.remember then return write, {} end
+  local kept, repeats = {places = {}, sizes = {}, pieces = {}}, {}
+  local late = is_remembered(key) or (entry and entry.complete)
+  for i, place in ipairs(write.places) do
+    if late or (entry and entry.parts[place]) then
+      table.insert(repeats, write.pieces[i])
+    else
+      for field, values in pairs(kept) do table.insert(values, write[field][i]) end
+    end
+  end
+  return kept, repeats
+end
+
+function kind.plan(given, refuse_new)
+  local key = given.keys[1]
   local entry = entry_of(key)
+  local write = sift(given, key, entry)
+  if not write.places[1] then return nil, NO_ROOM_NEEDED end
   if refuse_new and (not entry or entry.complete) then return 'closed' end
   if entry and entry.emptying then return nil, math.huge end -- wait and see whether it goes
   local need, count = bytes_of(write.sizes), #write.places
@@ -41,9 +58,12 @@ function kind.room()
   return (S.memory_limit or 1e15) - S.nbytes, S.size < (S.capacity or math.huge)
 end
 
-function kind.apply(write)
-  local key = write.keys[1]
+function kind.apply(given)
+  local key = given.keys[1]
   local entry = entry_of(key)
+  local write, repeats = sift(given, key, entry)
+  for _, piece in ipairs(repeats) do drop_part(piece) end
+  if not write.places[1] then return end
   if not entry then
     entry, S.incomplete = new_entry(key), S.incomplete + 1
     entry.sizes = {}
@@ -55,6 +75,7 @@ function kind.apply(write)
   if entry.count == S.width then
     entry.complete = next_number()
     S.incomplete, S.size, S.total_in = S.incomplete - 1, S.size + 1, S.total_in + 1
+    remember(key)
     offer(key, entry)
   end
   store(key, entry)

@@ -1,4 +1,5 @@
--- The FIFO queue. 'rows' holds {position, piece} by position, so returned rows regain their place.
+-- The FIFO queue. 'rows' holds entries by position, so returned rows regain their place. An entry
+-- is {position, piece}, then its failed attempts if it has any, and for a dead letter the reason.
 -- A waiting write keeps its pieces in the same form under 'staged:' and its name.
 
 local function split(piece, rows)
@@ -10,33 +11,42 @@ local function split(piece, rows)
   return {rows, string.sub(piece[2], 1, bytes)}, {rest, string.sub(piece[2], bytes + 1)}
 end
 
-local function put(key, position, piece)
-  R('ZADD', key, string.format('%d', position), pack({position, piece}))
+local function put(key, position, piece, attempts, reason)
+  R('ZADD', key, string.format('%d', position), pack({position, piece, attempts, reason}))
   return position + piece[1]
 end
 
-local function pop(key, wanted, may_stop)
+-- Remove rows. For a read that may be short, stop at the limits of one call. For a lease, a row
+-- that has failed goes alone.
+local function pop(key, wanted, read)
   local taken, rows, bytes = {}, 0, 0
   while rows < wanted do
     local entry = unpack_(R('ZPOPMIN', key)[1])
+    local alone = read and read.lease and S.max_attempts and entry[3]
+    if alone and rows == 0 then wanted = 1 end
     if entry[2][1] > wanted - rows then
       local head, tail = split(entry[2], wanted - rows)
-      put(key, entry[1] + wanted - rows, tail)
+      put(key, entry[1] + wanted - rows, tail, entry[3], entry[4])
       entry[2] = head
     end
-    if may_stop and rows > 0 and (#taken == MOST_PIECES or bytes + size_of(entry[2]) > MOST_BYTES) then
-      put(key, entry[1], entry[2])
+    bytes = bytes + size_of(entry[2])
+    if rows > 0 and read and read.small and (alone or #taken == MOST_PIECES or bytes > MOST_BYTES) then
+      put(key, unpack(entry))
       break
     end
-    rows, bytes = rows + entry[2][1], bytes + size_of(entry[2])
+    rows = rows + entry[2][1]
     taken[#taken + 1] = entry
   end
   return taken, rows
 end
 
-local function append(piece)
-  S.total_in = put(BASE .. 'rows', S.total_in, piece)
+local function append(piece, attempts, reason)
+  S.total_in = put(BASE .. 'rows', S.total_in, piece, attempts, reason)
   S.size = S.size + piece[1]
+end
+
+local function is_drained(state)
+  return state.size + state.held + state.writers + (state.retrying or 0) == 0
 end
 
 local function room()
@@ -59,8 +69,16 @@ end
 
 ops.dequeue = begin_read
 
-function kind.take(rows, may_stop)
-  return pop(BASE .. 'rows', rows, may_stop)
+function ops.join(call)
+  if S.reason then return fail(call, 'end') end
+  if is_drained(S) then return succeed(call) end
+  if call.now then return fail(call, 'late') end
+  upgrade()
+  wait(call, 'joiners')
+end
+
+function kind.take(rows, read)
+  return pop(BASE .. 'rows', rows, read)
 end
 
 function kind.left(call)
@@ -76,9 +94,18 @@ function kind.acknowledge(read)
   for _, entry in ipairs(read.held) do refer(entry[2], -1) end
 end
 
-function kind.restore(read)
-  S.held, S.size = S.held - read.rows, S.size + read.rows
-  for _, entry in ipairs(read.held) do put(BASE .. 'rows', entry[1], entry[2]) end
+local function bring_back(entry)
+  put(BASE .. 'rows', unpack(entry))
+  S.size = S.size + entry[2][1]
+end
+
+function kind.restore(read, failure)
+  S.held = S.held - read.rows
+  for _, entry in ipairs(read.held) do
+    if not (failure and kind.keep_failed and kind.keep_failed(entry, failure)) then
+      bring_back(entry)
+    end
+  end
 end
 
 function kind.serve_closed(read)
@@ -109,8 +136,7 @@ function kind.size()
   return S.readers > 0 and 0 or S.size
 end
 
-function kind.settle()
-  serve_readers()
+local function serve_writers()
   while S.writers > 0 and not S.cancelled do
     local write = first('writers')
     local streams = write.rows > (S.capacity or math.huge)
@@ -120,5 +146,14 @@ function kind.settle()
     write.enqueued = write.enqueued + rows
     if write.enqueued == write.rows then succeed(write) else save(write) end
     serve_readers()
+  end
+end
+
+function kind.settle()
+  serve_readers()
+  serve_writers()
+  while (S.joiners or 0) > 0 and (S.reason or is_drained(S)) and has_time() do
+    spend(1)
+    if S.reason then fail(first('joiners'), 'end') else succeed(first('joiners')) end
   end
 end

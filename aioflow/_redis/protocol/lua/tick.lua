@@ -1,16 +1,17 @@
 -- One client's turn: note that it lives, drop dead clients, apply its operations, wake others.
 -- Returns an `Answer`, packed, or a `Rejection`: see messages.py.
 
-local function finish(call, acknowledged)
+-- A failure is the reason why a lease counts as a failed attempt.
+local function finish(call, acknowledged, failure)
   forget(call)
   release(call.copies or {})
   if call.id > 0 then -- not an expiry report
-    if acknowledged then kind.acknowledge(call) else kind.restore(call) end
+    if acknowledged then kind.acknowledge(call) else kind.restore(call, failure) end
   end
 end
 
-local function cancel(call)
-  if call.line then fail(call, 'withdrawn') else finish(call, false) end
+local function cancel(call, failure)
+  if call.line then fail(call, 'withdrawn') else finish(call, false, failure) end
 end
 
 local function time_is_up(call)
@@ -20,11 +21,15 @@ end
 
 -- Cancel a slice of a client's calls. Return the next cursor, or nil once there are no more.
 local function cancel_calls_of(client, cursor)
+  local unseen = {} -- a grant that is still in the mail was never worked on
+  for _, packed in ipairs(R('LRANGE', BASE .. 'mail:' .. client, 0, 999)) do
+    unseen[unpack_(packed)[1]] = true
+  end
   local function visit(name)
     local call = find(name)
     if call and call.client == client then
       spend((call.rows or 0) / 10)
-      cancel(call)
+      cancel(call, client ~= me and call.lease and not unseen[call.id] and 'its holder died')
     end
   end
   R('SREM', BASE .. 'listeners', client)
@@ -90,19 +95,39 @@ function ops.leave(call)
 end
 
 function ops.statistics(call)
-  succeed(call, statistics())
+  succeed(call, statistics(me))
 end
 
 function ops.close(call)
-  if not call.cursor then
-    for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 0, -1)) do to_wake[client] = true end
-  end
+  if not call.cursor then wake_everyone() end
   if not S.closed and kind.review_on_close then S.unswept_readers = 0 end
   if call.cancel and not S.cancelled and kind.drop_incomplete then S.unswept_keys = '0' end
-  S.closed, S.cancelled, S.reason = true, S.cancelled or call.cancel, S.reason or call.reason
+  S.closed, S.cancelled, S.reason = true, S.cancelled or call.cancel or false, S.reason or call.reason or false
   go_on_closing()
   kind.settle()
   succeed_unless(call, unfinished and '')
+end
+
+function ops.begin_writer(call)
+  if S.writers_expected and S.writers_expected ~= call.of then
+    return fail(call, 'count', S.writers_expected)
+  end
+  upgrade()
+  S.writers_expected = call.of
+  succeed(call)
+end
+
+function ops.finish_writer(call)
+  if not S.closed then R('SADD', BASE .. 'finished', call.writer or call.name) end
+  if R('SCARD', BASE .. 'finished') < S.writers_expected then return succeed(call) end
+  ops.close(call)
+end
+
+-- End a lease as a failed attempt.
+function ops.fail(call)
+  local held = find(string.format('%s:%d', me, call.target))
+  if held then finish(held, false, call.reason) end
+  succeed(call)
 end
 
 -- Acknowledge a grant and answer, for a caller that must know that it was still its own.
@@ -130,7 +155,7 @@ local function apply(op)
   else time_is_up(call) end
 end
 
-local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me)
+local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me, 'state2')
 if meta[1] ~= incarnation then return 1 end
 if not meta[3] and seq > 1 then return 2 end
 local last = tonumber(meta[3] or 0)
@@ -138,7 +163,8 @@ if seq == last then return R('HGET', META, 'reply:' .. me) end
 if seq ~= last + 1 then return 3 end
 
 local time = R('TIME')
-S, now = unpack_(meta[2]), time[1] * 1000 + time[2] / 1000
+format = meta[4] and 2 or 1
+S, now = unpack_(meta[4] or meta[2]), time[1] * 1000 + time[2] / 1000
 -- Silence that the client did not choose. One that blocks its own loop must not save the dead.
 local after_outage = now - S.last_tick - idle > grace / 4
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
@@ -168,9 +194,10 @@ if leaving then
   forget_client(me)
   -- Someone else must take over this client's timer for the next expiry.
   local heir = R('SRANDMEMBER', BASE .. 'listeners') or R('ZRANGE', BASE .. 'clients', -1, -1)[1]
-  if heir and S.ttl then to_wake[heir] = true end
+  if heir and (S.ttl or S.retry_after) then to_wake[heir] = true end
 end
 
+if kind.finish_tick then kind.finish_tick() end
 local deadline = kind.next_deadline and kind.next_deadline()
 if deadline then due(tonumber(deadline)) end
 for name, call in pairs(unsaved) do R('HSET', BASE .. 'calls', name, pack(call)) end
@@ -188,9 +215,10 @@ end
 
 local has_keys = S.size + S.incomplete + S.writers > 0
 local reply = pack({results, math.ceil(soonest - now), blob, S.closed, S.reason, has_keys})
+local state = format == 2 and 'state2' or 'state'
 if leaving then
-  R('HSET', META, 'state', pack(S))
+  R('HSET', META, state, pack(S))
 else
-  R('HSET', META, 'state', pack(S), 'seq:' .. me, string.format('%d', seq), 'reply:' .. me, reply)
+  R('HSET', META, state, pack(S), 'seq:' .. me, string.format('%d', seq), 'reply:' .. me, reply)
 end
 return reply

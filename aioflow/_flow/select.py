@@ -1,0 +1,148 @@
+"""Waiting for the first of several sources, and taking from that one alone."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+from aioflow._base import arguments
+from aioflow._base.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
+from aioflow._waiting.race import Race
+from aioflow._waiting.seam import Caller
+from aioflow._waiting.task_driver import TaskDriver
+
+
+async def select(*sources: Any, timeout_ms: float | None = None) -> tuple[Any, Any]:
+    """Wait for an element from any source, and return `(source, value)`.
+
+    A source is a queue, subscription, barrier or map, read as by `await source`, or an
+    `asyncio.Event`, whose value is None. Of those that are ready, the first named wins. Those that
+    have ended are passed over.
+
+    Raises:
+        OutOfRangeError: Every source but the events has ended.
+        BrokenError: A source was closed with an error.
+
+    Cancellation:
+        A call that is cancelled or times out takes nothing from any source.
+    """
+    timeout = arguments.timeout(timeout_ms)
+    _check("select", sources, takes_events=True)
+    return await _first(list(sources), timeout)
+
+
+def merge(*sources: Any) -> AsyncIterator[tuple[Any, Any]]:
+    """Iterate over `(source, value)` until every source has ended. Ready ones take turns.
+
+    Cancellation:
+        It holds no element between steps, and can go on after a step was cancelled.
+    """
+    _check("merge", sources, takes_events=False)
+    return _Merge(list(sources))
+
+
+class _Merge(AsyncIterator[tuple[Any, Any]]):
+    def __init__(self, sources: list[Any]) -> None:
+        self._sources = sources
+
+    async def __anext__(self) -> tuple[Any, Any]:
+        sources = self._sources.copy()
+        try:
+            source, value = await _first(sources, None)
+        except OutOfRangeError:
+            raise StopAsyncIteration from None
+        after = sources.index(source) + 1
+        self._sources = sources[after:] + sources[:after]
+        return source, value
+
+
+def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
+    for source in sources:
+        if not (hasattr(source, "__read__") or (takes_events and _is_event(source))):
+            kinds = "queue, subscription, barrier or map" + ", or an asyncio.Event" * takes_events
+            raise InvalidArgumentError(
+                f"{call}: a source must be a {kinds}; got {arguments.brief(source)}"
+            )
+    if not sources:
+        raise InvalidArgumentError(f"{call} needs at least one source")
+    if len(set(map(id, sources))) < len(sources):
+        raise InvalidArgumentError(f"{call}: the same source is given twice")
+
+
+def _is_event(source: Any) -> bool:
+    return isinstance(source, asyncio.Event)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.driver = TaskDriver()
+
+
+_this_thread = _PerThread()
+
+
+async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
+    """Return the first element. Sources that turn out to have ended are removed from the list."""
+    deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+    while True:
+        race = Race([partial(_EventWait, s) if _is_event(s) else s.__read__ for s in sources])
+        outcome = await _this_thread.driver.run(race, timeout)
+        winner = outcome and (sources[outcome[0]], outcome[1])
+        if race.ended:
+            sources[:] = [each for place, each in enumerate(sources) if place not in race.ended]
+        if winner:
+            return winner
+        if race.ended and all(map(_is_event, sources)):
+            raise OutOfRangeError("select: every source has ended")
+        if race.timed_out:
+            raise DeadlineExceededError(f"select timed out over {arguments.brief(sources)}")
+        if deadline is not None:
+            timeout = max(0, deadline - asyncio.get_running_loop().time())
+
+
+class _EventWait:
+    """An event has no callbacks, so this takes the first step of its `wait` by hand."""
+
+    remote = False
+
+    def __init__(self, event: asyncio.Event) -> None:
+        self._event = event
+        self._wait: Coroutine[Any, Any, Any] | None = None
+        self._future: asyncio.Future[Any] | None = None
+        self._late = False
+
+    def enlist(self, caller: Caller) -> None:
+        self._caller = caller
+        if not self._event.is_set():
+            self._wait = self._event.wait()
+            self._future = future = self._wait.send(None)
+            future.add_done_callback(self._wake)
+
+    def _wake(self, _: object) -> None:
+        if self._wait is not None:
+            self._caller.wake()
+
+    def succeeded(self) -> bool:
+        return self._future is None or self._future.done()
+
+    def ready(self) -> bool:
+        return self._late or self.succeeded()
+
+    def last_chance(self) -> None:
+        if not self._late:
+            self._late = True
+            self._caller.wake()
+
+    def commit(self) -> None:
+        self.withdraw()
+        if not self.succeeded():
+            raise DeadlineExceededError
+
+    def withdraw(self) -> None:
+        if self._wait is not None:
+            self._wait.close()
+            self._wait = None
+
+    def describe(self) -> str:
+        return "an asyncio.Event"

@@ -1,0 +1,1 @@
+"""The topic, which gives each value to every subscription."""

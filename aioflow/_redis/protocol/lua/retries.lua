@@ -1,0 +1,42 @@
+-- A queue's failed attempts. 'retrying' holds entries by when they come back. Those that have
+-- used up their attempts wait in the list 'buried' for the next tick of the dead letters.
+
+local has_buried = false
+
+-- Count a failed attempt. Return whether the entry stays out of the queue for now.
+function kind.keep_failed(entry, reason)
+  local rows = entry[2][1]
+  if S.max_attempts then entry[3] = (entry[3] or 0) + 1 end
+  if S.max_attempts and entry[3] >= S.max_attempts then
+    R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason}))
+    S.dead, has_buried = (S.dead or 0) + rows, true
+  elseif S.retry_after then
+    R('ZADD', BASE .. 'retrying', now + S.retry_after, pack(entry))
+    S.retrying = (S.retrying or 0) + rows
+  else
+    return false
+  end
+  return true
+end
+
+function kind.expire()
+  if (S.retrying or 0) == 0 then return end
+  for _, packed in ipairs(R('ZRANGE', BASE .. 'retrying', 0, now, 'BYSCORE', 'LIMIT', 0, 1000)) do
+    local entry = unpack_(packed)
+    R('ZREM', BASE .. 'retrying', packed)
+    S.retrying = S.retrying - entry[2][1]
+    bring_back(entry)
+  end
+end
+
+function kind.next_deadline()
+  return (S.retrying or 0) > 0 and R('ZRANGE', BASE .. 'retrying', 0, 0, 'WITHSCORES')[2]
+end
+
+function kind.finish_tick()
+  if has_buried or (S.closed and (S.reason or is_drained(S))) then
+    for _, client in ipairs(R('ZRANGE', BASE .. 'dead:letters:clients', 0, -1)) do
+      redis.pcall('SPUBLISH', BASE .. 'dead:letters:wake:' .. client, '')
+    end
+  end
+end

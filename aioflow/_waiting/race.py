@@ -1,0 +1,79 @@
+"""One operation made of several, of which at most one commits. `select` drives its reads so."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aioflow._base.errors import DeadlineExceededError, OutOfRangeError
+from aioflow._waiting.seam import Caller, Operation
+
+
+class Race:
+    """Commits the first of its operations that succeeds, and gives its place and its result.
+
+    It gives None if some have only `ended`, or if a grant was revoked: then race again.
+    """
+
+    remote = False
+
+    def __init__(self, starts: Sequence[Callable[[], Operation[Any]]]) -> None:
+        self._starts = starts
+        self._running: list[Operation[Any]] = []
+        self.ended: set[int] = set()
+        self.timed_out = False
+
+    def enlist(self, caller: Caller) -> None:
+        for start in self._starts:
+            self._running.append(operation := start())
+            operation.enlist(caller)
+            if operation.succeeded():
+                break
+
+    def ready(self) -> bool:
+        """A server may yet say that an earlier one succeeded too, so it is asked to decide."""
+        undecided: list[Operation[Any]] = []
+        any_ready, all_ready = len(self._running) < len(self._starts), True
+        for operation in self._running:
+            if operation.succeeded():
+                for earlier in undecided:
+                    earlier.last_chance()
+                return not undecided
+            if operation.ready():
+                any_ready = True
+            else:
+                all_ready = False
+                if operation.remote:
+                    undecided.append(operation)
+        return all_ready if self.timed_out else any_ready
+
+    def succeeded(self) -> bool:
+        return self.ready() and any(operation.succeeded() for operation in self._running)
+
+    def last_chance(self) -> None:
+        self.timed_out = True
+        for operation in self._running:
+            operation.last_chance()
+
+    def commit(self) -> tuple[int, Any] | None:
+        outcome = None
+        for place, operation in enumerate(self._running):
+            if operation.ready():
+                try:
+                    outcome = place, operation.commit()
+                except OutOfRangeError:
+                    self.ended.add(place)
+                except DeadlineExceededError:
+                    pass
+                else:
+                    del self._running[place]
+                    break
+        self.withdraw()
+        return outcome
+
+    def withdraw(self) -> None:
+        running, self._running = self._running, []
+        for operation in running:
+            operation.withdraw()
+
+    def describe(self) -> str:
+        each = (operation.describe().replace("\n", "\n  ") for operation in self._running)
+        return "\n  ".join(["select() over", *each])
