@@ -1,6 +1,7 @@
 """In-process throughput, as ratios to peers doing the same work."""
 
 import asyncio
+import itertools
 from functools import partial
 
 import numpy as np
@@ -188,32 +189,33 @@ async def map_rows(items=10_000):
     return items
 
 
-async def selecting(count, ours, items=4096):
-    """One producer feeds the queues in turn, and one consumer waits on them all."""
+async def by_select(sources, items):
+    for _ in range(items):
+        await aioflow.select(*sources)
+
+
+async def by_wait(sources, items):
+    while items:
+        reads = [asyncio.create_task(source.get()) for source in sources]
+        done, losers = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+        items -= len(done)
+        for task in losers:
+            task.cancel()
+
+
+async def selecting(count, read, eager, items=2048):
+    """A producer feeds the queues in turn: as fast as it can, or an item for each loop turn."""
+    ours = read is by_select
     sources = [aioflow.FIFOQueue(64) if ours else asyncio.Queue(64) for _ in range(count)]
 
     async def write():
         for item in range(items):
             source = sources[item % count]
             await (source.enqueue(item) if ours else source.put(item))
+            if not eager:
+                await asyncio.sleep(0)
 
-    async def by_select():
-        for _ in range(items):
-            await aioflow.select(*sources)
-
-    async def by_wait():
-        """It keeps its losing reads for the next round, which is as fast as this gets."""
-        reads, left = {asyncio.create_task(source.get()): source for source in sources}, items
-        while left:
-            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-            left -= len(done)
-            for task in done:
-                source = reads.pop(task)
-                reads[asyncio.create_task(source.get())] = source
-        for task in reads:
-            task.cancel()
-
-    await asyncio.gather(write(), by_select() if ours else by_wait())
+    await asyncio.gather(write(), read(sources, items))
     return items
 
 
@@ -243,9 +245,10 @@ def work(function, *args, loop=None, **options):
 
 def composing():
     """The rows of what the released code lacks."""
-    for count in (2, 16):
-        peer = "a loop on `asyncio.wait`", work(selecting, count, False), 3
-        yield f"`select` over {count} queues", work(selecting, count, True), [peer]
+    for count, eager in itertools.product((2, 16), (True, False)):
+        peer = "a loop on `asyncio.wait`", work(selecting, count, by_wait, eager), 3
+        title = f"`select` over {count} {'full' if eager else 'trickling'} queues"
+        yield title, work(selecting, count, by_select, eager), [peer]
     peer = "8 of `asyncio.Queue`", work(fan_out, False), 0.8
     yield "Topic with 8 subscribers", work(fan_out, True), [peer]
 

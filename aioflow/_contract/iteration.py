@@ -1,5 +1,6 @@
 """`await x` and `async for`, for everything that can be read."""
 
+import enum
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
@@ -22,9 +23,17 @@ class Reads(AsyncIterator[T]):
             raise StopAsyncIteration from None
 
 
+class Poll(enum.Enum):
+    NOTHING = "a read would wait"
+    UNSURE = "only an operation can tell"
+
+
 class Readable(Generic[T]):
     def _read_one(self) -> Coroutine[Any, Any, T]:
         raise NotImplementedError
+
+    def __poll__(self) -> Any:
+        return Poll.UNSURE
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._read_one().__await__()

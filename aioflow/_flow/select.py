@@ -8,9 +8,12 @@ from typing import Any
 
 from aioflow._base import arguments
 from aioflow._base.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
+from aioflow._contract.iteration import Poll
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.task_driver import TaskDriver
+
+_NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE
 
 
 async def select(*sources: Any, timeout_ms: float | None = None) -> tuple[Any, Any]:
@@ -27,9 +30,9 @@ async def select(*sources: Any, timeout_ms: float | None = None) -> tuple[Any, A
     Cancellation:
         A call that is cancelled or times out takes nothing from any source.
     """
-    timeout = arguments.timeout(timeout_ms)
+    timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
     _check("select", sources, takes_events=True)
-    return await _first(list(sources), timeout)
+    return _without_waiting(sources) or await _first(list(sources), timeout)
 
 
 def merge(*sources: Any) -> AsyncIterator[tuple[Any, Any]]:
@@ -49,7 +52,7 @@ class _Merge(AsyncIterator[tuple[Any, Any]]):
     async def __anext__(self) -> tuple[Any, Any]:
         sources = self._sources.copy()
         try:
-            source, value = await _first(sources, None)
+            source, value = _without_waiting(sources) or await _first(sources, None)
         except OutOfRangeError:
             raise StopAsyncIteration from None
         after = sources.index(source) + 1
@@ -58,15 +61,16 @@ class _Merge(AsyncIterator[tuple[Any, Any]]):
 
 
 def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
-    for source in sources:
-        if not (hasattr(source, "__read__") or (takes_events and _is_event(source))):
+    for kind in set(map(type, sources)):
+        if not (hasattr(kind, "__read__") or (takes_events and issubclass(kind, asyncio.Event))):
+            source = next(each for each in sources if type(each) is kind)
             kinds = "queue, subscription, barrier or map" + ", or an asyncio.Event" * takes_events
             raise InvalidArgumentError(
                 f"{call}: a source must be a {kinds}; got {arguments.brief(source)}"
             )
     if not sources:
         raise InvalidArgumentError(f"{call} needs at least one source")
-    if len(set(map(id, sources))) < len(sources):
+    if len(set(sources)) < len(sources):
         raise InvalidArgumentError(f"{call}: the same source is given twice")
 
 
@@ -80,6 +84,23 @@ class _PerThread(threading.local):
 
 
 _this_thread = _PerThread()
+
+
+def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
+    """The shortcut: take from a source that has an element, if those before surely have none."""
+    driver = _this_thread.driver
+    if driver.budget:
+        for source in sources:
+            if isinstance(source, asyncio.Event):
+                value = None if source.is_set() else _NOTHING
+            else:
+                value = source.__poll__()
+            if value is _UNSURE:
+                break
+            if value is not _NOTHING:
+                driver.budget -= 1
+                return source, value
+    return None
 
 
 async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:

@@ -90,7 +90,8 @@ class Port(Protocol):
 class HasPort(Protocol):
     """Any object of ours. The method is a dunder so that it is no part of the public API.
 
-    One that `await` reads from also has `__read__`, which returns that read as an operation.
+    One that `await` reads from also has `__read__`, which returns that read as an operation, and
+    `__poll__`, its shortcut, which takes and returns an element or gives a `Poll`.
     """
 
     def __port__(self) -> Port: ...

@@ -12,6 +12,7 @@ from typing import Any
 from aioflow._base import arguments
 from aioflow._base.errors import FlowError
 from aioflow._base.variables import B, T
+from aioflow._contract.iteration import Poll
 from aioflow._contract.queue import ReadableQueue
 from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
@@ -20,6 +21,8 @@ from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueu
 from aioflow._local.queue.rules import QueueRules
 from aioflow._waiting.lease import Lease
 from aioflow._waiting.nowait_driver import run_now
+
+_NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE  # looking a member up takes as long as a poll
 
 
 class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
@@ -91,6 +94,12 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
 
     def __read__(self) -> Dequeue:
         return Dequeue(self._rules)
+
+    def __poll__(self) -> Any:
+        rules = self._rules
+        if rules.size and rules.offers(1):
+            return rules.take()
+        return _UNSURE if rules.closure.closed else _NOTHING
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
