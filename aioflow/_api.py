@@ -14,6 +14,7 @@ from aioflow._base.errors import (
     ResourceExhaustedError as ResourceExhaustedError,
     WouldBlockError as WouldBlockError,
 )
+from aioflow._blocking_backend import BlockingBackend as BlockingBackend
 from aioflow._connect import connect as connect
 from aioflow._contract.barrier import Taken as Taken, TakenBatch as TakenBatch
 from aioflow._contract.expiry import Expired as Expired
@@ -24,11 +25,18 @@ from aioflow._contract.statistics import (
     MapStatistics as MapStatistics,
     Statistics as Statistics,
 )
-from aioflow._flow.batcher.api import Batcher as Batcher
+from aioflow._flow.batcher.api import Batcher as Batcher, BlockingBatcher as BlockingBatcher
 from aioflow._flow.pipe import pipe as pipe
 from aioflow._flow.select import merge as merge, select as select
-from aioflow._local.barrier.api import Barrier as Barrier
-from aioflow._local.broadcast.api import BroadcastGroup as BroadcastGroup
+from aioflow._local.barrier.api import Barrier as Barrier, BlockingBarrier as BlockingBarrier
+from aioflow._local.broadcast.api import (
+    BlockingBroadcastGroup as BlockingBroadcastGroup,
+    BroadcastGroup as BroadcastGroup,
+)
+from aioflow._local.queue.api import (
+    BlockingQueue as BlockingQueue,
+    BlockingSubscription as BlockingSubscription,
+)
 from aioflow._local.queue.kinds import (
     FIFOQueue as FIFOQueue,
     PaddingFIFOQueue as PaddingFIFOQueue,
@@ -36,8 +44,15 @@ from aioflow._local.queue.kinds import (
     RandomShuffleQueue as RandomShuffleQueue,
 )
 from aioflow._local.registry import reset as reset
-from aioflow._local.staging_map.api import StagingMap as StagingMap
-from aioflow._local.topic.api import Subscription as Subscription, Topic as Topic
+from aioflow._local.staging_map.api import (
+    BlockingStagingMap as BlockingStagingMap,
+    StagingMap as StagingMap,
+)
+from aioflow._local.topic.api import (
+    BlockingTopic as BlockingTopic,
+    Subscription as Subscription,
+    Topic as Topic,
+)
 
 # Tracebacks and pickles should name the package, and no module that may move.
 for _public in list(globals().values()):

@@ -1,11 +1,35 @@
 """`connect`: one way to get objects, whether they live in this process or on Redis."""
 
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 from aioflow import abc
 from aioflow._base import arguments
 from aioflow._base.errors import BackendError, InvalidArgumentError
+from aioflow._blocking_backend import BlockingBackend, Connect, LocalClient, RedisClient
 from aioflow._local.backend import LocalBackend
+
+
+class Connection:
+    """What `connect` returns: a block for `async with`, or for a plain `with`."""
+
+    def __init__(self, start: Connect, local: LocalBackend | None) -> None:
+        self._start, self._local = start, local
+        self._block = start()
+
+    async def __aenter__(self) -> abc.Backend:
+        return await self._block.__aenter__()
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        await self._block.__aexit__(*outcome)
+
+    def __enter__(self) -> BlockingBackend:
+        self._client = RedisClient(self._start) if self._local is None else LocalClient(self._local)
+        return BlockingBackend(self._client)
+
+    def __exit__(self, *outcome: object) -> None:
+        self._client.close()
 
 
 def connect(
@@ -15,11 +39,13 @@ def connect(
     lease_ms: float = 10_000,
     max_stall_ms: float | None = None,
     wait_ms: float = 0,
-) -> AbstractAsyncContextManager[abc.Backend]:
-    """Open a back end for an `async with` block. Leaving the block closes no object.
+) -> Connection:
+    """Open a back end for an `async with` block, or a blocking one for a plain `with`.
 
     With no `url`, objects live in this process. With a `redis://`, `rediss://` or `unix://` one,
-    they live on that server. What a client holds goes back once it has been silent for
+    they live on that server. Leaving the block closes no object.
+
+    What a client holds goes back once it has been silent for
     `lease_ms`, and its own calls fail once the server has been unreachable for that long.
 
     With `max_stall_ms`, a thread keeps the client alive while its event loop is blocked, for up
@@ -34,11 +60,12 @@ def connect(
         raise InvalidArgumentError(f"lease_ms must be from 100 to 86,400,000; got {lease_ms}")
     max_stall = None if max_stall_ms is None else arguments.duration("max_stall_ms", max_stall_ms)
     if url is None:
-        return nullcontext(LocalBackend(container))
+        local = LocalBackend(container)
+        return Connection(lambda: nullcontext(local), local)
     if not isinstance(url, str):
         raise InvalidArgumentError(f"url must be a str or None; got a {type(url).__name__}")
     try:
-        from aioflow._redis.backend import Connection
+        from aioflow._redis.backend import Client
     except ModuleNotFoundError as error:
         raise BackendError(f"a URL needs aioflow's `redis` extra: {error}") from error
-    return Connection(url.strip(), container, grace, max_stall, wait)
+    return Connection(partial(Client, url.strip(), container, grace, max_stall, wait), None)

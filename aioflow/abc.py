@@ -165,6 +165,7 @@ class Backend(Protocol):
         overflow: Overflow = "wait",
         max_attempts: int | None = None,
         retry_after_ms: float = 0,
+        thread_safe: bool = False,
         name: str | None = None,
     ) -> FIFOQueue[Any, Any]: ...
     async def barrier(
@@ -177,6 +178,7 @@ class Backend(Protocol):
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
         remember_ms: float | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
     ) -> Barrier: ...
     async def staging_map(
@@ -192,10 +194,16 @@ class Backend(Protocol):
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
         remember_ms: float | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
     ) -> StagingMap: ...
     async def broadcast_group(
-        self, group_size: int, group_key: int | str, *, name: str | None = None
+        self,
+        group_size: int,
+        group_key: int | str,
+        *,
+        thread_safe: bool = False,
+        name: str | None = None,
     ) -> BroadcastGroup: ...
     async def reset(self) -> None:
         """Cancel, close and forget every object in the container."""

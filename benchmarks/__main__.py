@@ -4,7 +4,15 @@ import os
 import platform
 from importlib.metadata import version
 
-SUITES = ("throughput", "regression", "latency", "growth", "cancellation", "across_processes")
+SUITES = (
+    "throughput",
+    "regression",
+    "threads",
+    "latency",
+    "growth",
+    "cancellation",
+    "across_processes",
+)
 EXTRA = ("soak", "service")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")

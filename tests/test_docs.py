@@ -37,7 +37,7 @@ async def test_code_blocks(page, capsys, tmp_path, monkeypatch):
     await run_page(page, capsys, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["recipes.md", "deployment.md"])
+@pytest.mark.parametrize("name", ["recipes.md", "deployment.md", "threads.md"])
 async def test_code_blocks_on_redis(name, capsys, tmp_path, monkeypatch, shared_server):
     monkeypatch.setenv("REDIS_URL", shared_server.url)
     await run_page(ROOT / "docs" / name, capsys, tmp_path)

@@ -1,7 +1,6 @@
 """Waiting for the first of several sources, and taking from that one alone."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from aioflow._base.errors import DeadlineExceededError, InvalidArgumentError, Ou
 from aioflow._contract.iteration import Poll
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import Caller
-from aioflow._waiting.task_driver import TaskDriver
+from aioflow._waiting.task_driver import this_thread
 
 _NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE
 
@@ -78,17 +77,9 @@ def _is_event(source: Any) -> bool:
     return isinstance(source, asyncio.Event)
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.driver = TaskDriver()
-
-
-_this_thread = _PerThread()
-
-
 def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
     """The shortcut: take from a source that has an element, if those before surely have none."""
-    driver = _this_thread.driver
+    driver = this_thread.driver
     if driver.budget:
         for source in sources:
             if isinstance(source, asyncio.Event):
@@ -108,7 +99,7 @@ async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
     while True:
         race = Race([partial(_EventWait, s) if _is_event(s) else s.__read__ for s in sources])
-        outcome = await _this_thread.driver.run(race, timeout)
+        outcome = await this_thread.driver.run(race, timeout)
         winner = outcome and (sources[outcome[0]], outcome[1])
         if race.ended:
             sources[:] = [each for place, each in enumerate(sources) if place not in race.ended]

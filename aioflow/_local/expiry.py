@@ -1,6 +1,7 @@
 """`ttl_ms`, `on_expire` and `remember_ms`, for barriers and maps."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 
 from aioflow._contract.expiry import Expired, KeySettings, report
 from aioflow._waiting.deadlines import Deadlines, OnDue
@@ -31,7 +32,7 @@ class Expiry:
             self.memory.stop(keys)
             self.memory.start(keys)
 
-    def report(self, ended: list[Expired]) -> None:
-        """The object must have settled, since `on_expire` may use it."""
+    def count(self, ended: list[Expired]) -> Callable[[], None]:
+        """Count keys that have ended, and return the callback that reports them."""
         self.total += len(ended)
-        report(self._label, self.on_expire, ended)
+        return partial(report, self._label, self.on_expire, ended)

@@ -1,12 +1,19 @@
 """What every in-process primitive offers: a name, closing, ownership and statistics."""
 
+import copy
 import inspect
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from aioflow._contract.statistics import S
 from aioflow._local import registry
-from aioflow._waiting.rules import Rules
+from aioflow._waiting.nowait_driver import run_now
+from aioflow._waiting.rules import Rules, Waiter
+from aioflow._waiting.seam import Driver, Operation
 from aioflow._waiting.task_driver import TaskDriver
+from aioflow._waiting.threads.drivers import Locked, SharedTaskDriver, ThreadDriver
+from aioflow._waiting.threads.sharing import Sharing
+
+T = TypeVar("T")
 
 
 class _Registered(type):
@@ -27,9 +34,36 @@ class _Registered(type):
 class Primitive(Generic[S], metaclass=_Registered):
     """A subclass's methods check their arguments, and give an operation to a driver."""
 
-    def __init__(self, rules: Rules[S]) -> None:
+    _writing: Driver
+    _reading: Driver
+
+    def __init__(self, rules: Rules[S], thread_safe: bool) -> None:
         self._rules = rules
-        self._writing, self._reading = TaskDriver(), TaskDriver()
+        if thread_safe and rules.sharing is None:
+            rules.share(Sharing())
+        if rules.sharing is None:
+            self._writing, self._reading = TaskDriver(), TaskDriver()
+        else:
+            self._writing = self._reading = SharedTaskDriver(rules.sharing)
+
+    def __for_threads__(self, may_block_a_loop: bool = False) -> Self:
+        """Return the same object, with drivers that block in place of suspending."""
+        sharing = self._rules.sharing
+        if sharing is None:
+            raise RuntimeError(
+                f"{self._rules.label} has no .blocking: make it with thread_safe=True"
+            )
+        twin, driver = copy.copy(self), ThreadDriver(sharing, may_block_a_loop)
+        vars(twin).update(_writing=driver, _reading=driver)
+        return twin
+
+    def _now(self, operation: Waiter[T]) -> T:
+        result: T = self._rules.exclusively(run_now, operation)
+        return result
+
+    def _for_a_task(self, operation: Waiter[T]) -> Operation[T]:
+        sharing = self._rules.sharing
+        return operation if sharing is None else Locked(operation, sharing)
 
     def __port__(self) -> Rules[S]:
         return self._rules
@@ -69,7 +103,7 @@ class Primitive(Generic[S], metaclass=_Registered):
 
     def statistics_nowait(self) -> S:
         """As `statistics`, for callbacks."""
-        return self._rules.statistics()
+        return self._rules.exclusively(self._rules.statistics)
 
     async def __aenter__(self) -> Self:
         self._rules.names.require_ownable()

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._waiting import tracking
 from aioflow._waiting.rules import Rules
 
@@ -20,6 +21,10 @@ def register(new: T, rules: Rules[Any]) -> T:
         shared, shared_rules = container.setdefault(names.shared_name, (new, rules))
         if shared is not new:
             names.require_same(shared_rules.settings, rules.settings)
+            if rules.sharing is not None and shared_rules.sharing is None:
+                raise InvalidArgumentError(
+                    f"shared_name {names.shared_name!r} already exists without thread_safe=True"
+                )
             shared_rules.adopt_callbacks(rules)
             return shared
     tracking.track(rules)

@@ -58,9 +58,10 @@ class RedisBackend:
         overflow: Overflow = "wait",
         max_attempts: int | None = None,
         retry_after_ms: float = 0,
+        thread_safe: bool = False,
         name: str | None = None,
     ) -> RedisQueue:
-        names = self._names("FIFOQueue", shared_name, name)
+        names = self._names("FIFOQueue", shared_name, name, thread_safe)
         if check_overflow(overflow) != "wait":
             raise InvalidArgumentError(f"{names.label}: overflow={overflow!r} is in-process only")
         schema, retries = (
@@ -79,9 +80,10 @@ class RedisBackend:
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
         remember_ms: float | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
     ) -> RedisBarrier:
-        names = self._names("Barrier", shared_name, name)
+        names = self._names("Barrier", shared_name, name, thread_safe)
         schema = barrier_schema(names.label, dtypes, shapes)
         limits = {"capacity": arguments.limit("capacity", capacity)}
         keys = KeySettings(ttl_ms, on_expire, remember_ms)
@@ -100,19 +102,25 @@ class RedisBackend:
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
         remember_ms: float | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
     ) -> RedisStagingMap:
-        names = self._names("StagingMap", shared_name, name)
+        names = self._names("StagingMap", shared_name, name, thread_safe)
         parts = MapParts(names.label, dtypes, shapes, sizeof)
         limits = map_limits(capacity, memory_limit, ordered)
         keys = KeySettings(ttl_ms, on_expire, remember_ms)
         return await self._open(MapKind(names, parts, limits, keys), RedisStagingMap)
 
     async def broadcast_group(
-        self, group_size: int, group_key: int | str, *, name: str | None = None
+        self,
+        group_size: int,
+        group_key: int | str,
+        *,
+        thread_safe: bool = False,
+        name: str | None = None,
     ) -> RedisBroadcastGroup:
         shared_name = arguments.text("group_key", group_name(group_key, None))
-        names = self._names("BroadcastGroup", shared_name, name)
+        names = self._names("BroadcastGroup", shared_name, name, thread_safe)
         kind = GroupKind(names, group_size, keep_seconds=self._network.grace)
         return await self._open(kind, RedisBroadcastGroup)
 
@@ -124,7 +132,11 @@ class RedisBackend:
             with suppress(BackendError):
                 await each.statistics()  # by the answer, its waiters have heard
 
-    def _names(self, kind: str, shared_name: str, name: str | None) -> Names:
+    def _names(self, kind: str, shared_name: str, name: str | None, thread_safe: bool) -> Names:
+        if thread_safe:
+            raise InvalidArgumentError(
+                "on Redis, threads share a plain `with connect(url)`, in place of thread_safe=True"
+            )
         self._network.require_home("this back end")
         return Names(kind, name, arguments.text("shared_name", shared_name), self._container)
 
@@ -192,7 +204,7 @@ async def _await_subscription(stored: Stored) -> None:
         raise BackendError(f"{node.name} allows no subscription: {trouble}") from None
 
 
-class Connection(AbstractAsyncContextManager[RedisBackend]):
+class Client(AbstractAsyncContextManager[RedisBackend]):
     """The block of `connect`. Times are in seconds."""
 
     def __init__(

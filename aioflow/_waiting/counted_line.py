@@ -1,10 +1,10 @@
 """Readers that wait for a number of rows, and may linger: those of queues and barriers."""
 
 import math
-from asyncio import TimerHandle
 from typing import Any, Protocol, TypeVar
 
 from aioflow._contract.closing import Closure
+from aioflow._waiting.deadlines import Cancellable
 from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Waiter
 
@@ -20,7 +20,7 @@ class CountedRead(Waiter[T]):
     awaits_incomplete = True
     """Whether it waits for the incomplete keys of a closed barrier."""
     linger: float | None = None
-    timer: TimerHandle | None = None
+    timer: Cancellable | None = None
 
     def ask_for(self, rows: int, small: bool, linger: float | None) -> None:
         self.want = rows
@@ -29,8 +29,9 @@ class CountedRead(Waiter[T]):
         self.linger = linger
 
     def start_lingering(self) -> None:
-        if self.timer is None and self.linger not in (None, math.inf) and self.caller.loop:
-            self.timer = self.caller.loop.call_later(self.linger or 0, self._lingered)
+        clock = self.rules.sharing or self.caller.loop
+        if self.timer is None and self.linger not in (None, math.inf) and clock:
+            self.timer = clock.call_at(clock.time() + (self.linger or 0), self._lingered)
 
     def _lingered(self) -> None:
         self.least = 1

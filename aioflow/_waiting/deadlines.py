@@ -1,10 +1,10 @@
 """One timer for many keys that all live equally long."""
 
-from asyncio import AbstractEventLoop, TimerHandle, get_running_loop
+from asyncio import AbstractEventLoop, get_running_loop
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import Context
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakMethod
 
 OnDue = Callable[[list[Any]], None]
@@ -15,6 +15,18 @@ def running_loop() -> AbstractEventLoop | None:
         return get_running_loop()
     except RuntimeError:
         return None
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    """An event loop, or what a thread-safe object has in its place."""
+
+    def time(self) -> float: ...
+    def call_at(self, when: float, callback: Any, *args: Any, context: Context) -> Cancellable: ...
+    def is_closed(self) -> bool: ...
 
 
 class Deadlines:
@@ -28,8 +40,8 @@ class Deadlines:
         self._seconds = seconds
         self._on_due = WeakMethod(on_due)  # only an armed timer keeps the method's object alive
         self._due: OrderedDict[Hashable, float] = OrderedDict()
-        self._loop: AbstractEventLoop | None = None
-        self._timer: TimerHandle | None = None
+        self._loop: Clock | None = None
+        self._timer: Cancellable | None = None
         self._offset = 0.0
 
     def __contains__(self, key: Hashable) -> bool:
@@ -46,17 +58,22 @@ class Deadlines:
             if not self._due:
                 self._disarm()
 
+    def use(self, clock: Clock) -> None:
+        self._disarm()
+        self._offset, self._loop = self._now() - clock.time(), clock
+        self._arm()
+
     def follow_loop(self) -> bool:
         """Move the timer to the running loop, unless it is armed on one in another thread."""
         loop = running_loop()
         if loop is self._loop:
             return True
+        if not isinstance(self._loop, AbstractEventLoop | None):
+            return True  # it needs none
         if self._timer is not None and self._loop is not None and self._loop.is_running():
             return False
         if loop is not None:
-            self._disarm()
-            self._offset, self._loop = self._now() - loop.time(), loop
-            self._arm()
+            self.use(loop)
         return True
 
     def _now(self) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError
-from aioflow._waiting.seam import Caller, Operation
+from aioflow._waiting.seam import NOT_YET, Caller, Operation
 
 
 class Race:
@@ -58,13 +58,15 @@ class Race:
         for place, operation in enumerate(self._running):
             if operation.ready():
                 try:
-                    outcome = place, operation.commit()
+                    result = operation.commit()
                 except OutOfRangeError:
                     self.ended.add(place)
                 except DeadlineExceededError:
                     pass
                 else:
-                    del self._running[place]
+                    if result is not NOT_YET:
+                        outcome = place, result
+                        del self._running[place]
                     break
         self.withdraw()
         return outcome

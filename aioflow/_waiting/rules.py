@@ -16,15 +16,17 @@ from aioflow._contract.statistics import S
 from aioflow._contract.writers import different_count
 from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.line import Line, Member
-from aioflow._waiting.seam import Caller
+from aioflow._waiting.seam import NOT_YET, Caller
+from aioflow._waiting.threads.sharing import Sharing
 
 T = TypeVar("T")
 
 
 def wrong_thread(label: str) -> RuntimeError:
     return RuntimeError(
-        f"{label} is in use by an event loop in another thread, and is not thread-safe: call it "
-        "through asyncio.run_coroutine_threadsafe or anyio.from_thread; nothing was changed"
+        f"{label} is in use by an event loop in another thread, and is not thread-safe: make it "
+        "with thread_safe=True, or call it through asyncio.run_coroutine_threadsafe; nothing was "
+        "changed"
     )
 
 
@@ -41,6 +43,8 @@ class Rules(Generic[S]):
         self.closure = Closure(names.label)
         self.writers, self.readers = writers, readers
         self.timers: Sequence[Deadlines] = ()
+        self.sharing: Sharing | None = None
+        """Set if the object is thread-safe."""
         self.thread = 0
         self._writers_expected = 0
         self._writers_finished: set[object] = set()
@@ -69,24 +73,50 @@ class Rules(Generic[S]):
     def adopt_callbacks(self, other: Self) -> None:
         """Take over the callbacks that a later user of the name gives and this object lacks."""
 
+    def share(self, sharing: Sharing | None) -> None:
+        """Make the new object thread-safe, unless `sharing` is None."""
+        self.sharing = sharing
+        if sharing is not None:
+            for deadlines in self.timers:
+                deadlines.use(sharing)
+
+    def exclusively(self, step: Callable[..., T], *args: Any) -> T:
+        return step(*args) if self.sharing is None else self.sharing.run(step, *args)
+
+    def call_back(self, callback: Callable[[], object]) -> None:
+        """Run users' code, once the object has settled: now, or when its lock is released."""
+        if self.sharing is None:
+            callback()
+        else:
+            self.sharing.afterwards.append(callback)
+
     def close(self, cancel: bool, error: BaseException | None) -> None:
+        self.exclusively(self._close, cancel, error)
+
+    def _close(self, cancel: bool, error: BaseException | None) -> None:
         self.guard()
         self.closure.close(cancel, error)
         if self.closure.cancelled:
             self.writers.fail_all(self.closure.cancelled_write)
         self.after_close()
-        self.closure.tell_watchers()
+        self.call_back(self.closure.tell_watchers)
 
     def reset(self) -> None:
         self.close(cancel=True, error=None)
 
     async def begin_writer(self, of: int) -> None:
+        self.exclusively(self._begin_writer, of)
+
+    async def finish_writer(self, name: str | None) -> None:
+        self.exclusively(self._finish_writer, name)
+
+    def _begin_writer(self, of: int) -> None:
         self.guard()
         if self._writers_expected not in (0, of):
             raise different_count(self.label, self._writers_expected, of)
         self._writers_expected = of
 
-    async def finish_writer(self, name: str | None) -> None:
+    def _finish_writer(self, name: str | None) -> None:
         self.guard()
         if not self.closure.closed:
             self._writers_finished.add(object() if name is None else name)
@@ -115,6 +145,8 @@ class Rules(Generic[S]):
 
     def guard(self) -> None:
         """Refuse to go on from a thread other than that of the waiters and the timers."""
+        if self.sharing is not None:
+            return
         if self.thread != get_ident():
             if self.has_waiters():
                 raise wrong_thread(self.label)
@@ -125,13 +157,15 @@ class Rules(Generic[S]):
     def run_in_own_thread(self, step: Callable[[], None]) -> None:
         """Take a step that must not be refused: now, or soon in the thread of the waiters."""
         loop = self.loop
-        if self.thread != get_ident() and self.has_waiters() and loop and not loop.is_closed():
+        if self.sharing is not None:
+            self.sharing.run(step)
+        elif self.thread != get_ident() and self.has_waiters() and loop and not loop.is_closed():
             loop.call_soon_threadsafe(self.run_in_own_thread, step)
         else:
             step()
 
     def __repr__(self) -> str:
-        return f"<{self.label}: {self.state()}>"
+        return f"<{self.label}: {self.exclusively(self.state)}>"
 
 
 class Waiter(Member, Generic[T]):
@@ -147,6 +181,10 @@ class Waiter(Member, Generic[T]):
     def move(self) -> T:
         """Move the data, with what was held for this call released, and settle."""
         raise NotImplementedError
+
+    def go_ahead(self) -> Any:
+        """The shortcut under a lock: make the call if it need not wait, or else give `NOT_YET`."""
+        return NOT_YET
 
     def enlist(self, caller: Caller) -> None:
         rules = self.rules

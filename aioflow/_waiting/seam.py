@@ -12,13 +12,15 @@ Every waiting call is an `Operation`, whose steps never wait. A *driver* takes i
 
 from asyncio import AbstractEventLoop
 from collections.abc import Awaitable
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from aioflow._base.errors import DeadlineExceededError, FlowError
+from aioflow._base.errors import DeadlineExceededError
 from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
 
 T = TypeVar("T", covariant=True)
+NOT_YET: Any = object()
+"""What a step gives in place of a result when the call must wait, or wait again."""
 
 
 class Caller:
@@ -36,7 +38,7 @@ class Caller:
         """Whether it was cancelled, and has yet to run and withdraw."""
         return False
 
-    def out_of_time(self, call: str, state: str) -> FlowError:
+    def out_of_time(self, call: str, state: str) -> Exception:
         return DeadlineExceededError(f"{call} timed out ({state})")
 
 
@@ -64,6 +66,18 @@ class Operation(Protocol[T]):
 
     def describe(self) -> str:
         """Say what the call waits for, and on what, for test reports."""
+
+
+class Driver(Protocol):
+    budget: int
+    """While it is not 0, a call that need not wait may take one from it and skip `run`."""
+
+    def run(self, operation: Operation[T], timeout: float | None) -> Awaitable[T]: ...
+
+    def pause(self) -> Awaitable[None]:
+        """Count a call that has nothing to do."""
+
+    def time(self) -> float: ...
 
 
 class Loan(Protocol[T]):

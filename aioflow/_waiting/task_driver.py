@@ -3,7 +3,7 @@
 import types
 from asyncio import get_running_loop
 from collections.abc import Generator
-from threading import get_ident
+from threading import get_ident, local
 from typing import Any, TypeVar
 
 from aioflow._waiting.seam import Operation
@@ -16,10 +16,7 @@ BUDGET = 128
 
 
 class TaskDriver:
-    """An object has one for its writes and one for its reads.
-
-    A call that need not wait may skip `run`, if it takes one from a `budget` that is not 0.
-    """
+    """An object has one for its writes and one for its reads."""
 
     def __init__(self) -> None:
         self.budget = BUDGET
@@ -82,3 +79,15 @@ class TaskDriver:
         finally:
             if first:
                 self._yielding, self.budget = False, BUDGET
+
+    def time(self) -> float:
+        return get_running_loop().time()
+
+
+class _PerThread(local):
+    def __init__(self) -> None:
+        self.driver = TaskDriver()
+
+
+this_thread = _PerThread()
+"""Has the driver for calls that belong to no one object, or to one that threads share."""

@@ -35,4 +35,4 @@ def untracked() -> Iterator[None]:
 
 def live() -> list[Rules[Any]]:
     """Return the objects that are still referenced, oldest first."""
-    return list(_live.values())
+    return [rules for ref in _live.valuerefs() if (rules := ref()) is not None]  # thread-safe

@@ -63,3 +63,22 @@ queue: aioflow.abc.FIFOQueue[str] = aioflow.FIFOQueue[str]()
 barrier: aioflow.abc.Barrier = aioflow.Barrier([int])
 staging: aioflow.abc.StagingMap = aioflow.StagingMap()
 group: aioflow.abc.BroadcastGroup = aioflow.BroadcastGroup(2)
+
+
+def threads() -> None:
+    texts = aioflow.FIFOQueue[str](thread_safe=True).blocking
+    assert_type(texts.dequeue(timeout_ms=1), str)
+    assert_type(next(texts.batches(2)), list[str])
+    assert_type(next(iter(texts.dead_letters)).value, str)
+    texts.enqueue(1)  # type: ignore[arg-type]
+    with texts.writer() as same, same.lease(2) as batch:
+        assert_type(batch, list[str])
+    assert_type(aioflow.StagingMap[int, str]().blocking.unstage(1), str)
+    assert_type(aioflow.Barrier[int, str]([str]).blocking.take().key, int)
+    assert_type(aioflow.Topic[int]().subscribe().blocking.dequeue(), int)
+    assert_type(aioflow.BroadcastGroup(2).blocking.send("a", 0), str)
+    with aioflow.Batcher(lengths, max_batch_size=2) as batcher:
+        assert_type(batcher.submit("a"), int)
+    with aioflow.connect() as backend:
+        assert_type(backend.staging_map("m", ttl_ms=1).statistics(), aioflow.MapStatistics)
+        backend.fifo_queue("q", capacity="1")  # type: ignore[arg-type]

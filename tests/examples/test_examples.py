@@ -154,3 +154,9 @@ async def test_crawler_retries_a_flaky_page_and_stops_when_told(site):
     assert (len(visited), len(broken), left) == (3, 2, 0)
     asyncio.get_running_loop().call_later(1.5, stop.set)
     assert await crawler.crawl(site, stop, flaky) == ([site], [], 3)
+
+
+def test_sensor():
+    recorded, last, counts = run_example("sensor.py").stdout.splitlines()
+    assert recorded == "recorded 200 of 200 frames, in order: True" and last.endswith("frame 199")
+    assert sum(int(word) for word in counts.split() if word.isdigit()) == 200

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 
 import aioflow
 
@@ -93,6 +94,25 @@ def hold_and_wait(url):
                 pass
 
     asyncio.run(main())
+
+
+def plain(url):
+    """A program with no loop, which forks, is interrupted, and ends without leaving its block."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    q = aioflow.connect(url).__enter__().fifo_queue("q")
+    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    try:
+        q.dequeue()
+    except KeyboardInterrupt:
+        say("interrupted", q.statistics().waiting_readers)
+    q.enqueue("parent")
+    for number in range(2):
+        if not os.fork():
+            q.enqueue(f"child {number}")
+            sys.exit()
+        os.wait()
+    q.enqueue("last")
+    say(q.dequeue())
 
 
 if __name__ == "__main__":

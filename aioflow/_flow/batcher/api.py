@@ -1,6 +1,9 @@
 """`Batcher`: its settings, its block and its methods."""
 
+import asyncio
+import os
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import Any, Generic, Self, TypedDict, Unpack, overload
 
 import anyio
@@ -16,6 +19,7 @@ from aioflow._flow.batcher.results import split, with_own_errors
 from aioflow._flow.batcher.workers import Workers
 from aioflow._flow.user_function import UserFunction
 from aioflow._waiting.task_driver import TaskDriver
+from aioflow._waiting.threads.portal import Portal, PrivateLoop
 from aioflow._waiting.tracking import track
 
 
@@ -29,7 +33,7 @@ class _Settings(TypedDict, total=False):
 
 
 class Batcher(Generic[In, Out]):
-    """Runs `fn` on batches of the values that callers `submit`, inside an `async with` block.
+    """Runs `fn` on batches of the values that callers `submit`, inside a `with` or `async with`.
 
     `fn` is async, or plain and run in a worker thread. It takes a batch and returns one result
     per row: a list, an array, a data frame, or a tuple or dict of those. An exception in a list
@@ -91,6 +95,7 @@ class Batcher(Generic[In, Out]):
         self._isolate_errors = isolate_errors
         self._driver = TaskDriver()
         self._workers: Workers | None = None
+        self._portal: Portal | None = None
         self._requests = self._new_requests(Totals())
 
     def _new_requests(self, totals: Totals) -> Requests:
@@ -105,6 +110,7 @@ class Batcher(Generic[In, Out]):
             self._requests = self._new_requests(self._requests.totals)
             self._fn.forget_loop()
         self._workers = Workers(self._requests, self._compute)
+        self._portal = Portal(asyncio.get_running_loop(), self._not_running, may_block_a_loop=False)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -123,6 +129,39 @@ class Batcher(Generic[In, Out]):
                 workers.abort(error)
                 with anyio.CancelScope(shield=True):
                     await workers.finish()
+
+    def __enter__(self) -> "BlockingBatcher[In, Out]":
+        """Run on a private loop in a thread, for a program that has none."""
+        loop = PrivateLoop(f"aioflow {self._names.label}", self._not_running)
+        try:
+            loop.call(self.__aenter__)
+        except BaseException:
+            loop.stop()
+            raise
+        self._portal = loop
+        return BlockingBatcher(self, lambda: loop)
+
+    def __exit__(self, *outcome: Any) -> None:
+        loop = self._portal
+        assert isinstance(loop, PrivateLoop)
+        if loop.process == os.getpid():
+            try:
+                loop.call(self.__aexit__, *outcome)
+            finally:
+                loop.stop()
+
+    @cached_property
+    def blocking(self) -> "BlockingBatcher[In, Out]":
+        """`submit` for plain threads, while the batcher runs."""
+        return BlockingBatcher(self, self._running_portal)
+
+    def _running_portal(self) -> Portal:
+        if self._portal is None or self.closed:
+            raise self._not_running()
+        return self._portal
+
+    def _not_running(self) -> Exception:
+        return self._requests.not_running()
 
     async def submit(self, value: In, *, timeout_ms: float | None = None) -> Out:
         """Wait until `value` has been through `fn` in some batch, and return its result.
@@ -170,3 +209,16 @@ class Batcher(Generic[In, Out]):
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
             if wanted := [request for request in half if request.is_wanted()]:
                 await self._compute(requests, wanted)
+
+
+class BlockingBatcher(Generic[In, Out]):
+    """A batcher's calls, for plain threads."""
+
+    def __init__(self, batcher: Batcher[In, Out], portal: Callable[[], Portal]) -> None:
+        self._batcher, self._portal = batcher, portal
+
+    def submit(self, value: In, *, timeout_ms: float | None = None) -> Out:
+        return self._portal().call(self._batcher.submit, value, timeout_ms=timeout_ms)
+
+    def statistics(self) -> BatcherStatistics:
+        return self._batcher.statistics_nowait()

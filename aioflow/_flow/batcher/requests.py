@@ -18,7 +18,7 @@ from aioflow._contract.names import Names
 from aioflow._contract.statistics import BatcherStatistics
 from aioflow._flow.batcher.choosing import Limits, choose, due_at
 from aioflow._waiting.line import Line
-from aioflow._waiting.rules import Rules, Waiter, wrong_thread
+from aioflow._waiting.rules import Rules, Waiter
 from aioflow._waiting.seam import Caller
 
 
@@ -97,13 +97,18 @@ class Requests(Rules[BatcherStatistics]):
     def guard(self) -> None:
         """Its loop is that of its block, whoever waits."""
 
+    def not_running(self) -> ClosedError:
+        return ClosedError(f"{self.label} is not running: submit inside its `with` or `async with`")
+
     def refuse(self, request: Request, caller: Caller) -> NoReturn:
-        if self.closure.closed:
+        if self.closure.reason is not None:
             raise self.closure.refused_write()
-        if self.loop is None:
-            raise ClosedError(f"{self.label} is not running: enter it with `async with`")
+        if self.closure.closed or self.loop is None:
+            raise self.not_running()
         if caller.loop is not self.loop:
-            raise wrong_thread(self.label)
+            raise RuntimeError(
+                f"{self.label} runs on another event loop: from a thread, use its .blocking.submit"
+            )
         raise caller.out_of_time(f"{self.label}: {request.call()}", self.state())
 
     def accept(self, request: Request) -> None:

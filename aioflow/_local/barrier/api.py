@@ -1,6 +1,7 @@
 """`Barrier`: its arguments and its methods."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from aioflow._base import arguments
@@ -20,7 +21,13 @@ from aioflow._local.barrier.operations import Borrow, Insert, InsertMany, Take, 
 from aioflow._local.barrier.rules import BarrierRules
 from aioflow._local.primitive import Primitive
 from aioflow._waiting.lease import Lease
-from aioflow._waiting.nowait_driver import run_now
+from aioflow._waiting.seam import Operation
+from aioflow._waiting.threads.blocking import (
+    BlockingLeasable,
+    BlockingObject,
+    BlockingWritable,
+    Runner,
+)
 
 
 class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
@@ -42,6 +49,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
         remember_ms: float | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -49,7 +57,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         names = Names(type(self).__name__, name, shared_name, container)
         self._schema = barrier_schema(names.label, dtypes, shapes)
         keys = KeySettings(ttl_ms, on_expire, remember_ms)
-        super().__init__(BarrierRules(names, self._schema, capacity, keys))
+        super().__init__(BarrierRules(names, self._schema, capacity, keys), thread_safe)
 
     async def insert(
         self, component: int | str, key: K, value: Any, *, timeout_ms: float | None = None
@@ -76,10 +84,10 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         """As `insert`, but raise `WouldBlockError` in place of waiting."""
         rules = self._rules
         place, cell = self._check_part(component, key, value)
-        if rules.admits(place, key):
+        if rules.sharing is None and rules.admits(place, key):
             rules.insert(place, key, cell)
         else:
-            run_now(Insert(rules, place, [key], cell))
+            self._now(Insert(rules, place, [key], cell))
 
     def _check_part(self, component: int | str, key: K, value: Any) -> tuple[int, Any]:
         place = self._schema.position(component)
@@ -117,7 +125,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
     async def discard(self, key: K) -> bool:
         """Drop an incomplete key, unreported. Return whether there was one. Never suspends."""
         arguments.key(self._rules.label, key)
-        return self._rules.discard(key)
+        return self._rules.exclusively(self._rules.discard, key)
 
     async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
         """Wait for a ready key, then remove and return `(insertion_index, key, values)`.
@@ -144,8 +152,8 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
             return rules.take_many(count)
         return await reading.run(TakeMany(rules, count, small, patient, linger), timeout)
 
-    def __read__(self) -> Take:
-        return Take(self._rules)
+    def __read__(self) -> Operation[Any]:
+        return self._for_a_task(Take(self._rules))
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
@@ -157,3 +165,25 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
     async def incomplete_size(self) -> int:
         """Count the keys that lack a component. Never suspends."""
         return self.statistics_nowait().incomplete
+
+    @cached_property
+    def blocking(self) -> "BlockingBarrier[K, V]":
+        """The same calls for plain threads. It needs `thread_safe=True`."""
+        return BlockingBarrier(self.__for_threads__(), Runner())
+
+
+class BlockingBarrier(
+    BlockingObject[KeyedStatistics], BlockingLeasable[Taken[K, V], TakenBatch[K]], BlockingWritable
+):
+    """A barrier's calls, for plain threads."""
+
+    def __init__(self, target: Barrier[K, V], runner: Runner) -> None:
+        super().__init__(target, runner)
+        self.insert = runner.twin(target.insert)
+        self.insert_many = runner.twin(target.insert_many)
+        self.discard = runner.twin(target.discard)
+        self.take = runner.twin(target.take)
+        self.take_many = runner.twin(target.take_many)
+        self.ready_size = runner.twin(target.ready_size)
+        self.incomplete_size = runner.twin(target.incomplete_size)
+        self.batches = runner.iterator(target.batches)

@@ -226,7 +226,7 @@ class BarrierRules(Rules[KeyedStatistics]):
 
     def _expire(self, keys: list[Hashable]) -> None:
         self.expiry.remember(keys)
-        self.expiry.report(self._drop(keys))
+        self.call_back(self.expiry.count(self._drop(keys)))
 
     # Counting
 
@@ -282,6 +282,8 @@ class BarrierRules(Rules[KeyedStatistics]):
         return spare
 
     def after_close(self) -> None:
-        self.expiry.report(
-            self._drop(list(self._table.incomplete) if self.closure.cancelled else [])
+        self.call_back(
+            self.expiry.count(
+                self._drop(list(self._table.incomplete) if self.closure.cancelled else [])
+            )
         )

@@ -1,6 +1,7 @@
 """`BroadcastGroup`: its arguments and its methods."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any, TypeVar
 
 from aioflow._base import arguments
@@ -10,6 +11,10 @@ from aioflow._contract.statistics import KeyedStatistics
 from aioflow._local.broadcast.operations import Recv, Send
 from aioflow._local.broadcast.rules import GroupRules
 from aioflow._local.primitive import Primitive
+from aioflow._waiting.threads.blocking import (
+    BlockingObject,
+    Runner,
+)
 
 V = TypeVar("V")
 
@@ -27,13 +32,16 @@ class BroadcastGroup(Primitive[KeyedStatistics]):
         group_size: int,
         group_key: int | str | None = None,
         *,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
         shared_name = broadcast.group_name(group_key, shared_name)
         names = Names(type(self).__name__, name, shared_name, container)
-        super().__init__(GroupRules(names, arguments.count("group_size", group_size, least=1)))
+        super().__init__(
+            GroupRules(names, arguments.count("group_size", group_size, least=1)), thread_safe
+        )
 
     async def send(
         self,
@@ -86,3 +94,17 @@ class BroadcastGroup(Primitive[KeyedStatistics]):
         hint = broadcast.check_hint(communication_hint)
         facts = broadcast.expected(dtype, shape)
         return await self._reading.run(Recv(self._rules, instance_key, facts, hint), timeout)
+
+    @cached_property
+    def blocking(self) -> "BlockingBroadcastGroup":
+        """The same calls for plain threads. It needs `thread_safe=True`."""
+        return BlockingBroadcastGroup(self.__for_threads__(), Runner())
+
+
+class BlockingBroadcastGroup(BlockingObject[KeyedStatistics]):
+    """A broadcast group's calls, for plain threads."""
+
+    def __init__(self, target: BroadcastGroup, runner: Runner) -> None:
+        super().__init__(target, runner)
+        self.send = runner.twin(target.send)
+        self.recv = runner.twin(target.recv)

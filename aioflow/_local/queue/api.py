@@ -5,7 +5,6 @@ one that need not wait goes through the rules, and any other becomes an operatio
 """
 
 import math
-from asyncio import get_running_loop
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +12,20 @@ from aioflow._base import arguments
 from aioflow._base.errors import FlowError
 from aioflow._base.variables import B, T
 from aioflow._contract.iteration import Poll
-from aioflow._contract.queue import ReadableQueue
+from aioflow._contract.queue import DeadLetter, ReadableQueue
 from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
 from aioflow._local.primitive import Primitive
 from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany, Join
 from aioflow._local.queue.rules import QueueRules
 from aioflow._waiting.lease import Lease
-from aioflow._waiting.nowait_driver import run_now
+from aioflow._waiting.seam import Operation
+from aioflow._waiting.threads.blocking import (
+    BlockingLeasable,
+    BlockingObject,
+    BlockingWritable,
+    Runner,
+)
 
 _NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE  # looking a member up takes as long as a poll
 
@@ -31,8 +36,8 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
     _rules: QueueRules
     _pop: Callable[[], T]
 
-    def __init__(self, rules: QueueRules) -> None:
-        super().__init__(rules)
+    def __init__(self, rules: QueueRules, thread_safe: bool) -> None:
+        super().__init__(rules, thread_safe)
         buffer = rules.buffer
         self._schema = buffer.schema
         self._check, self._push, self._pop = buffer.check, buffer.push, buffer.pop
@@ -66,7 +71,9 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
     def dequeue_nowait(self) -> T:
         """As `dequeue`, but raise `WouldBlockError` in place of waiting."""
         rules = self._rules
-        element: T = rules.take() if rules.offers(1) else run_now(Dequeue(rules))
+        element: T = (
+            rules.take() if rules.sharing is None and rules.offers(1) else self._now(Dequeue(rules))
+        )
         return element
 
     async def _dequeue_batch(
@@ -92,11 +99,13 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
     def __port__(self) -> QueueRules:
         return self._rules
 
-    def __read__(self) -> Dequeue:
-        return Dequeue(self._rules)
+    def __read__(self) -> Operation[Any]:
+        return self._for_a_task(Dequeue(self._rules))
 
     def __poll__(self) -> Any:
         rules = self._rules
+        if rules.sharing is not None:
+            return _UNSURE
         if rules.size and rules.offers(1):
             return rules.take()
         return _UNSURE if rules.closure.closed else _NOTHING
@@ -106,7 +115,7 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
 
     async def size(self) -> int:
         """Count the elements, less those that a waiting reader has gathered. Never suspends."""
-        return self._rules.counted()
+        return self._rules.exclusively(self._rules.counted)
 
 
 class Queue(QueueReader[T, B], Writable):
@@ -141,14 +150,16 @@ class Queue(QueueReader[T, B], Writable):
         if self._check is not None:
             value = self._check(value)
         rules = self._rules
-        if rules.size < rules.quiet_write_below:
+        if rules.sharing is not None:
+            self._now(Enqueue(rules, value))
+        elif rules.size < rules.quiet_write_below:
             self._push(value)
             rules.size += 1
             rules.total_in += 1
         elif rules.admits(1):
             rules.put(value)
         else:
-            run_now(Enqueue(rules, value))
+            self._now(Enqueue(rules, value))
 
     async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
         """Wait for room for a whole batch, then add it.
@@ -177,7 +188,7 @@ class Queue(QueueReader[T, B], Writable):
             await writing.run(EnqueueMany(rules, rows, count), timeout)
 
     async def _stream(self, write: EnqueueMany, timeout: float | None) -> None:
-        clock = get_running_loop().time
+        clock = self._writing.time
         deadline = clock() + (math.inf if timeout is None else timeout)
         try:
             while write.done < write.count:
@@ -197,3 +208,29 @@ class Queue(QueueReader[T, B], Writable):
             Changes nothing.
         """
         await self._reading.run(Join(self._rules), arguments.timeout(timeout_ms))
+
+
+class BlockingSubscription(BlockingObject[Statistics], BlockingLeasable[T, B]):
+    """The read side of a queue, for plain threads."""
+
+    def __init__(self, target: QueueReader[T, B], runner: Runner) -> None:
+        super().__init__(target, runner)
+        self.dequeue = runner.twin(target.dequeue)
+        self.dequeue_many = runner.twin(target.dequeue_many)
+        self.dequeue_up_to = runner.twin(target.dequeue_up_to)
+        self.size = runner.twin(target.size)
+        self.batches = runner.iterator(target.batches)
+
+
+class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
+    """A queue's calls, for plain threads."""
+
+    def __init__(self, target: Queue[T, B], runner: Runner) -> None:
+        super().__init__(target, runner)
+        self.enqueue = runner.twin(target.enqueue)
+        self.enqueue_many = runner.twin(target.enqueue_many)
+        self.join = runner.twin(target.join)
+
+    @property
+    def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
+        return BlockingQueue(*self._runner.attribute(self._target, "dead_letters"))

@@ -175,7 +175,7 @@ class HeapBuffer(Buffer):
 
 def _ranked(schema: Schema, heap: list[Any], rows: list[Any]) -> list[tuple[Any, Any]]:
     """Pair rows with their ranks, which must compare with those in the heap."""
-    peer = heap[0][0] if heap else None
+    peer = next((entry[0] for entry in heap[:1]), None)  # another thread may empty the heap
     pairs = []
     for row in rows:
         if schema.typed:

@@ -1,5 +1,6 @@
 """The four queues. Each is a choice of buffer under the rules in `rules`."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from aioflow._base import arguments
@@ -8,11 +9,14 @@ from aioflow._base.variables import B, T
 from aioflow._contract.names import Names
 from aioflow._contract.queue import DeadLetter, Overflow, check_overflow, retry_settings
 from aioflow._elements.schema import Schema
-from aioflow._local.queue.api import Queue
+from aioflow._local.queue.api import BlockingQueue, Queue
 from aioflow._local.queue.buffers import DequeBuffer, HeapBuffer, ShuffleBuffer
 from aioflow._local.queue.columns import column_buffer
 from aioflow._local.queue.dropping import DroppingRules
 from aioflow._local.queue.retries import RetryRules
+from aioflow._waiting.threads.blocking import (
+    Runner,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
 
 
 class _Naming(TypedDict, total=False):
+    thread_safe: bool
     name: str | None
     shared_name: str | None
     container: str
@@ -38,20 +43,28 @@ class _Queue(Queue[T, B]):
     """All four have dead letters, so that each is an `aioflow.abc.FIFOQueue`."""
 
     _rules: RetryRules
-    _dead_letters: "FIFOQueue[DeadLetter[T]] | None" = None
 
     @property
     def dead_letters(self) -> "FIFOQueue[DeadLetter[T]]":
         """The elements that have used up `max_attempts`. It closes when this queue has ended."""
-        return self._dead_letters or self._open_dead_letters()
+        return self._rules.exclusively(self._open_dead_letters)
+
+    @cached_property
+    def blocking(self) -> "BlockingQueue[T, B]":
+        """The same calls for plain threads. It needs `thread_safe=True`."""
+        return BlockingQueue(self.__for_threads__(), Runner())
 
     def _open_dead_letters(self) -> "FIFOQueue[DeadLetter[T]]":
         rules = self._rules
-        name = f"{rules.names.name} dead letters" if rules.names.name else "dead letters"
-        self._dead_letters = FIFOQueue(name=name, container=rules.names.container)
-        rules.dead_letters = self._dead_letters.__port__()
-        rules.look_out()
-        return self._dead_letters
+        if rules.dead_letters is None:
+            name = f"{rules.names.name} dead letters" if rules.names.name else "dead letters"
+            names = Names("FIFOQueue", name, None, rules.names.container)
+            letters = RetryRules(names, None, DequeBuffer(Schema(names.label, None, None)))
+            letters.share(rules.sharing)
+            rules.dead_letters, rules.dead_letters_queue = letters, _DeadLetters(letters)
+            rules.look_out()
+        queue: FIFOQueue[DeadLetter[T]] = rules.dead_letters_queue
+        return queue
 
 
 class FIFOQueue(_Queue[T, B]):
@@ -86,6 +99,7 @@ class FIFOQueue(_Queue[T, B]):
         overflow: Overflow = "wait",
         max_attempts: int | None = None,
         retry_after_ms: float = 0,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -96,9 +110,14 @@ class FIFOQueue(_Queue[T, B]):
         buffer = column_buffer(schema) if columnar else DequeBuffer(schema)
         retries = retry_settings(max_attempts, retry_after_ms)
         kind = RetryRules if check_overflow(overflow) == "wait" else DroppingRules
-        super().__init__(kind(names, capacity, buffer, overflow=overflow, **retries))
+        super().__init__(kind(names, capacity, buffer, overflow=overflow, **retries), thread_safe)
         if max_attempts is not None:
             self._open_dead_letters()
+
+
+class _DeadLetters(FIFOQueue[Any, Any]):
+    def __init__(self, rules: RetryRules) -> None:
+        Queue.__init__(self, rules, thread_safe=False)
 
 
 class PaddingFIFOQueue(_Queue[Any, Any]):
@@ -110,6 +129,7 @@ class PaddingFIFOQueue(_Queue[Any, Any]):
         dtypes: Any,
         shapes: Any,
         *,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -119,7 +139,7 @@ class PaddingFIFOQueue(_Queue[Any, Any]):
             raise InvalidArgumentError(f"{names.label} needs dtypes and shapes in order to pad")
         schema = Schema(names.label, dtypes, shapes, ragged=True)
         schema.require_shapes("with None for the dimensions to pad")
-        super().__init__(RetryRules(names, capacity, DequeBuffer(schema)))
+        super().__init__(RetryRules(names, capacity, DequeBuffer(schema)), thread_safe)
 
 
 class PriorityQueue(_Queue[T, B]):
@@ -150,6 +170,7 @@ class PriorityQueue(_Queue[T, B]):
         dtypes: Any = None,
         shapes: Any = None,
         *,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -160,7 +181,7 @@ class PriorityQueue(_Queue[T, B]):
             raise InvalidArgumentError(
                 f"{schema.components[0].label} is the priority, so its shape must be ()"
             )
-        super().__init__(RetryRules(names, capacity, HeapBuffer(schema)))
+        super().__init__(RetryRules(names, capacity, HeapBuffer(schema)), thread_safe)
 
 
 class RandomShuffleQueue(_Queue[T, B]):
@@ -199,6 +220,7 @@ class RandomShuffleQueue(_Queue[T, B]):
         *,
         min_after_dequeue: int = 0,
         seed: int | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -207,7 +229,9 @@ class RandomShuffleQueue(_Queue[T, B]):
         floor = arguments.count("min_after_dequeue", min_after_dequeue)
         seed = None if seed is None else arguments.integer("seed", seed)
         buffer = ShuffleBuffer(Schema(names.label, dtypes, shapes), seed)
-        super().__init__(RetryRules(names, capacity, buffer, min_after_dequeue=floor, seed=seed))
+        super().__init__(
+            RetryRules(names, capacity, buffer, min_after_dequeue=floor, seed=seed), thread_safe
+        )
         if floor >= self._rules.capacity:
             raise InvalidArgumentError(
                 f"{names.label}: min_after_dequeue={floor} must be less than capacity={capacity}"

@@ -6,7 +6,7 @@ from aioflow._local.loan import LocalLoan
 from aioflow._local.queue.rules import ALL_ROOM, QueueRules
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
-from aioflow._waiting.seam import Caller
+from aioflow._waiting.seam import NOT_YET, Caller
 
 
 class _Writing(Waiter[None]):
@@ -33,6 +33,12 @@ class _Writing(Waiter[None]):
 class Enqueue(_Writing):
     def call(self) -> str:
         return "enqueue()"
+
+    def go_ahead(self) -> Any:
+        if not self.rules.admits(1):
+            return NOT_YET
+        self.rules.put(self.rows)
+        return None
 
     def commit(self) -> None:
         if self.error is not None:
@@ -98,6 +104,9 @@ class _Reading(CountedRead[Any]):
 class Dequeue(_Reading):
     def call(self) -> str:
         return "dequeue()"
+
+    def go_ahead(self) -> Any:
+        return self.rules.take() if self.rules.offers(1) else NOT_YET
 
     def commit(self) -> Any:
         if self.error is not None:

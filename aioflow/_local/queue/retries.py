@@ -13,6 +13,8 @@ from aioflow._waiting.deadlines import Deadlines
 class RetryRules(QueueRules):
     def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
         self.dead_letters: QueueRules | None = None
+        self.dead_letters_queue: Any = None
+        """The public object over those rules."""
         super().__init__(names, capacity, buffer, **settings)
         self._max_attempts: int | None = settings.get("max_attempts")
         self._resting: dict[int, Returned] = {}

@@ -92,7 +92,7 @@ class QueueRules(Rules[Statistics]):
         if readers.waiting:
             if writers.waiting or not readers.woken:  # else the last woken reader settles
                 self.settle()
-        elif not writers.woken:  # else the last woken writer does
+        elif not writers.woken or self.sharing:  # else the last woken writer does, in this thread
             self.settle()
         return element
 

@@ -1,7 +1,8 @@
 """`StagingMap`: its arguments and its methods."""
 
-from collections.abc import Coroutine
-from typing import Any, overload
+from collections.abc import Callable, Coroutine
+from functools import cached_property
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from aioflow._base import arguments
 from aioflow._base.variables import K, V
@@ -15,7 +16,13 @@ from aioflow._local.primitive import Primitive
 from aioflow._local.staging_map.operations import Peek, Stage, Unstage, UnstageNoKey
 from aioflow._local.staging_map.rules import MapRules
 from aioflow._local.staging_map.store import Entry
-from aioflow._waiting.nowait_driver import run_now
+from aioflow._waiting.seam import Operation
+from aioflow._waiting.threads.blocking import (
+    BlockingObject,
+    BlockingReadable,
+    BlockingWritable,
+    Runner,
+)
 
 
 class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
@@ -40,6 +47,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
         ttl_ms: float | None = None,
         on_expire: OnExpire | None = None,
         remember_ms: float | None = None,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
@@ -48,7 +56,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
         self._parts = MapParts(names.label, dtypes, shapes, sizeof)
         limits = map_limits(capacity, memory_limit, ordered)
         keys = KeySettings(ttl_ms, on_expire, remember_ms)
-        super().__init__(MapRules(names, self._parts, limits, keys))
+        super().__init__(MapRules(names, self._parts, limits, keys), thread_safe)
 
     async def stage(
         self,
@@ -82,10 +90,10 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
     def stage_nowait(self, key: K, values: Any, *, indices: Indices = None) -> None:
         """As `stage`, but raise `WouldBlockError` in place of waiting."""
         rules, entry = self._rules, self._entry(key, values, indices)
-        if rules.admits(entry):
+        if rules.sharing is None and rules.admits(entry):
             rules.add(entry)
         else:
-            run_now(Stage(rules, entry))
+            self._now(Stage(rules, entry))
 
     def _entry(self, key: K, values: Any, indices: Indices) -> Entry:
         arguments.key(self._parts.label, key)
@@ -98,11 +106,11 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
     async def discard(self, key: K) -> bool:
         """Drop a key, complete or not, unreported. Return whether it was there. Never suspends."""
         arguments.key(self._parts.label, key)
-        return self._rules.discard(key)
+        return self._rules.exclusively(self._rules.discard, key)
 
     async def clear(self) -> None:
         """Drop every key, unreported. Readers that were woken wait again. Never suspends."""
-        self._rules.clear()
+        self._rules.exclusively(self._rules.clear)
 
     @overload
     async def unstage(
@@ -183,8 +191,8 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
             return entry.key, rules.take(entry.key, places)
         return await reading.run(UnstageNoKey(rules, places), timeout)
 
-    def __read__(self) -> UnstageNoKey:
-        return UnstageNoKey(self._rules, self._parts.positions(None))
+    def __read__(self) -> Operation[Any]:
+        return self._for_a_task(UnstageNoKey(self._rules, self._parts.positions(None)))
 
     def _read_one(self) -> Coroutine[Any, Any, tuple[K, V]]:
         return self.unstage_no_key()
@@ -196,3 +204,39 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
     async def incomplete_size(self) -> int:
         """Count the keys that lack a component. Never suspends."""
         return self.statistics_nowait().incomplete
+
+    @cached_property
+    def blocking(self) -> "BlockingStagingMap[K, V]":
+        """The same calls for plain threads. It needs `thread_safe=True`."""
+        return BlockingStagingMap(self.__for_threads__(), Runner())
+
+
+_Key = TypeVar("_Key", contravariant=True)
+_Values = TypeVar("_Values", covariant=True)
+
+
+class _ReadByKey(Protocol[_Key, _Values]):
+    @overload
+    def __call__(
+        self, key: _Key, *, indices: None = None, timeout_ms: float | None = None
+    ) -> _Values: ...
+    @overload
+    def __call__(self, key: _Key, *, indices: Indices, timeout_ms: float | None = None) -> Any: ...
+
+
+class BlockingStagingMap(
+    BlockingObject[MapStatistics], BlockingReadable[tuple[K, V]], BlockingWritable
+):
+    """A staging map's calls, for plain threads."""
+
+    def __init__(self, target: StagingMap[K, V], runner: Runner) -> None:
+        super().__init__(target, runner)
+        self.stage = runner.twin(target.stage)
+        self.discard = runner.twin(target.discard)
+        self.clear = runner.twin(target.clear)
+        self.size = runner.twin(target.size)
+        self.incomplete_size = runner.twin(target.incomplete_size)
+        # A twin would keep only the first of a method's overloads.
+        self.unstage = cast("_ReadByKey[K, V]", runner.twin(target.unstage))
+        self.peek = cast("_ReadByKey[K, V]", runner.twin(target.peek))
+        self.unstage_no_key: Callable[..., tuple[K, V]] = runner.twin(self._target.unstage_no_key)

@@ -230,7 +230,7 @@ class MapRules(Rules[MapStatistics]):
         self.expiry.remember(keys)
         ended = self._drop([key for key in keys if key not in claims])
         self.settle()
-        self.expiry.report(ended)
+        self.call_back(self.expiry.count(ended))
 
     # Counting
 
@@ -265,7 +265,7 @@ class MapRules(Rules[MapStatistics]):
             if not readers.changed:
                 break
         if overdue:
-            self.expiry.report(overdue)
+            self.call_back(self.expiry.count(overdue))
 
     def serve(self, line: Line[Any]) -> None:
         store = self._store

@@ -1,5 +1,6 @@
 """`Topic` and `Subscription`: their arguments and their methods."""
 
+from functools import cached_property
 from typing import Any, Generic
 
 from aioflow._base import arguments
@@ -10,7 +11,7 @@ from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
 from aioflow._elements.schema import Schema
 from aioflow._local.primitive import Primitive
-from aioflow._local.queue.api import QueueReader
+from aioflow._local.queue.api import BlockingSubscription, QueueReader
 from aioflow._local.queue.buffers import DequeBuffer
 from aioflow._local.topic.rules import (
     DroppingSubscriptionRules,
@@ -18,7 +19,11 @@ from aioflow._local.topic.rules import (
     SubscriptionRules,
     TopicRules,
 )
-from aioflow._waiting.nowait_driver import run_now
+from aioflow._waiting.threads.blocking import (
+    BlockingObject,
+    BlockingWritable,
+    Runner,
+)
 
 
 class Subscription(QueueReader[T, B]):
@@ -26,6 +31,11 @@ class Subscription(QueueReader[T, B]):
 
     Closing it, or leaving its `async with` block, unsubscribes.
     """
+
+    @cached_property
+    def blocking(self) -> "BlockingSubscription[T, B]":
+        """The same calls for plain threads. It needs `thread_safe=True`."""
+        return BlockingSubscription(self.__for_threads__(), Runner())
 
 
 class Topic(Primitive[Statistics], Writable, Generic[T]):
@@ -38,13 +48,14 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
         dtypes: Any = None,
         shapes: Any = None,
         *,
+        thread_safe: bool = False,
         name: str | None = None,
         shared_name: str | None = None,
         container: str = "",
     ) -> None:
         names = Names(type(self).__name__, name, shared_name, container)
         self._schema = Schema(names.label, dtypes, shapes)
-        super().__init__(TopicRules(names, self._schema))
+        super().__init__(TopicRules(names, self._schema), thread_safe)
 
     def subscribe(
         self, capacity: int | None = None, overflow: Overflow = "wait"
@@ -59,8 +70,9 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
         )
         names = Names("Subscription", topic.names.name, None, topic.names.container)
         rules = kind(names, capacity, DequeBuffer(self._schema), overflow=overflow)
-        topic.subscribe(rules)
-        return Subscription(rules)
+        rules.share(topic.sharing)
+        topic.exclusively(topic.subscribe, rules)
+        return Subscription(rules, thread_safe=False)
 
     async def publish(self, value: T, *, timeout_ms: float | None = None) -> None:
         """Wait until every subscription has room, then give each the value.
@@ -84,7 +96,7 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
 
     def publish_nowait(self, value: T) -> None:
         """As `publish`, but raise `WouldBlockError` in place of waiting."""
-        run_now(Publish(self._rules, self._frozen(value) if self._schema.typed else value))
+        self._now(Publish(self._rules, self._frozen(value) if self._schema.typed else value))
 
     def _frozen(self, value: T) -> Any:
         schema = self._schema
@@ -92,3 +104,22 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
         return schema.pack(
             [c.read_only(cell) for c, cell in zip(schema.components, cells, strict=True)]
         )
+
+    @cached_property
+    def blocking(self) -> "BlockingTopic[T]":
+        """The same calls for plain threads. It needs `thread_safe=True`."""
+        return BlockingTopic(self.__for_threads__(), Runner())
+
+
+class BlockingTopic(BlockingObject[Statistics], BlockingWritable, Generic[T]):
+    """A topic's calls, for plain threads."""
+
+    def __init__(self, target: Topic[T], runner: Runner) -> None:
+        super().__init__(target, runner)
+        self.publish = runner.twin(target.publish)
+
+    def subscribe(
+        self, capacity: int | None = None, overflow: Overflow = "wait"
+    ) -> BlockingSubscription[T, Any]:
+        subscription: Subscription[T, Any] = self._target.subscribe(capacity, overflow)
+        return subscription.blocking

@@ -1,0 +1,151 @@
+"""What a plain `with connect(...)` gives: the same objects, with calls that block."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from aioflow import abc
+from aioflow._base.errors import BackendError
+from aioflow._local.barrier.api import BlockingBarrier
+from aioflow._local.broadcast.api import BlockingBroadcastGroup
+from aioflow._local.queue.api import BlockingQueue
+from aioflow._local.staging_map.api import BlockingStagingMap
+from aioflow._waiting.threads.blocking import Runner
+from aioflow._waiting.threads.portal import PrivateLoop
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Connect = Callable[[], AbstractAsyncContextManager[abc.Backend]]
+
+
+class LocalClient:
+    """Its objects are thread-safe, and need no loop."""
+
+    def __init__(self, backend: abc.Backend) -> None:
+        self._backend, self._runner = backend, Runner(may_block_a_loop=True)
+        self._ended = False
+
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
+        if self._ended:
+            raise _block_has_ended()
+        return self._runner.call(getattr(self._backend, method), *args, **options)
+
+    def open(self, method: str, *args: Any, **settings: Any) -> tuple[Any, Runner]:
+        opened = self.call(method, *args, **settings | {"thread_safe": True})
+        return opened.__for_threads__(may_block_a_loop=True), self._runner
+
+    def close(self) -> None:
+        self._ended = True
+
+
+class RedisClient:
+    """Runs an async client on a private loop. A forked child makes its own at its first call."""
+
+    def __init__(self, connect: Connect) -> None:
+        self._connect = connect
+        self._locks: dict[int, threading.Lock] = {}
+        self._ended = False
+        self._start()
+        atexit.register(self.close)
+
+    def _start(self) -> None:
+        loop, block = PrivateLoop("aioflow redis", _block_has_ended), self._connect()
+        try:
+            self._backend = loop.call(block.__aenter__)
+        except BaseException:
+            loop.stop()
+            raise
+        self._block, self._loop = block, loop
+
+    def loop(self) -> PrivateLoop:
+        if self._ended:
+            raise _block_has_ended()
+        if self._loop.process != (process := os.getpid()):
+            with self._locks.setdefault(process, threading.Lock()):
+                if self._loop.process != process:
+                    _inherited.append((self._loop, self._block))
+                    self._start()
+        return self._loop
+
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
+        loop = self.loop()
+        return loop.call(getattr(self._backend, method), *args, **options)
+
+    def open(self, method: str, *args: Any, **settings: Any) -> tuple[Any, Runner]:
+        settings.pop("thread_safe", None)
+        runner = _Reopening(self, lambda: self.call(method, *args, **settings))
+        return runner.handle(), runner
+
+    def close(self) -> None:
+        ended, self._ended = self._ended, True
+        atexit.unregister(self.close)
+        if not ended and self._loop.process == os.getpid():
+            try:
+                self._loop.call(self._block.__aexit__, None, None, None)
+            finally:
+                self._loop.stop()
+
+
+_inherited: list[object] = []
+"""A parent's clients. Collecting one would close a loop that the two processes share."""
+
+
+def _block_has_ended() -> Exception:
+    return BackendError("the `with connect()` block has ended: make this call inside one")
+
+
+class _Reopening(Runner):
+    """Runs one object's calls, and opens it afresh in a forked child."""
+
+    def __init__(self, client: RedisClient, open_: Callable[[], Any]) -> None:
+        super().__init__(may_block_a_loop=True)
+        self._client, self._open = client, open_
+        self._opened: tuple[PrivateLoop | None, Any] = None, None
+
+    def handle(self) -> Any:
+        loop = self._client.loop()
+        if self._opened[0] is not loop:
+            self._opened = loop, self._open()
+        return self._opened[1]
+
+    def call(self, method: Any, *args: Any, **options: Any) -> Any:
+        return self._client.loop().call(method, *args, **options)
+
+    def current(self, method: Any) -> Any:
+        return getattr(self.handle(), method.__name__)
+
+    def attribute(self, target: Any, name: str) -> tuple[Any, Runner]:
+        async def look_up(handle: Any) -> Any:
+            return getattr(handle, name)
+
+        runner = _Reopening(self._client, lambda: self.call(look_up, self.handle()))
+        return runner.handle(), runner
+
+
+def _factory(
+    like: Callable[Concatenate[Any, P], Any], wrap: Callable[[Any, Runner], R]
+) -> Callable[Concatenate["BlockingBackend", P], R]:
+    def open_(self: "BlockingBackend", /, *args: P.args, **settings: P.kwargs) -> R:
+        return wrap(*self._client.open(like.__name__, *args, **settings))
+
+    open_.__name__ = like.__name__
+    return open_
+
+
+class BlockingBackend:
+    """As `aioflow.abc.Backend`, for plain threads. Any number of them may use it."""
+
+    def __init__(self, client: LocalClient | RedisClient) -> None:
+        self._client = client
+
+    fifo_queue = _factory(abc.Backend.fifo_queue, BlockingQueue[Any, Any])
+    barrier = _factory(abc.Backend.barrier, BlockingBarrier[Any, Any])
+    staging_map = _factory(abc.Backend.staging_map, BlockingStagingMap[Any, Any])
+    broadcast_group = _factory(abc.Backend.broadcast_group, BlockingBroadcastGroup)
+
+    def reset(self) -> None:
+        """Cancel, close and forget every object in the container."""
+        self._client.call("reset")
