@@ -1,6 +1,7 @@
 """What a plain `with connect(...)` gives: the same objects, with calls that block."""
 
 import atexit
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -116,6 +117,11 @@ class _Reopening(Runner):
 
     def current(self, method: Any) -> Any:
         return getattr(self.handle(), method.__name__)
+
+    def twin(self, method: Any) -> Any:
+        return functools.wraps(method)(
+            lambda *args, **options: self.call(self.current(method), *args, **options)
+        )
 
     def attribute(self, target: Any, name: str) -> tuple[Any, Runner]:
         async def look_up(handle: Any) -> Any:

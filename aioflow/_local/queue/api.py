@@ -6,6 +6,7 @@ one that need not wait goes through the rules, and any other becomes an operatio
 
 import math
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from aioflow._base import arguments
@@ -19,7 +20,7 @@ from aioflow._local.primitive import Primitive
 from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany, Join
 from aioflow._local.queue.rules import QueueRules
 from aioflow._waiting.lease import Lease
-from aioflow._waiting.seam import Operation
+from aioflow._waiting.seam import NOT_YET, Operation
 from aioflow._waiting.threads.blocking import (
     BlockingLeasable,
     BlockingObject,
@@ -150,16 +151,10 @@ class Queue(QueueReader[T, B], Writable):
         if self._check is not None:
             value = self._check(value)
         rules = self._rules
-        if rules.sharing is not None:
-            self._now(Enqueue(rules, value))
-        elif rules.size < rules.quiet_write_below:
-            self._push(value)
-            rules.size += 1
-            rules.total_in += 1
-        elif rules.admits(1):
-            rules.put(value)
-        else:
-            self._now(Enqueue(rules, value))
+        if rules.sharing is not None or not rules.put_if_quiet(value):
+            write = Enqueue(rules, value)
+            if rules.exclusively(write.go_ahead) is NOT_YET:
+                self._now(write)
 
     async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
         """Wait for room for a whole batch, then add it.
@@ -220,6 +215,8 @@ class BlockingSubscription(BlockingObject[Statistics], BlockingLeasable[T, B]):
         self.dequeue_up_to = runner.twin(target.dequeue_up_to)
         self.size = runner.twin(target.size)
         self.batches = runner.iterator(target.batches)
+        if isinstance(target, QueueReader):
+            self.dequeue = _quiet_read_first(target.__port__(), self.dequeue)
 
 
 class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
@@ -230,7 +227,40 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
         self.enqueue = runner.twin(target.enqueue)
         self.enqueue_many = runner.twin(target.enqueue_many)
         self.join = runner.twin(target.join)
+        if isinstance(target, Queue) and target.__port__().buffer.check is None:
+            self.enqueue = _quiet_write_first(target.__port__(), self.enqueue)
 
     @property
     def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
         return BlockingQueue(*self._runner.attribute(self._target, "dead_letters"))
+
+
+# A coroutine and an operation take three times as long as a quiet call, so threads try that first.
+
+
+def _quiet_read_first(rules: QueueRules, twin: Any) -> Any:
+    assert rules.sharing is not None
+    run, take = rules.sharing.run, rules.take_if_quiet
+
+    @wraps(twin)
+    def dequeue(*, timeout_ms: float | None = None) -> Any:
+        if timeout_ms is not None:
+            arguments.timeout(timeout_ms)
+        element = run(take)
+        return twin(timeout_ms=timeout_ms) if element is NOT_YET else element
+
+    return dequeue
+
+
+def _quiet_write_first(rules: QueueRules, twin: Any) -> Any:
+    assert rules.sharing is not None
+    run, put = rules.sharing.run, rules.put_if_quiet
+
+    @wraps(twin)
+    def enqueue(value: Any, *, timeout_ms: float | None = None) -> None:
+        if timeout_ms is not None:
+            arguments.timeout(timeout_ms)
+        if not run(put, value):
+            twin(value, timeout_ms=timeout_ms)
+
+    return enqueue

@@ -35,9 +35,11 @@ class Enqueue(_Writing):
         return "enqueue()"
 
     def go_ahead(self) -> Any:
-        if not self.rules.admits(1):
-            return NOT_YET
-        self.rules.put(self.rows)
+        rules = self.rules
+        if not rules.put_if_quiet(self.rows):
+            if not rules.admits(1):
+                return NOT_YET
+            rules.put(self.rows)
         return None
 
     def commit(self) -> None:
@@ -106,7 +108,9 @@ class Dequeue(_Reading):
         return "dequeue()"
 
     def go_ahead(self) -> Any:
-        return self.rules.take() if self.rules.offers(1) else NOT_YET
+        rules = self.rules
+        element = rules.take_if_quiet()
+        return rules.take() if element is NOT_YET and rules.offers(1) else element
 
     def commit(self) -> Any:
         if self.error is not None:

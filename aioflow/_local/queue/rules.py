@@ -19,6 +19,7 @@ from aioflow._local.queue.buffers import Buffer, Lent
 from aioflow._waiting.counted_line import CountedLine, CountedRead
 from aioflow._waiting.line import Line, Member
 from aioflow._waiting.rules import Rules
+from aioflow._waiting.seam import NOT_YET
 
 _UNBOUNDED = 1 << 62
 ALL_ROOM = 1 << 63
@@ -61,6 +62,22 @@ class QueueRules(Rules[Statistics]):
         if self.thread != get_ident():
             self.guard()
         return True
+
+    def put_if_quiet(self, row: Any) -> bool:
+        """`Queue.enqueue` has these lines in itself, as `dequeue` has those of `take_if_quiet`."""
+        if self.size >= self.quiet_write_below:
+            return False
+        self.buffer.push(row)
+        self.size += 1
+        self.total_in += 1
+        return True
+
+    def take_if_quiet(self) -> Any:
+        if self.size <= self.quiet_read_above:
+            return NOT_YET
+        self.size -= 1
+        self.total_out += 1
+        return self.buffer.pop()
 
     def put(self, row: Any) -> None:
         self.buffer.push(row)

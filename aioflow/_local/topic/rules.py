@@ -99,11 +99,7 @@ class TopicRules(Rules[Statistics]):
         self._handed_over += len(self._subscriptions)
         for each in self._subscriptions:
             row = value.copy() if self._named else value
-            if each.size < each.quiet_write_below:
-                each.buffer.push(row)
-                each.size += 1
-                each.total_in += 1
-            else:
+            if not each.put_if_quiet(row):
                 dropped = each.dropped
                 each.put(row)
                 self._dropped += each.dropped - dropped

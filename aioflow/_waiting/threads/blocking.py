@@ -13,6 +13,18 @@ One = TypeVar("One")
 Many = TypeVar("Many")
 
 
+def _to_its_end(method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
+    def blocking(*args: P.args, **options: P.kwargs) -> R:
+        try:
+            method(*args, **options).send(None)  # type: ignore[attr-defined]
+        except StopIteration as end:
+            result: R = end.value
+            return result
+        raise AssertionError("a blocking call suspended")
+
+    return blocking
+
+
 class Runner:
     """Runs methods whose driver blocks, and which so never suspend. Subclasses use a loop."""
 
@@ -20,12 +32,7 @@ class Runner:
         self.may_block_a_loop = may_block_a_loop
 
     def call(self, method: Callable[..., Awaitable[R]], *args: Any, **options: Any) -> R:
-        try:
-            method(*args, **options).send(None)  # type: ignore[attr-defined]
-        except StopIteration as end:
-            result: R = end.value
-            return result
-        raise AssertionError("a blocking call suspended")
+        return _to_its_end(method)(*args, **options)
 
     def current(self, method: Callable[P, R]) -> Callable[P, R]:
         """Return what stands for a method of the object now."""
@@ -36,13 +43,8 @@ class Runner:
         return getattr(target, name).__for_threads__(self.may_block_a_loop), self
 
     def twin(self, method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
-        call, current = self.call, self.current
 
-        @functools.wraps(method)
-        def blocking(*args: P.args, **options: P.kwargs) -> R:
-            return call(current(method), *args, **options)
-
-        return blocking
+        return functools.wraps(method)(_to_its_end(method))
 
     def iterator(self, method: Callable[P, AsyncIterator[R]]) -> Callable[P, Iterator[R]]:
         @functools.wraps(method)
