@@ -8,8 +8,10 @@ import importlib as _importlib
 import typing as _typing
 
 __all__ = [
+    "DONE",
     "BackendError",
     "Barrier",
+    "Batched",
     "Batcher",
     "BatcherStatistics",
     "BlockingBackend",
@@ -46,6 +48,7 @@ __all__ = [
     "TakenBatch",
     "Topic",
     "WouldBlockError",
+    "batch",
     "connect",
     "merge",
     "pipe",
@@ -58,7 +61,7 @@ if _typing.TYPE_CHECKING:
 else:
     # pytest imports this package for its plugin in every suite, so numpy must load only on use.
     def __getattr__(name):
-        if name in ("abc", "testing"):
+        if name in ("abc", "metrics", "testing"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

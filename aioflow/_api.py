@@ -26,6 +26,8 @@ from aioflow._contract.statistics import (
     Statistics as Statistics,
 )
 from aioflow._flow.batcher.api import Batcher as Batcher, BlockingBatcher as BlockingBatcher
+from aioflow._flow.batcher.decorator import Batched as Batched, batch as batch
+from aioflow._flow.batcher.streams import DONE as DONE
 from aioflow._flow.pipe import pipe as pipe
 from aioflow._flow.select import merge as merge, select as select
 from aioflow._local.barrier.api import Barrier as Barrier, BlockingBarrier as BlockingBarrier
@@ -56,5 +58,5 @@ from aioflow._local.topic.api import (
 
 # Tracebacks and pickles should name the package, and no module that may move.
 for _public in list(globals().values()):
-    if getattr(_public, "__module__", "").startswith("aioflow."):
+    if callable(_public) and _public.__module__.startswith("aioflow."):
         _public.__module__ = "aioflow"

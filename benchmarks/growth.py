@@ -53,6 +53,31 @@ async def waiting_writers(size):
     return lambda n: (queue.dequeue(), replace())
 
 
+async def requests_over_many_keys(size):
+    """Ten requests to a key, at three priorities. Each step lets one batch run."""
+    turns = aioflow.FIFOQueue()
+
+    @aioflow.batch(max_batch_size=1, capacity=None, key=lambda n: n % (size // 10))
+    async def one(batch):
+        await turns
+        return batch
+
+    done, numbers, tasks = aioflow.FIFOQueue(), itertools.count(), set()
+
+    def submit(number):
+        tasks.add(task := asyncio.create_task(one(number, priority=number % 3)))
+        task.add_done_callback(done.enqueue_nowait)
+
+    async def replace():
+        tasks.remove(await done)
+        submit(next(numbers))
+
+    for _ in range(size):
+        submit(next(numbers))
+    await asyncio.sleep(0)
+    return lambda n: (turns.enqueue(n), replace())
+
+
 async def cancelling_a_waiter(size):
     queue = aioflow.FIFOQueue()
     replace = await standing(size, lambda _: queue.dequeue())
@@ -140,6 +165,7 @@ def main(args):
         *(waiting_readers, waiting_writers, cancelling_a_waiter, queued_rows, priority_rows),
         *(barrier_keys_with_expiry, blocked_barrier_writers, ordered_map_keys),
         *(waiting_map_readers, blocked_map_writers, open_broadcast_rounds),
+        requests_over_many_keys,
     ):
         title = scenario.__name__.replace("_", " ").capitalize()
         if args.only in title:

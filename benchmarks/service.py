@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,15 @@ from test_embedding_service import http, until
 
 from .harness import header, interleave, row
 
-TEXTS = [line for line in topics["types"].splitlines() if len(line.split()) > 8][:256]
+_WORDS, _RANDOM = topics["types"].split(), random.Random(0)
+# Of mixed length: a median of 15 words, and a tail of up to 150.
+_LENGTHS = [min(150, 1 + int(_RANDOM.lognormvariate(2.7, 1))) for _ in range(256)]
+TEXTS = [" ".join(_WORDS[20 * n : 20 * n + length]) for n, length in enumerate(_LENGTHS)]
+BATCHING = {
+    "None": ["--max-batch-size", "1", "--token-budget", "0"],
+    "32 of any length": ["--token-budget", "0"],
+    "Length buckets, 1,024 tokens": [],
+}
 
 
 async def load(port, clients):
@@ -32,21 +41,19 @@ async def load(port, clients):
 
 
 def main(args):
-    ports = {1: free_port(), 32: free_port()}
+    ports = {batching: free_port() for batching in BATCHING}
     with contextlib.ExitStack() as stack:
-        for size, port in ports.items():
+        for batching, port in ports.items():
             command = [sys.executable, ROOT / "examples/embedding_service.py", "--port", str(port)]
-            server = subprocess.Popen([*command, "--max-batch-size", str(size)])
+            server = subprocess.Popen([*command, *BATCHING[batching]])
             stack.enter_context(server)
             stack.callback(server.terminate)
             asyncio.run(until(port))
-        header(
-            "Clients", "Largest batch", "Requests per s (range)", "Median, ms", "99th percentile"
-        )
+        header("Clients", "Batching", "Requests per s (range)", "Median, ms", "99th percentile")
         for clients in (1, 64):
             runs = [lambda p=p, n=clients: asyncio.run(load(p, n)) for p in ports.values()]
-            for size, results in zip(ports, interleave(runs, rounds=5), strict=True):
+            for batching, results in zip(ports, interleave(runs, rounds=3), strict=True):
                 rates = sorted(rate for rate, _ in results)
                 cuts = statistics.quantiles([d for _, delays in results for d in delays], n=100)
                 spread = f"{statistics.median(rates):.0f} ({rates[0]:.0f} to {rates[-1]:.0f})"
-                row(clients, size, spread, f"{cuts[49]:.1f}", f"{cuts[98]:.1f}")
+                row(clients, batching, spread, f"{cuts[49]:.1f}", f"{cuts[98]:.1f}")

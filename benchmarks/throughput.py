@@ -138,6 +138,10 @@ async def batcher_ours():
         return await callers(batcher.submit, 50)
 
 
+async def batcher_decorated():
+    return await callers(aioflow.batch(max_batch_size=32)(nothing), 50)
+
+
 async def batcher_batched(**settings):
     import batched
 
@@ -249,6 +253,7 @@ def composing():
         peer = "a loop on `asyncio.wait`", work(selecting, count, by_wait, eager), 3
         title = f"`select` over {count} {'full' if eager else 'trickling'} queues"
         yield title, work(selecting, count, by_select, eager), [peer]
+    yield "`@batch`, 256 callers", work(batcher_decorated), [("`Batcher`", work(batcher_ours), 0.9)]
     peer = "8 of `asyncio.Queue`", work(fan_out, False), 0.8
     yield "Topic with 8 subscribers", work(fan_out, True), [peer]
 

@@ -1,7 +1,11 @@
 """Serve sentence embeddings, batching the requests that arrive together.
 
 POST /embed {"text": "...", "timeout_ms": 500} gives {"embedding": [...]}; 503 under overload and
-504 on the deadline. GET /statistics gives the batcher's. SIGTERM answers what was accepted first.
+504 on the deadline. GET /statistics gives the batcher's, and GET /metrics the same for Prometheus.
+SIGTERM answers what was accepted first.
+
+A batch is padded to its longest text. So only texts of about one length share a batch, and a budget
+of tokens bounds how long it takes.
 """
 
 import argparse
@@ -12,15 +16,17 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import prometheus_client
 import tokenizers
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 from huggingface_hub import hf_hub_download
 from pydantic import BaseModel, Field
 
 import aioflow
+import aioflow.metrics
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
@@ -74,7 +80,13 @@ async def unless_disconnected(request, call):
     return work.result()
 
 
-def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256):
+def bucket(row):
+    """Return the power of two that a row's length is rounded up to, which is at least 16."""
+    return max(16, 1 << (len(row["input_ids"]) - 1).bit_length())
+
+
+def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256, token_budget=1024):
+    by_length = {"key": bucket, "weight": bucket, "max_batch_weight": token_budget}
     names = ("input_ids", "attention_mask")
     batcher = aioflow.Batcher(
         embedder,
@@ -85,7 +97,9 @@ def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256):
         shapes=dict.fromkeys(names, (None,)),
         reject_when_full=True,
         name="embeddings",
+        **(by_length if token_budget else {}),
     )
+    aioflow.metrics.register_prometheus()
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
@@ -115,6 +129,11 @@ def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256):
     async def statistics():
         return dataclasses.asdict(await batcher.statistics())
 
+    @app.get("/metrics")
+    def metrics():
+        text = prometheus_client.generate_latest()
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
     return app
 
 
@@ -128,12 +147,18 @@ def main():
     parser.add_argument("--max-batch-size", type=int, default=32)
     parser.add_argument("--linger-ms", type=float, default=0)
     parser.add_argument("--capacity", type=int, default=256)
+    parser.add_argument(
+        "--token-budget", type=int, default=1024, help="0 for batches of any lengths"
+    )
     args = parser.parse_args()
+    if 0 < args.token_budget < MAX_TOKENS:
+        parser.error(f"--token-budget must be 0, or at least {MAX_TOKENS} for the longest text")
     for name in ("tokenizer.json", "onnx/model.onnx"):
         if args.model and not (args.model / name).is_file():
             parser.error(f"{args.model / name} is missing")
     try:
-        app = create_app(Embedder(args.model), args.max_batch_size, args.linger_ms, args.capacity)
+        settings = args.max_batch_size, args.linger_ms, args.capacity, args.token_budget
+        app = create_app(Embedder(args.model), *settings)
     except aioflow.InvalidArgumentError as error:
         parser.error(str(error))
     uvicorn.run(app, host=args.host, port=args.port, access_log=False)

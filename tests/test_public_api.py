@@ -22,7 +22,7 @@ def described(path, thing):
 
 
 def public_api():
-    for module in (aioflow, aioflow.abc, aioflow.testing):
+    for module in (aioflow, aioflow.abc, aioflow.metrics, aioflow.testing):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(thing) and issubclass(thing, Exception):

@@ -40,6 +40,13 @@ def amount(name: str, value: Any) -> float:
     return number
 
 
+def real(name: str, value: Any) -> float:
+    number = _number(value)
+    if math.isnan(number):
+        raise InvalidArgumentError(f"{name} must be a number; got {brief(value)}")
+    return value if type(value) is int else number
+
+
 def duration(name: str, milliseconds: Any) -> float:
     """Return a time in seconds. Infinity is allowed."""
     number = amount(name, milliseconds)
@@ -96,6 +103,11 @@ def callback(name: str, function: Any) -> None:
     """Accept None or a plain function."""
     if function is not None and (not callable(function) or is_async(function)):
         raise InvalidArgumentError(f"{name} must be a plain function, not async; got {function!r}")
+
+
+def is_generator(function: Any) -> bool:
+    kinds = inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    return any(is_kind(each) for is_kind in kinds for each in (function, type(function).__call__))
 
 
 def is_async(function: Any) -> bool:

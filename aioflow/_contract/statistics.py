@@ -49,6 +49,8 @@ class BatcherStatistics(Statistics):
     batches: int
     mean_batch_size: float
     rejected: int
+    failed: int
+    timed_out: int
 
 
 S = TypeVar("S", bound=Statistics, covariant=True)

@@ -21,6 +21,12 @@ def ordinary(error: BaseException) -> Exception:
     return wrapper
 
 
+def is_our_cancellation(error: BaseException) -> bool:
+    """Not by `task.cancelling()`: on Python 3.11 a failed TaskGroup leaves that raised for good."""
+    cancelled = isinstance(error, asyncio.CancelledError)
+    return cancelled and anyio.current_effective_deadline() == -math.inf
+
+
 def _never_runs(what: object) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"fn gives an async generator ({arguments.brief(what)}), which would never run: "
@@ -31,18 +37,17 @@ def _never_runs(what: object) -> InvalidArgumentError:
 class UserFunction:
     """Must be called inside an anyio cancel scope of ours, which alone cancels it."""
 
-    def __init__(self, fn: Callable[[Any], Any], threads: int) -> None:
+    def __init__(
+        self, fn: Callable[[Any], Any], threads: int, is_async: bool | None = None
+    ) -> None:
         if not callable(fn):
             raise InvalidArgumentError(f"fn must be callable; got {arguments.brief(fn)}")
         if any(map(inspect.isasyncgenfunction, (fn, type(fn).__call__))):
             raise _never_runs(fn)
         self._fn = fn
-        self._is_async = arguments.is_async(fn)
+        self._is_async = arguments.is_async(fn) if is_async is None else is_async
         self._threads = threads
         self._limiter: anyio.CapacityLimiter | None = None
-
-    def forget_loop(self) -> None:
-        self._limiter = None
 
     async def __call__(self, argument: Any) -> Any:
         """Return `fn(argument)`. If this is cancelled, a thread runs on and its result is lost."""
@@ -58,8 +63,7 @@ class UserFunction:
                 raise _never_runs(result)
             return await result if inspect.isawaitable(result) else result
         except asyncio.CancelledError as error:
-            # Not `task.cancelling()`: on Python 3.11 a failed TaskGroup leaves it raised for good.
-            if anyio.current_effective_deadline() == -math.inf:
+            if is_our_cancellation(error):
                 raise
             raise ordinary(error) from error
 

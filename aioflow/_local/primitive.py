@@ -103,6 +103,8 @@ class Primitive(Generic[S], metaclass=_Registered):
 
     def statistics_nowait(self) -> S:
         """As `statistics`, for callbacks."""
+        for deadlines in self._rules.timers:
+            deadlines.follow_loop()
         return self._rules.exclusively(self._rules.statistics)
 
     async def __aenter__(self) -> Self:

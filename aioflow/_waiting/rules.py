@@ -127,8 +127,6 @@ class Rules(Generic[S]):
         self, size: int, total_in: int, total_out: int
     ) -> tuple[int, int | None, bool, int, int, int, int]:
         """Return the fields of `Statistics`."""
-        for deadlines in self.timers:
-            deadlines.follow_loop()
         waiting = self.writers.count(), self.readers.count()
         capacity = self.settings.get("capacity")
         return size, capacity, self.closure.closed, *waiting, total_in, total_out

@@ -8,21 +8,21 @@ Scheduling those one by one is about half of the cost of a wait.
 from asyncio import AbstractEventLoop, Future
 from collections.abc import Callable
 from contextvars import Context
-from threading import get_ident
 from typing import Any
 
+from aioflow._waiting.place import Place
 from aioflow._waiting.seam import Caller
 
 Resume = Callable[[Future[None]], object]
 """A task's callback. It goes on with the outcome of the finished future that it is given."""
 
 
-class Wakeups:
+class Wakeups(Place):
     """The sleepers of one driver, on one loop, that were woken. They run in that order."""
 
-    def __init__(self, loop: AbstractEventLoop) -> None:
-        self.loop, self.thread = loop, get_ident()
-        self.success: Future[None] = Future(loop=loop)
+    def __init__(self) -> None:
+        super().__init__()
+        self.success: Future[None] = Future(loop=self.loop)
         self.success.set_result(None)
         self.any_woken = False
         """Most are woken alone, so the first has a callback of the loop's to itself."""

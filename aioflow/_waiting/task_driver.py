@@ -27,7 +27,7 @@ class TaskDriver:
     def run(self, operation: Operation[T], timeout: float | None) -> Generator[Any, None, T]:
         wakeups = self._wakeups
         if wakeups is None or wakeups.thread != get_ident() or not wakeups.loop.is_running():
-            wakeups = self._wakeups = Wakeups(get_running_loop())  # a system call on Python 3.11
+            wakeups = self._wakeups = Wakeups()
         loop = wakeups.loop
         caller = Sleeper()
         caller.loop = caller._loop = loop  # noqa: SLF001

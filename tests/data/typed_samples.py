@@ -1,5 +1,6 @@
 """mypy checks this, and nothing runs it. Each `ignore` marks an error that it must find."""
 
+from collections.abc import Iterator
 from typing import Any, assert_type
 
 import aioflow
@@ -82,3 +83,27 @@ def threads() -> None:
     with aioflow.connect() as backend:
         assert_type(backend.staging_map("m", ttl_ms=1).statistics(), aioflow.MapStatistics)
         backend.fifo_queue("q", capacity="1")  # type: ignore[arg-type]
+
+
+@aioflow.batch(max_batch_size=2, weight=len, max_batch_weight=9)
+async def embed(texts: list[str]) -> list[bytes]:
+    raise NotImplementedError
+
+
+class Model:
+    @aioflow.batch(max_batch_size=2)
+    def score(self, texts: list[str]) -> list[float]:
+        raise NotImplementedError
+
+    @aioflow.batch(max_batch_size=2)
+    def spell(self, texts: list[str]) -> Iterator[list[int]]:
+        raise NotImplementedError
+
+
+async def decorated() -> None:
+    assert_type(await embed("a", priority=1), bytes)
+    assert_type(embed.blocking("a"), bytes)
+    assert_type(await Model().score("a"), float)
+    await embed(["a"])  # type: ignore[arg-type]
+    async with Model().spell.stream("a") as chunks:
+        assert_type(await anext(chunks), int)

@@ -46,10 +46,14 @@ async def send(port, path, body=None):
     return reader, writer
 
 
-async def http(port, path, body=None):
+async def fetch(port, path, body=None):
     reader, writer = await send(port, path, body)
     with contextlib.closing(writer):
-        head, _, payload = (await reader.read()).partition(b"\r\n\r\n")
+        return await reader.read()
+
+
+async def http(port, path, body=None):
+    head, _, payload = (await fetch(port, path, body)).partition(b"\r\n\r\n")
     return int(head.split()[1]), json.loads(payload)
 
 
@@ -70,7 +74,11 @@ async def test_batched_equals_unbatched_and_sigterm_drains(folder):
         try:
             await until(port)
             answers = await asyncio.gather(*(http(port, "/embed", {"text": t}) for t in TEXTS))
-            await until(port, batches=1, mean_batch_size=32)
+            await until(port, batches=3, total_out=32)  # of up to 16, 32 and 256 tokens
+            assert (
+                b'aioflow_batch_size_count{container="",kind="Batcher",name="embeddings"} 3.0'
+                in await fetch(port, "/metrics")
+            )
             for bad in ({"text": "\ud800"}, {"text": "x", "timeout_ms": float("nan")}, {}):
                 assert (await http(port, "/embed", bad))[0] == 422
             last = asyncio.create_task(http(port, "/embed", {"text": "accepted before SIGTERM"}))
@@ -120,3 +128,20 @@ async def test_overload_deadline_and_dropped_connections(folder):
         server.should_exit = True
         await serving
     assert rows == [1]
+
+
+async def test_streaming_service_frees_the_row_of_a_client_that_leaves():
+    port = free_port()
+    command = sys.executable, ROOT / "examples/streaming_service.py", "--port", str(port)
+    with subprocess.Popen(command) as server:
+        try:
+            await until(port)
+            reader, writer = await send(port, "/generate?prompt=the&words=10000")
+            await reader.readuntil(b" \r\n")
+            behind = asyncio.create_task(fetch(port, "/generate?prompt=a&words=3"))
+            await until(port, size=1, waiting_readers=2)
+            writer.close()
+            assert (await asyncio.wait_for(behind, 30)).count(b" \r\n") == 3
+            await until(port, waiting_readers=0, total_out=1, batches=2)
+        finally:
+            server.kill()

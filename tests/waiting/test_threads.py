@@ -207,6 +207,29 @@ def test_a_forked_child_has_timers_and_none_of_its_parents_waiters():
     """) == ["expired"]
 
 
+def test_a_child_that_was_forked_under_a_running_loop_uses_its_own():
+    assert run_program("""
+        import asyncio, multiprocessing, aioflow
+        q = aioflow.FIFOQueue()
+
+        @aioflow.batch(max_batch_size=2)
+        async def double(rows):
+            return [2 * row for row in rows]
+
+        async def use(number):
+            asyncio.get_running_loop().call_soon(q.enqueue_nowait, number)
+            print(await double(await q), flush=True)
+
+        async def main():
+            await use(1)
+            child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(use(2)))
+            child.start()
+            child.join()
+
+        asyncio.run(main())
+    """) == ["2", "4"]
+
+
 async def test_batcher_for_threads(pool):
     sizes = []
 

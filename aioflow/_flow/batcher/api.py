@@ -2,34 +2,21 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property
-from typing import Any, Generic, Self, TypedDict, Unpack, overload
+from typing import Any, Generic, Self, Unpack, overload
 
 import anyio
 
 from aioflow._base import arguments
 from aioflow._base.variables import In, Out
-from aioflow._contract.names import Names
 from aioflow._contract.statistics import BatcherStatistics
-from aioflow._elements.schema import Schema
-from aioflow._flow.batcher.choosing import Limits
-from aioflow._flow.batcher.requests import Request, Requests, Totals
-from aioflow._flow.batcher.results import split, with_own_errors
-from aioflow._flow.batcher.workers import Workers
-from aioflow._flow.user_function import UserFunction
-from aioflow._waiting.task_driver import TaskDriver
+from aioflow._flow.batcher.engine import DEFAULT_PRIORITY, Engine, Settings, Setup
+from aioflow._flow.batcher.requests import Request
+from aioflow._flow.batcher.streams import Done, Stream
+from aioflow._waiting.threads.blocking import Block
 from aioflow._waiting.threads.portal import Portal, PrivateLoop
-from aioflow._waiting.tracking import track
-
-
-class _Settings(TypedDict, total=False):
-    linger_ms: float
-    capacity: int | None
-    concurrency: int
-    reject_when_full: bool
-    isolate_errors: bool
-    name: str | None
 
 
 class Batcher(Generic[In, Out]):
@@ -47,7 +34,7 @@ class Batcher(Generic[In, Out]):
         fn: Callable[[list[In]], Awaitable[list[Out | Exception]] | list[Out | Exception]],
         *,
         max_batch_size: int,
-        **settings: Unpack[_Settings],
+        **settings: Unpack[Settings],
     ) -> None: ...
     @overload
     def __init__(
@@ -55,7 +42,17 @@ class Batcher(Generic[In, Out]):
         fn: Callable[[list[In]], Awaitable[list[Out]] | list[Out]],
         *,
         max_batch_size: int,
-        **settings: Unpack[_Settings],
+        **settings: Unpack[Settings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        fn: Callable[
+            [list[In]], AsyncIterator[Sequence[Out | Done]] | Iterator[Sequence[Out | Done]]
+        ],
+        *,
+        max_batch_size: int,
+        **settings: Unpack[Settings],
     ) -> None: ...
     @overload
     def __init__(
@@ -65,7 +62,7 @@ class Batcher(Generic[In, Out]):
         max_batch_size: int,
         dtypes: Any = None,
         shapes: Any = None,
-        **settings: Unpack[_Settings],
+        **settings: Unpack[Settings],
     ) -> None: ...
     def __init__(
         self,
@@ -79,43 +76,41 @@ class Batcher(Generic[In, Out]):
         shapes: Any = None,
         reject_when_full: bool = False,
         isolate_errors: bool = False,
+        weight: Callable[[Any], float] | None = None,
+        max_batch_weight: float | None = None,
+        key: Callable[[Any], Hashable] | None = None,
         name: str | None = None,
     ) -> None:
-        self._names = Names("Batcher", name)
-        self._limits = Limits(
-            max_batch_size=arguments.count("max_batch_size", max_batch_size, least=1),
-            linger=arguments.duration("linger_ms", linger_ms),
-            capacity=arguments.limit("capacity", capacity),
-            concurrency=arguments.count("concurrency", concurrency, least=1),
+        setup = Setup(
+            fn,
+            max_batch_size=max_batch_size,
+            linger_ms=linger_ms,
+            capacity=capacity,
+            concurrency=concurrency,
+            dtypes=dtypes,
+            shapes=shapes,
             reject_when_full=reject_when_full,
+            isolate_errors=isolate_errors,
+            weight=weight,
+            max_batch_weight=max_batch_weight,
+            key=key,
+            name=name,
         )
-        self._fn = UserFunction(fn, self._limits.concurrency)
-        self._schema = Schema(self._names.label, dtypes, shapes, ragged=True)
-        self._schema.require_shapes("with None for the dimensions to pad")
-        self._isolate_errors = isolate_errors
-        self._driver = TaskDriver()
-        self._workers: Workers | None = None
+        self._engine = Engine(setup, fn)
+        self._requests = self._engine.requests
+        self._is_running = False
         self._portal: Portal | None = None
-        self._requests = self._new_requests(Totals())
-
-    def _new_requests(self, totals: Totals) -> Requests:
-        requests = Requests(self._names, self._limits, totals)
-        track(requests)
-        return requests
 
     async def __aenter__(self) -> Self:
-        if self._workers is not None:
-            raise RuntimeError(f"{self._names.label} is already running")
-        if self.closed:
-            self._requests = self._new_requests(self._requests.totals)
-            self._fn.forget_loop()
-        self._workers = Workers(self._requests, self._compute)
+        if self._is_running:
+            raise RuntimeError(f"{self._requests.label} is already running")
+        self._engine.start()
+        self._is_running = True
         self._portal = Portal(asyncio.get_running_loop(), self._not_running, may_block_a_loop=False)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        workers = self._workers
-        assert workers is not None
+        workers = self._engine.workers
         try:
             if error is None:
                 self._requests.close(cancel=False, error=None)
@@ -124,15 +119,17 @@ class Batcher(Generic[In, Out]):
             error = interruption
             raise
         finally:
-            self._workers = None
-            if error is not None:
-                workers.abort(error)
-                with anyio.CancelScope(shield=True):
-                    await workers.finish()
+            try:
+                if error is not None:
+                    workers.abort(error)
+                    with anyio.CancelScope(shield=True):
+                        await workers.finish()
+            finally:
+                self._is_running = False
 
     def __enter__(self) -> "BlockingBatcher[In, Out]":
         """Run on a private loop in a thread, for a program that has none."""
-        loop = PrivateLoop(f"aioflow {self._names.label}", self._not_running)
+        loop = PrivateLoop(f"aioflow {self._requests.label}", self._not_running)
         try:
             loop.call(self.__aenter__)
         except BaseException:
@@ -163,11 +160,16 @@ class Batcher(Generic[In, Out]):
     def _not_running(self) -> Exception:
         return self._requests.not_running()
 
-    async def submit(self, value: In, *, timeout_ms: float | None = None) -> Out:
+    async def submit(
+        self, value: In, *, priority: float = 0, timeout_ms: float | None = None
+    ) -> Out:
         """Wait until `value` has been through `fn` in some batch, and return its result.
+
+        A smaller `priority` is served sooner.
 
         Raises:
             InvalidArgumentError: The value does not match `dtypes` and `shapes`.
+            ResourceExhaustedError: The value alone is over `max_batch_weight`.
             OverloadedError: The batcher is full, and has `reject_when_full`.
             ClosedError: The batcher is not running.
             BrokenError: The batcher's block ended with an error.
@@ -177,9 +179,30 @@ class Batcher(Generic[In, Out]):
             After that, the result is dropped and no other caller is harmed.
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
-        row = self._schema.own(value) if self._schema.typed else value
-        result: Out = await self._driver.run(Request(self._requests, row), timeout)
+        engine = self._engine
+        if engine.takes_bare_values and priority is DEFAULT_PRIORITY:
+            request = Request(self._requests, value)
+        else:
+            request = engine.request(value, priority)
+        result: Out = await engine.driver.run(request, timeout)
         return result
+
+    def stream(
+        self, value: In, *, priority: float = 0, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[AsyncIterator[Out]]:
+        """In an `async with` block, iterate over this value's row of each step of `fn`.
+
+        `timeout_ms` bounds the wait for each chunk. Errors come after the chunks made before them.
+
+        Raises:
+            OverloadedError: The reader was 1,024 chunks behind, or as for `submit`.
+
+        Cancellation:
+            Leaving the block frees the row. The generator is closed once all its callers have left.
+        """
+        arguments.timeout(timeout_ms)
+        request = self._engine.request(value, priority, streams=True)
+        return Stream(lambda: request, timeout_ms)
 
     @property
     def closed(self) -> bool:
@@ -197,19 +220,6 @@ class Batcher(Generic[In, Out]):
     def __repr__(self) -> str:
         return repr(self._requests)
 
-    async def _compute(self, requests: Requests, batch: list[Request]) -> None:
-        try:
-            output = await self._fn(self._schema.stack([request.value for request in batch]))
-            results = split(self._names.label, output, len(batch))
-        except Exception as error:
-            results = [] if self._isolate_errors and len(batch) > 1 else [error] * len(batch)
-        if results:
-            requests.answer(batch, with_own_errors(results))
-            return
-        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-            if wanted := [request for request in half if request.is_wanted()]:
-                await self._compute(requests, wanted)
-
 
 class BlockingBatcher(Generic[In, Out]):
     """A batcher's calls, for plain threads."""
@@ -217,8 +227,18 @@ class BlockingBatcher(Generic[In, Out]):
     def __init__(self, batcher: Batcher[In, Out], portal: Callable[[], Portal]) -> None:
         self._batcher, self._portal = batcher, portal
 
-    def submit(self, value: In, *, timeout_ms: float | None = None) -> Out:
-        return self._portal().call(self._batcher.submit, value, timeout_ms=timeout_ms)
+    def submit(self, value: In, *, priority: float = 0, timeout_ms: float | None = None) -> Out:
+        return self._portal().call(
+            self._batcher.submit, value, priority=priority, timeout_ms=timeout_ms
+        )
+
+    def stream(
+        self, value: In, *, priority: float = 0, timeout_ms: float | None = None
+    ) -> AbstractContextManager[Iterator[Out]]:
+        stream = self._batcher.stream(value, priority=priority, timeout_ms=timeout_ms)
+        assert isinstance(stream, Stream)
+        portal = self._portal()
+        return Block(portal, stream, gives=portal.iterator(lambda: stream)())
 
     def statistics(self) -> BatcherStatistics:
         return self._batcher.statistics_nowait()

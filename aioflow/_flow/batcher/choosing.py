@@ -1,40 +1,47 @@
-"""Which requests make the next batch, and when."""
+"""Which requests make the next batch. It is all pure, and `lanes` is its index."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 from typing import Protocol, TypeVar
 
 
-class Waiting(Protocol):
-    arrived: float
+class Weighed(Protocol):
+    weight: float
 
 
-W = TypeVar("W", bound=Waiting)
+W = TypeVar("W", bound=Weighed)
 
 
 @dataclass(frozen=True)
 class Limits:
     max_batch_size: int
+    max_batch_weight: float
     linger: float
     """In seconds."""
     capacity: int | None
     concurrency: int
     reject_when_full: bool
 
-
-def due_at(waiting: Collection[Waiting], limits: Limits, closed: bool) -> float:
-    """Return when a batch of these requests, oldest first, should start."""
-    if not waiting:
-        return math.inf
-    if closed or not limits.linger or len(waiting) >= limits.max_batch_size:
-        return -math.inf
-    return next(iter(waiting)).arrived + limits.linger
+    def due_at(self, count: int, weight: float, oldest: float) -> float:
+        """Return when the requests of one key should start: at once if they fill a batch."""
+        if not self.linger or count >= self.max_batch_size or weight >= self.max_batch_weight:
+            return -math.inf
+        return oldest + self.linger
 
 
-def choose(waiting: Collection[W], limits: Limits, closed: bool, now: float) -> list[W]:
-    """Return the batch that should start now, which may be none."""
-    if due_at(waiting, limits, closed) > now:
-        return []
-    return list(islice(waiting, limits.max_batch_size))
+def choose(due_keys: Iterable[Iterable[W]], limits: Limits) -> list[W]:
+    """Return the next batch, given the requests of the keys that are due, the most urgent first.
+
+    It stops at the first request that does not fit. Passing over a heavy one could starve it.
+    """
+    batch: list[W] = []
+    weight = 0.0
+    for request in next(iter(due_keys), ()):
+        weight += request.weight
+        if weight > limits.max_batch_weight:
+            break
+        batch.append(request)
+        if len(batch) == limits.max_batch_size:
+            break
+    return batch

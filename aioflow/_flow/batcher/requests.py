@@ -2,42 +2,38 @@
 
 Invariants:
 - A request waits for a place in `writers`. Once accepted it is in `readers` until its caller has
-  the answer, and also in `queued` until its batch starts.
-- `queued` holds at most the capacity, and a batch for each worker that is idle.
+  the answer, and also in the lanes until its batch starts.
+- None is accepted while the lanes hold the capacity, and a batch for each worker that is idle.
 - A request whose caller has left is never part of a batch afterwards.
 """
 
 import math
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 from aioflow._base.errors import ClosedError, OverloadedError
+from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import BatcherStatistics
-from aioflow._flow.batcher.choosing import Limits, choose, due_at
+from aioflow._flow.batcher.choosing import Limits
+from aioflow._flow.batcher.lanes import Lanes
 from aioflow._waiting.line import Line
+from aioflow._waiting.measuring import observers
 from aioflow._waiting.rules import Rules, Waiter
 from aioflow._waiting.seam import Caller
-
-
-@dataclass
-class Totals:
-    """They last from one `async with` block to the next."""
-
-    accepted: int = 0
-    answered: int = 0
-    rejected: int = 0
-    batches: int = 0
-    rows: int = 0
 
 
 class Request(Waiter[Any]):
     """A row of input, and the call that waits for its answer."""
 
     rules: "Requests"
+    key: Hashable = None
+    priority: float = 0
+    weight: float = 0
     arrived = 0.0
+    serial = 0
+    """Its number in order of acceptance, for as long as it is in the lanes. Else 0."""
     result: Any = None
 
     def __init__(self, rules: "Requests", value: Any) -> None:
@@ -52,9 +48,9 @@ class Request(Waiter[Any]):
         rules = self.rules
         if caller.loop is not rules.loop or rules.closure.closed or not caller.patient:
             rules.refuse(self, caller)
-        if rules.limits.linger and caller.loop:
+        if (observers or rules.limits.linger) and caller.loop:
             self.arrived = caller.loop.time()
-        if len(rules.queued) < rules.places:
+        if rules.lanes.count < rules.places:
             self.caller = caller
             rules.accept(self)
         else:
@@ -67,17 +63,18 @@ class Request(Waiter[Any]):
         if self.error is not None:
             raise self.take_error()
         del self.line.woken[self]
-        self.rules.totals.answered += 1
+        self.rules.answered += 1
         return self.result
 
     def last_chance(self) -> None:
-        super().last_chance()
-        if self.error is not None:
+        if not self.ready():
+            self.rules.timed_out += 1
+            super().last_chance()
             self.withdraw()
 
     def withdraw(self) -> None:
-        if hasattr(self, "caller"):
-            self.rules.queued.pop(self, None)
+        if self.serial:
+            self.rules.unqueue([self])
         super().withdraw()
 
 
@@ -85,17 +82,28 @@ class Requests(Rules[BatcherStatistics]):
     writers: Line[Request]
     readers: Line[Request]
 
-    def __init__(self, names: Names, limits: Limits, totals: Totals) -> None:
+    def __init__(self, names: Names, limits: Limits) -> None:
         super().__init__(names, {"capacity": limits.capacity}, Line(), Line())
-        self.limits, self.totals = limits, totals
-        self.queued: OrderedDict[Request, None] = OrderedDict()
+        self.limits = limits
+        self.lanes: Lanes[Request] = Lanes(limits)
+        self.accepted = self.answered = self.failed = self.timed_out = 0
+        self._rejected = self._batches = self._rows = 0
         self.on_change: Callable[[], None] = lambda: None
         """Tells the workers that the next batch may be due at another time."""
-        self._notable_sizes = 1, limits.max_batch_size
+
+    def open(self, loop: AbstractEventLoop, on_change: Callable[[], None]) -> None:
+        """Begin on a loop. The totals go on from before, and nothing else does."""
+        limits = self.limits
+        for request in self.readers.waiting:
+            request.serial = 0
+        self.loop, self.on_change, self.closure = loop, on_change, Closure(self.label)
+        self.writers, self.readers, self.lanes = Line(), Line(), Lanes(limits)
         self.places = (limits.capacity or math.inf) + limits.concurrency * limits.max_batch_size
 
     def guard(self) -> None:
         """Its loop is that of its block, whoever waits."""
+
+    # Arriving
 
     def not_running(self) -> ClosedError:
         return ClosedError(f"{self.label} is not running: submit inside its `with` or `async with`")
@@ -109,34 +117,39 @@ class Requests(Rules[BatcherStatistics]):
             raise RuntimeError(
                 f"{self.label} runs on another event loop: from a thread, use its .blocking.submit"
             )
+        self.timed_out += 1
         raise caller.out_of_time(f"{self.label}: {request.call()}", self.state())
 
     def accept(self, request: Request) -> None:
-        self.readers.waiting[request] = self.queued[request] = None
-        self.totals.accepted += 1
-        if len(self.queued) in self._notable_sizes:
+        self.readers.waiting[request] = None
+        request.serial = self.accepted = self.accepted + 1
+        if self.lanes.add(request):
             self.on_change()
 
     def hold_back(self, request: Request, caller: Caller) -> None:
         if self.limits.reject_when_full:
-            self.totals.rejected += 1
+            self._rejected += 1
             raise OverloadedError(f"{self.label} is full ({self.state()})")
         request.caller, request.line = caller, self.writers
         self.writers.add(request)
 
-    def due_at(self) -> float:
-        return due_at(self.queued, self.limits, self.closure.closed)
+    # Being computed
+
+    def unqueue(self, requests: list[Request]) -> None:
+        self.lanes.remove(requests)
+        for request in requests:
+            request.serial = 0
 
     def start_batch(self, now: float) -> list[Request]:
         """Remove the batch that is due, if any. `end_batch` must follow one that is not empty."""
-        while batch := choose(self.queued, self.limits, self.closure.closed, now):
+        self.lanes.advance(now)
+        while batch := self.lanes.next_batch():
             gone = [request for request in batch if request.caller.has_gone()]
-            for request in gone or batch:
-                del self.queued[request]
+            self.unqueue(gone or batch)
             if not gone:
                 self.places -= self.limits.max_batch_size
-                self.totals.batches += 1
-                self.totals.rows += len(batch)
+                self._batches += 1
+                self._rows += len(batch)
                 break
         self.settle()
         return batch
@@ -152,13 +165,16 @@ class Requests(Rules[BatcherStatistics]):
             if request not in readers.waiting:
                 continue
             if isinstance(result, Exception):
+                self.failed += 1
                 readers.fail(request, result)
             else:
                 request.result = result
                 readers.grant(request, 0)
 
+    # Serving
+
     def serve(self, line: Line[Any]) -> None:
-        while self.writers.waiting and len(self.queued) < self.places:
+        while self.writers.waiting and self.lanes.count < self.places:
             request, _ = self.writers.waiting.popitem(last=False)
             request.line = self.readers
             self.accept(request)
@@ -168,20 +184,23 @@ class Requests(Rules[BatcherStatistics]):
         self.on_change()
 
     def after_close(self) -> None:
+        self.lanes.advance(math.inf)
         if self.closure.cancelled:
-            self.queued.clear()
+            self.lanes = Lanes(self.limits)
             for request in list(self.readers.waiting):
+                request.serial = 0
                 self.readers.fail(request, self.closure.cancelled_write())
         self.settle()
 
     def leftovers(self) -> int:
-        return len(self.queued)
+        return self.lanes.count
 
     def statistics(self) -> BatcherStatistics:
-        totals = self.totals
         return BatcherStatistics(
-            *self.counts(len(self.queued), totals.accepted, totals.answered),
-            batches=totals.batches,
-            mean_batch_size=totals.rows / totals.batches if totals.batches else 0.0,
-            rejected=totals.rejected,
+            *self.counts(self.lanes.count, self.accepted, self.answered),
+            batches=self._batches,
+            mean_batch_size=self._rows / self._batches if self._batches else 0.0,
+            rejected=self._rejected,
+            failed=self.failed,
+            timed_out=self.timed_out,
         )

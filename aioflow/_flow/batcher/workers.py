@@ -8,9 +8,10 @@ from contextvars import Context
 import anyio
 
 from aioflow._flow.batcher.requests import Request, Requests
+from aioflow._waiting.measuring import observe, observers
 from aioflow._waiting.task_driver import TaskDriver
 
-Compute = Callable[[Requests, list[Request]], Awaitable[None]]
+Compute = Callable[[list[Request]], Awaitable[None]]
 
 
 class Workers:
@@ -25,12 +26,12 @@ class Workers:
         """The task that has yet to choose its first batch."""
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._rang_for = -math.inf
-        requests.loop, requests.on_change = self._loop, self._review
+        requests.open(self._loop, self._review)
 
     def _review(self) -> None:
         if self._starting or len(self._tasks) == self._requests.limits.concurrency:
             return
-        due = self._requests.due_at()
+        due = self._requests.lanes.due_at()
         if self._timer is not None and due != self._timer_due:
             self._timer.cancel()
             self._timer = None
@@ -64,13 +65,26 @@ class Workers:
                     if self._starting is asyncio.current_task(self._loop):
                         self._starting = None
                         self._review()
+                    began = self._loop.time()
                     try:
-                        await self._compute(requests, batch)
+                        await self._compute(batch)
                     finally:
                         requests.end_batch()
+                    if observers and requests.names.name is not None:
+                        self._observe(batch, began)
                     await pace.pause()
             finally:
                 self._scopes.remove(scope)
+
+    def _observe(self, batch: list[Request], began: float) -> None:
+        names = self._requests.names
+        observe(names, "batch_size", len(batch))
+        observe(names, "batch_run", self._loop.time() - began)
+        for request in batch:
+            observe(names, "batch_wait", began - (request.arrived or began))
+
+    def is_idle(self) -> bool:
+        return not (self._tasks or self._requests.has_waiters())
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
@@ -90,4 +104,3 @@ class Workers:
         """Wait until the closed batcher has nothing left to run."""
         while self._tasks:
             await asyncio.wait(self._tasks)
-        self._requests.on_change = lambda: None

@@ -1,0 +1,148 @@
+"""A batcher without its block: its checked settings, its requests, and running `fn` on them."""
+
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypedDict
+
+from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError, ResourceExhaustedError
+from aioflow._contract.names import Names
+from aioflow._elements.schema import Schema
+from aioflow._flow.batcher.choosing import Limits
+from aioflow._flow.batcher.requests import Request, Requests
+from aioflow._flow.batcher.results import split, with_own_errors
+from aioflow._flow.batcher.streams import StreamRequest, run_streams
+from aioflow._flow.batcher.workers import Workers
+from aioflow._flow.user_function import UserFunction
+from aioflow._waiting.task_driver import TaskDriver
+from aioflow._waiting.tracking import track
+
+DEFAULT_PRIORITY = 0
+
+
+class Settings(TypedDict, total=False):
+    """Those that say nothing of a batch's type."""
+
+    linger_ms: float
+    capacity: int | None
+    concurrency: int
+    reject_when_full: bool
+    isolate_errors: bool
+    weight: Callable[[Any], float] | None
+    max_batch_weight: float | None
+    key: Callable[[Any], Hashable] | None
+    name: str | None
+
+
+class Setup:
+    def __init__(
+        self,
+        fn: Any,
+        *,
+        max_batch_size: int,
+        linger_ms: float = 0,
+        capacity: int | None = 1024,
+        concurrency: int = 1,
+        dtypes: Any = None,
+        shapes: Any = None,
+        reject_when_full: bool = False,
+        isolate_errors: bool = False,
+        weight: Callable[[Any], float] | None = None,
+        max_batch_weight: float | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise InvalidArgumentError(f"fn must be callable; got {arguments.brief(fn)}")
+        self.names = Names("Batcher", name)
+        self.streams = arguments.is_generator(fn)
+        self.is_async = arguments.is_async(fn) or any(
+            map(inspect.isasyncgenfunction, (fn, type(fn).__call__))
+        )
+        if self.streams and isolate_errors:
+            raise InvalidArgumentError("isolate_errors would run a generator's steps twice")
+        arguments.callback("weight", weight)
+        arguments.callback("key", key)
+        if (weight is None) != (max_batch_weight is None):
+            raise InvalidArgumentError("weight and max_batch_weight need each other")
+        budget = (
+            math.inf
+            if max_batch_weight is None
+            else arguments.amount("max_batch_weight", max_batch_weight)
+        )
+        if not budget:
+            raise InvalidArgumentError("max_batch_weight must be more than 0")
+        self.limits = Limits(
+            max_batch_size=arguments.count("max_batch_size", max_batch_size, least=1),
+            max_batch_weight=budget,
+            linger=arguments.duration("linger_ms", linger_ms),
+            capacity=arguments.limit("capacity", capacity),
+            concurrency=arguments.count("concurrency", concurrency, least=1),
+            reject_when_full=reject_when_full,
+        )
+        self.schema = Schema(self.names.label, dtypes, shapes, ragged=True)
+        self.schema.require_shapes("with None for the dimensions to pad")
+        self.weight, self.key, self.isolate_errors = weight, key, isolate_errors
+
+
+class Engine:
+    workers: Workers
+
+    def __init__(self, setup: Setup, fn: Callable[[Any], Any]) -> None:
+        self._setup, self._fn = setup, fn
+        self.requests = Requests(setup.names, setup.limits)
+        self.driver = TaskDriver()
+        self.takes_bare_values = not (
+            setup.schema.typed or setup.weight or setup.key or setup.streams
+        )
+        """Whether a request at the default priority needs no look at its value."""
+        track(self.requests)
+
+    def start(self) -> None:
+        """Begin on the running loop."""
+        setup = self._setup
+        if not setup.streams:
+            self._call = UserFunction(self._fn, setup.limits.concurrency, setup.is_async)
+        self.workers = Workers(self.requests, self._stream if setup.streams else self._compute)
+
+    def request(self, value: Any, priority: float, streams: bool = False) -> Request:
+        setup, label = self._setup, self.requests.label
+        if streams != setup.streams:
+            cure = (
+                "is a generator: use stream()" if setup.streams else "is no generator: use submit()"
+            )
+            raise InvalidArgumentError(f"{label}: fn {cure}")
+        request = (StreamRequest if streams else Request)(self.requests, setup.schema.own(value))
+        request.priority = arguments.real("priority", priority)
+        if setup.key is not None:
+            request.key = setup.key(request.value)
+            arguments.key(label, request.key)
+        if setup.weight is not None:
+            request.weight = arguments.amount(f"{label}: a weight", setup.weight(request.value))
+            if request.weight > setup.limits.max_batch_weight or request.weight == math.inf:
+                raise ResourceExhaustedError(
+                    f"{label}: a value of weight {request.weight:g} can never fit "
+                    f"max_batch_weight={setup.limits.max_batch_weight:g}"
+                )
+        return request
+
+    def _stack(self, batch: list[Request]) -> Any:
+        return self._setup.schema.stack([request.value for request in batch])
+
+    async def _stream(self, batch: list[Request]) -> None:
+        await run_streams(
+            self.requests, batch, lambda: self._fn(self._stack(batch)), self._setup.is_async
+        )
+
+    async def _compute(self, batch: list[Request]) -> None:
+        try:
+            results = split(self.requests.label, await self._call(self._stack(batch)), len(batch))
+        except Exception as error:
+            results = [] if self._setup.isolate_errors and len(batch) > 1 else [error] * len(batch)
+        if results:
+            self.requests.answer(batch, with_own_errors(results))
+            return
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            if wanted := [request for request in half if request.is_wanted()]:
+                await self._compute(wanted)

@@ -1,0 +1,139 @@
+"""Export the statistics of every live in-process object that has a name.
+
+Each series has the labels `kind`, `name` and `container`. Objects with equal labels are summed.
+"""
+
+import collections as _collections
+import functools as _functools
+import weakref as _weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from aioflow._base.extras import library
+from aioflow._contract.names import Names
+from aioflow._waiting import measuring as _measuring
+
+__all__ = ["register_opentelemetry", "register_prometheus"]
+
+
+class _Series(NamedTuple):
+    field: str
+    name: str
+    counts_up: bool
+    description: str
+    unit: str = ""
+
+
+_SERIES = [
+    _Series("size", "size", False, "Elements, complete keys, or waiting requests"),
+    _Series("capacity", "capacity", False, "The capacity, if there is one"),
+    _Series("closed", "closed", False, "1 if it is closed"),
+    _Series("waiting_writers", "waiting_writers", False, "Writes that wait"),
+    _Series("waiting_readers", "waiting_readers", False, "Reads that wait"),
+    _Series("leased", "leased", False, "Elements that are borrowed"),
+    _Series("incomplete", "incomplete", False, "Keys that lack a part"),
+    _Series("nbytes", "memory", False, "What counts toward memory_limit", "bytes"),
+    _Series("total_in", "in", True, "Elements that went in"),
+    _Series("total_out", "out", True, "Elements that came out"),
+    _Series("dropped", "dropped", True, "Rows or parts that were dropped"),
+    _Series("dead", "dead", True, "Dead letters"),
+    _Series("expired", "expired", True, "Keys that expired"),
+    _Series("batches", "batches", True, "Batches that were run"),
+    _Series("rejected", "rejected", True, "Requests that were refused as overload"),
+    _Series("failed", "failed", True, "Requests or items whose function failed"),
+    _Series("timed_out", "timed_out", True, "Requests whose time ran out"),
+    _Series("retried", "retried", True, "Tries that were repeated"),
+    _Series("busy_seconds", "busy", True, "Time that workers spent in the function", "seconds"),
+]
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_HISTOGRAMS = {
+    "batch_size": ("Rows in a batch", "", tuple(2**n for n in range(11))),
+    "batch_wait": ("From a request's arrival to the start of its batch", "seconds", _SECONDS),
+    "batch_run": ("From the start of a batch to its end", "seconds", _SECONDS),
+}
+_LABELS = ("kind", "name", "container")
+_UCUM = {"": "", "seconds": "s", "bytes": "By"}
+_registered: _weakref.WeakSet[Any] = _weakref.WeakSet()
+
+
+def _labels(names: Names) -> tuple[str, ...]:
+    """Both formats are UTF-8, which has no lone surrogates."""
+    texts = names.kind, names.name or "", names.container
+    return tuple(text.encode("utf-8", "backslashreplace").decode() for text in texts)
+
+
+def _sums(series: _Series, snapshots: list[tuple[Names, Any]]) -> dict[tuple[str, ...], float]:
+    sums: dict[tuple[str, ...], float] = _collections.defaultdict(int)
+    for names, statistics in snapshots:
+        if (value := getattr(statistics, series.field, None)) is not None:
+            sums[_labels(names)] += value
+    return sums
+
+
+class _Collector:
+    def collect(self) -> Iterator[Any]:
+        core = library("prometheus_client.core", "prometheus")
+        snapshots = _measuring.snapshots()
+        for series in _SERIES:
+            kind = core.CounterMetricFamily if series.counts_up else core.GaugeMetricFamily
+            family = kind(
+                f"aioflow_{series.name}", series.description, labels=_LABELS, unit=series.unit
+            )
+            for labels, value in _sums(series, snapshots).items():
+                family.add_metric(labels, value)
+            yield family
+
+
+def register_prometheus(registry: Any = None) -> None:
+    """Add aioflow's metrics to a `prometheus_client` registry, by default the global one."""
+    client = library("prometheus_client", "prometheus")
+    registry = client.REGISTRY if registry is None else registry
+    if registry in _registered:
+        return
+    registry.register(_Collector())
+    histograms = {
+        name: client.Histogram(
+            f"aioflow_{name}", text, _LABELS, unit=unit, registry=registry, buckets=bounds
+        )
+        for name, (text, unit, bounds) in _HISTOGRAMS.items()
+    }
+    _measuring.observers.append(
+        lambda names, name, value: histograms[name].labels(*_labels(names)).observe(value)
+    )
+    _registered.add(registry)
+
+
+def register_opentelemetry(meter_provider: Any = None) -> None:
+    """Add aioflow's instruments to an OpenTelemetry meter provider, by default the global one."""
+    api = library("opentelemetry.metrics", "opentelemetry")
+    provider = api.get_meter_provider() if meter_provider is None else meter_provider
+    if provider in _registered:
+        return
+    meter = provider.get_meter("aioflow")
+
+    def attributes(labels: tuple[str, ...]) -> dict[str, str]:
+        return dict(zip(_LABELS, labels, strict=True))
+
+    def read(series: _Series, options: object) -> list[Any]:
+        sums = _sums(series, _measuring.snapshots())
+        return [api.Observation(value, attributes(labels)) for labels, value in sums.items()]
+
+    for series in _SERIES:
+        create = (
+            meter.create_observable_counter if series.counts_up else meter.create_observable_gauge
+        )
+        callbacks = [_functools.partial(read, series)]
+        create(f"aioflow.{series.name}", callbacks, _UCUM[series.unit], series.description)
+    histograms = {
+        name: meter.create_histogram(
+            f"aioflow.{name.replace('_', '.')}",
+            _UCUM[unit],
+            text,
+            explicit_bucket_boundaries_advisory=bounds,
+        )
+        for name, (text, unit, bounds) in _HISTOGRAMS.items()
+    }
+    _measuring.observers.append(
+        lambda names, name, value: histograms[name].record(value, attributes(_labels(names)))
+    )
+    _registered.add(provider)
