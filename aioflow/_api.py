@@ -29,6 +29,9 @@ from aioflow._flow.batcher.api import Batcher as Batcher, BlockingBatcher as Blo
 from aioflow._flow.batcher.decorator import Batched as Batched, batch as batch
 from aioflow._flow.batcher.streams import DONE as DONE
 from aioflow._flow.pipe import pipe as pipe
+from aioflow._flow.pipeline.api import Pipeline as Pipeline
+from aioflow._flow.pipeline.report import Report as Report, StepReport as StepReport
+from aioflow._flow.pipeline.run import BlockingRun as BlockingRun, Run as Run
 from aioflow._flow.select import merge as merge, select as select
 from aioflow._local.barrier.api import Barrier as Barrier, BlockingBarrier as BlockingBarrier
 from aioflow._local.broadcast.api import (

@@ -106,6 +106,9 @@ class _Reopening(Runner):
         self._client, self._open = client, open_
         self._opened: tuple[PrivateLoop | None, Any] = None, None
 
+    def home(self, target: Any) -> tuple[Any, Runner]:
+        return self.handle(), self._client.loop()
+
     def handle(self) -> Any:
         loop = self._client.loop()
         if self._opened[0] is not loop:

@@ -4,3 +4,5 @@ import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its servers and free ports
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "examples"))  # for its HTTP client
+sys.path.append(str(Path(__file__).parent.parent / "examples"))

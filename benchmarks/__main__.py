@@ -8,6 +8,7 @@ SUITES = (
     "throughput",
     "regression",
     "threads",
+    "pipelines",
     "latency",
     "growth",
     "cancellation",

@@ -1,39 +1,60 @@
-"""Shuffle, map in parallel and pad a stream of text into batches, in bounded memory."""
+"""An image loader: files are decoded in processes, shuffled and batched, for a plain loop.
 
-import asyncio
-import itertools
-import zlib
-from pydoc_data.topics import topics
+It makes its own images, a few of them corrupt. It needs Pillow, and aioflow's extras `process`
+and `progress`.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 import aioflow
 
-
-def encode(line):
-    tokens = [1 + zlib.crc32(word.encode()) % 30_000 for word in line.split()]
-    return {"tokens": tokens, "length": len(tokens)}
+SIDE = 128
 
 
-async def train(lines, step, batch_size=32):
-    """Call `step` on each padded batch. At most about 400 lines are in memory at a time."""
-    shuffled = aioflow.RandomShuffleQueue(256, min_after_dequeue=128, seed=0)
-    examples = aioflow.PaddingFIFOQueue(
-        4 * batch_size, {"tokens": "int32", "length": "int32"}, {"tokens": [None], "length": ()}
+def make_images(folder, count, corrupt_every=100):
+    """Write JPEG files whose brightness tells their label, and return their paths."""
+    noise = np.random.default_rng(0).integers(0, 30, (384, 512, 3), dtype="uint8")
+    paths = [Path(folder, f"{number}-{number % 10}.jpg") for number in range(count)]
+    for number, path in enumerate(paths):
+        Image.fromarray(noise + np.uint8(20 * (number % 10))).save(path)
+        if number % corrupt_every == 7:
+            path.write_bytes(path.read_bytes()[:2000])
+    return paths
+
+
+def decode(path):
+    with Image.open(path) as image:
+        pixels = np.asarray(image.convert("RGB").resize((SIDE, SIDE)))
+    return {"image": pixels, "label": int(path.stem.split("-")[1])}
+
+
+def loader(paths):
+    return (
+        aioflow.Pipeline(paths)
+        .map(decode, workers=2, executor="process", on_error="skip")
+        .shuffle(200, seed=0)
+        .batch(
+            64,
+            dtypes={"image": "uint8", "label": "int64"},
+            shapes={"image": (SIDE, SIDE, 3), "label": ()},
+        )
     )
 
-    async def read():
-        async with shuffled:
-            for line in lines:
-                await shuffled.enqueue(line)
 
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(read())
-        tasks.create_task(aioflow.pipe(shuffled, encode, examples, workers=4))
-        async for batch in examples.batches(batch_size):
-            step(batch)
+def main():
+    brightness, seen = np.zeros(10), np.zeros(10)
+    with tempfile.TemporaryDirectory() as folder:
+        with loader(make_images(folder, 500)).open(progress=True) as run:
+            for batch in run:
+                np.add.at(brightness, batch["label"], batch["image"].mean(axis=(1, 2, 3)))
+                np.add.at(seen, batch["label"], 1)
+        print(run.report())
+    print(f"{seen.sum():.0f} images; mean brightness by label: {(brightness / seen).round()}")
 
 
 if __name__ == "__main__":
-    text = (line for topic in topics.values() for line in topic.splitlines() if line.strip())
-    shapes = []
-    asyncio.run(train(itertools.islice(text, 5000), lambda b: shapes.append(b["tokens"].shape)))
-    print(f"{sum(rows for rows, _ in shapes)} lines in {len(shapes)} batches: {shapes[:4]} ...")
+    main()

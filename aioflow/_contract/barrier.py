@@ -8,7 +8,7 @@ from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError, InvalidArgumentError, ResourceExhaustedError
 from aioflow._base.variables import K, V
 from aioflow._contract.iteration import Readable, Reads
-from aioflow._contract.leases import Leasable
+from aioflow._contract.leases import Claim, Leasable
 from aioflow._elements.casting import Array
 from aioflow._elements.schema import Schema
 
@@ -103,13 +103,13 @@ class ReadableBarrier(Readable[Taken[K, V]], Leasable[Taken[K, V], TakenBatch[K]
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch[K]]:
         """Iterate over batches of up to `n` until every key, incomplete ones too, is taken."""
-        self._batch_size(n, 1)
-        arguments.linger(linger_ms)
+        claim = Claim(self._batch_size(n, 1), arguments.linger(linger_ms))
         return Reads(
             self,
             lambda: self.take_many(
                 n, allow_small_batch=True, wait_for_incomplete=True, linger_ms=linger_ms
             ),
+            claim,
         )
 
     def _read_one(self) -> Coroutine[Any, Any, Taken[K, V]]:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from typing import Any, Generic, TypeVar
 
 from aioflow._base.errors import OutOfRangeError
+from aioflow._contract.leases import Claim
 
 T = TypeVar("T")
 
@@ -12,8 +13,12 @@ T = TypeVar("T")
 class Reads(AsyncIterator[T]):
     """Repeats a read until the clean end. Unlike a generator, it survives a cancelled step."""
 
-    def __init__(self, source: object, read: Callable[[], Awaitable[T]]) -> None:
+    def __init__(
+        self, source: object, read: Callable[[], Awaitable[T]], claim: Claim | None = None
+    ) -> None:
         self.source = source
+        self.claim = claim or Claim()
+        """The same read, for a pipeline."""
         self._read = read
 
     async def __anext__(self) -> T:

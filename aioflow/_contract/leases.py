@@ -1,13 +1,29 @@
 """`lease`, as far as it is the same for queues and barriers, and on every back end."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from aioflow._base import arguments
 from aioflow._elements.schema import Schema
 
 One = TypeVar("One")
 Many = TypeVar("Many")
+
+
+class Claim(NamedTuple):
+    """How a pipeline borrows: what it holds takes up no room in the source."""
+
+    rows: int | None = None
+    """With a number, a batch, as `batches` reads one."""
+    linger: float | None = None
+    flushes: bool = False
+    """Whether it raises `RanDry` in place of waiting on a source that is closed or being joined."""
+    delays_end: bool = True
+    """Whether readers of the closed source wait for it, as they do for a lease."""
+
+
+class RanDry(Exception):
+    """The source's end, or a `join`, may be waiting for what the claimant holds."""
 
 
 class Leasable(Generic[One, Many]):

@@ -7,7 +7,7 @@ from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.variables import B, T
 from aioflow._contract.iteration import Readable, Reads
-from aioflow._contract.leases import Leasable
+from aioflow._contract.leases import Claim, Leasable
 
 Overflow = Literal["wait", "drop_oldest", "drop_newest"]
 
@@ -80,9 +80,8 @@ class ReadableQueue(Readable[T], Leasable[T, B]):
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
         """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
-        self._batch_size(n, 1)
-        arguments.linger(linger_ms)
-        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms))
+        claim = Claim(self._batch_size(n, 1), arguments.linger(linger_ms))
+        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms), claim)
 
     def _read_one(self) -> Coroutine[Any, Any, T]:
         return self.dequeue()

@@ -4,6 +4,7 @@ import math
 from typing import Any, Protocol, TypeVar
 
 from aioflow._contract.closing import Closure
+from aioflow._contract.leases import RanDry
 from aioflow._waiting.deadlines import Cancellable
 from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Waiter
@@ -68,6 +69,15 @@ class Counted(Protocol):
 
 class CountedLine(Line[CountedRead[Any]]):
     """Serves readers in order. The first that cannot be served holds up those behind it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flushers: dict[CountedRead[Any], None] = {}
+        """The claims that want to hear when the source runs dry."""
+
+    def tell_flushers(self) -> None:
+        for read in [read for read in self.flushers if read in self.waiting]:
+            self.fail(read, RanDry())
 
     def serve(self, rows: int, rules: Counted) -> int:
         """Share out `rows`, which includes those held already.

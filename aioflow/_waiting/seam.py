@@ -86,8 +86,12 @@ class Loan(Protocol[T]):
     @property
     def value(self) -> T: ...
 
+    @property
+    def failed_before(self) -> bool:
+        """Whether it has used one of its queue's `max_attempts`."""
+
     def acknowledge(self) -> Awaitable[object] | None:
-        """Remove the elements for good. On Redis, the result must be awaited."""
+        """Remove the elements for good. Of a lease on Redis, the result must be awaited."""
 
     def put_back(self, failure: Exception | None = None) -> None:
         """Return the elements to their old places. With `failure`, that is a failed attempt."""
@@ -98,6 +102,7 @@ class Port(Protocol):
 
     names: Names
     closure: Closure
+    settings: dict[str, Any]
 
 
 @runtime_checkable
@@ -105,7 +110,8 @@ class HasPort(Protocol):
     """Any object of ours. The method is a dunder so that it is no part of the public API.
 
     One that `await` reads from also has `__read__`, which returns that read as an operation, and
-    `__poll__`, its shortcut, which takes and returns an element or gives a `Poll`.
+    `__poll__`, its shortcut, which takes and returns an element or gives a `Poll`. One that lends
+    has `__claim__`, which takes a `Claim` and returns an operation that gives a `Loan`.
     """
 
     def __port__(self) -> Port: ...

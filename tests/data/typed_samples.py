@@ -107,3 +107,22 @@ async def decorated() -> None:
     await embed(["a"])  # type: ignore[arg-type]
     async with Model().spell.stream("a") as chunks:
         assert_type(await anext(chunks), int)
+
+
+async def fetch(url: str) -> bytes:
+    raise NotImplementedError
+
+
+def words(page: bytes) -> Iterator[str]:
+    raise NotImplementedError
+
+
+async def pipelines(urls: aioflow.FIFOQueue[str, list[str]]) -> None:
+    pages = aioflow.Pipeline(urls).map(fetch, workers=2).filter(bool)
+    assert_type(pages, aioflow.Pipeline[bytes])
+    lengths = pages.flat_map(words).map(lambda word: len(word)).shuffle(9).batch(2)
+    assert_type(next(iter(lengths)), list[int])
+    async with lengths.open() as run:
+        assert_type(await anext(run), list[int])
+    assert_type((await lengths.run()).steps[0].done, int)
+    pages.map(fetch)  # type: ignore[arg-type]

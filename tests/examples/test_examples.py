@@ -10,7 +10,6 @@ import demo
 import fan_in
 import numpy as np
 import pytest
-import training_data
 from helpers import ROOT, eventually
 
 import aioflow
@@ -57,23 +56,13 @@ async def test_fan_in_accounts_for_every_order():
 
 
 @pytest.mark.virtual_time
-async def test_training_data_is_shuffled_whole_and_bounded():
-    read, seen, ahead = 0, [], []
-
-    def lines():
-        nonlocal read
-        for read in range(1, 2001):
-            yield f"{read} " * (1 + read % 9)
-
-    def step(batch):
-        assert batch["tokens"].shape[1] == batch["length"].max()
-        seen.extend(row[:n].tolist() for row, n in zip(*batch.values(), strict=True))
-        ahead.append(read - len(seen))
-
-    await training_data.train(lines(), step)
-    expected = [training_data.encode(line)["tokens"] for line in lines()]
-    assert seen != expected and sorted(seen) == sorted(expected)
-    assert max(ahead) <= 256 + 8 + 128 + 1
+def test_training_data_skips_the_corrupt_files_and_keeps_labels_with_their_images():
+    result = run_example("training_data.py")
+    *table, summary = result.stdout.splitlines()
+    assert table[2].split()[:3] == ["decode", "495", "5"] and "bottleneck" in table[-1]
+    brightness = [float(number) for number in summary.split("[")[1].strip("]").split()]
+    assert brightness == pytest.approx([14.5 + 20 * label for label in range(10)], abs=1)
+    assert "decode: 100%" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_example_suite_passes(pytester):

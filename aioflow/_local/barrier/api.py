@@ -14,6 +14,7 @@ from aioflow._contract.barrier import (
     check_parts,
 )
 from aioflow._contract.expiry import KeySettings, OnExpire
+from aioflow._contract.leases import Claim
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
 from aioflow._contract.writers import Writable
@@ -154,6 +155,9 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
 
     def __read__(self) -> Operation[Any]:
         return self._for_a_task(Take(self._rules))
+
+    def __claim__(self, claim: Claim) -> Operation[Any]:
+        return self._for_a_task(Borrow(self._rules, claim.rows, claim))
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))

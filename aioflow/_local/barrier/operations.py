@@ -7,7 +7,7 @@ from aioflow._base.arguments import brief
 from aioflow._contract.barrier import Taken, TakenBatch
 from aioflow._local.barrier.lines import WaitingInsert
 from aioflow._local.barrier.rules import BarrierRules
-from aioflow._local.loan import LocalLoan
+from aioflow._local.loan import Borrowing, LocalLoan
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import Caller
@@ -79,23 +79,17 @@ class TakeMany(CountedRead[TakenBatch]):
         return self.rules.take_many(self.rows_to_take(self.rules.spare()))
 
 
-class Borrow(CountedRead[LocalLoan]):
-    """Takes one key, or with `n` a batch of as many as are ready, as a loan."""
-
+class Borrow(Borrowing):
     rules: BarrierRules
-
-    def __init__(self, rules: BarrierRules, n: int | None) -> None:
-        self.rules, self.line = rules, rules.readers
-        self.ask_for(n or 1, small=True, linger=0)
-        self.as_batch = n is not None
-
-    def call(self) -> str:
-        return f"lease({self.want})"
 
     def move(self) -> LocalLoan:
         rules, schema = self.rules, self.rules.schema
-        lent, (indices, keys, blocks) = rules.lend(self.rows_to_take(rules.spare()))
+        count = self.rows_to_take(rules.spare())
+        lent, (indices, keys, blocks) = rules.lend(count, self.claim)
+        loan = LocalLoan(rules, lent, count, self.claim)
         if self.as_batch:
-            return LocalLoan(rules, lent, TakenBatch(indices, keys, schema.pack(blocks)))
-        values = schema.own(schema.pack([block[0] for block in blocks]))
-        return LocalLoan(rules, lent, Taken(int(indices[0]), keys[0], values))
+            loan.value = TakenBatch(indices, keys, schema.pack(blocks))
+        else:
+            values = schema.own(schema.pack([block[0] for block in blocks]))
+            loan.value = Taken(int(indices[0]), keys[0], values)
+        return loan

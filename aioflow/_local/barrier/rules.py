@@ -16,6 +16,7 @@ import numpy as np
 from aioflow._base import arguments
 from aioflow._contract.barrier import Taken, TakenBatch, given_twice, too_many_keys
 from aioflow._contract.expiry import Expired, KeySettings, expired
+from aioflow._contract.leases import Claim
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
 from aioflow._elements.casting import Array
@@ -23,6 +24,7 @@ from aioflow._elements.schema import Schema
 from aioflow._local.barrier.lines import Inserts, Takes, WaitingInsert
 from aioflow._local.barrier.table import NEW, JoinTable, Rows
 from aioflow._local.expiry import Expiry
+from aioflow._local.loan import Carried
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.line import Line
 from aioflow._waiting.rules import Rules
@@ -57,6 +59,7 @@ class BarrierRules(Rules[KeyedStatistics]):
         self._capacity = capacity or inf
         self._table = JoinTable(schema)
         self._total_in = self._total_out = self._leased = self._dropped = 0
+        self.carried = Carried()
 
     def adopt_callbacks(self, other: Self) -> None:
         self.expiry.on_expire = self.expiry.on_expire or other.expiry.on_expire
@@ -195,10 +198,11 @@ class BarrierRules(Rules[KeyedStatistics]):
         self.settle()
         return TakenBatch(indices, keys, self.schema.pack(blocks))
 
-    def lend(self, count: int) -> tuple[list[int], Rows]:
+    def lend(self, count: int, claim: Claim | None) -> tuple[list[int], Rows]:
         """Return the ranks that the table keeps for the keys, and a copy of them."""
         lent = self._table.lend(count)
         self._leased += count
+        self.carried.count(count, claim)
         self.settle()
         return lent
 
@@ -245,12 +249,13 @@ class BarrierRules(Rules[KeyedStatistics]):
 
     def _room(self) -> float:
         unclaimed = 0 if self.readers.waiting else self.spare()
-        return self._capacity - len(self._table.incomplete) - unclaimed - self._leased
+        leased = self._leased - self.carried.rows
+        return self._capacity - len(self._table.incomplete) - unclaimed - leased
 
     def within_reach(self, with_incomplete: bool) -> int:
         """Return the most keys that a take on the closed barrier could ever get."""
         # An error must wake everyone, however long a lease's block takes.
-        may_return = self._leased if self.closure.reason is None else 0
+        may_return = self._leased - self.carried.unawaited if self.closure.reason is None else 0
         incomplete = len(self._table.incomplete) if with_incomplete else 0
         return len(self._table.ready) + incomplete + may_return + self.writers.rows
 
@@ -263,6 +268,8 @@ class BarrierRules(Rules[KeyedStatistics]):
             self.serve(self.writers)
             if self.readers.waiting and self.closure.closed:  # its last writer may have gone
                 self.serve(self.readers)
+        if self.closure.closed and not self.writers.count():
+            self.readers.tell_flushers()
 
     def serve(self, line: Line[Any]) -> None:
         if line is self.writers:

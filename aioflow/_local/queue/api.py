@@ -13,6 +13,7 @@ from aioflow._base import arguments
 from aioflow._base.errors import FlowError
 from aioflow._base.variables import B, T
 from aioflow._contract.iteration import Poll
+from aioflow._contract.leases import Claim
 from aioflow._contract.queue import DeadLetter, ReadableQueue
 from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
@@ -110,6 +111,9 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
         if rules.size and rules.offers(1):
             return rules.take()
         return _UNSURE if rules.closure.closed else _NOTHING
+
+    def __claim__(self, claim: Claim) -> Operation[Any]:
+        return self._for_a_task(Borrow(self._rules, claim.rows, claim))
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aioflow._local.loan import LocalLoan
+from aioflow._local.loan import Borrowing, LocalLoan
 from aioflow._local.queue.rules import ALL_ROOM, QueueRules
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
@@ -136,22 +136,24 @@ class DequeueMany(_Reading):
         return self.rules.take_many(self.rows_to_take(self.rules.spare()))
 
 
-class Borrow(DequeueMany):
-    """Takes one element, or with `n` a batch of as many as are there, as a loan."""
+class Borrow(Borrowing):
+    rules: QueueRules
 
-    def __init__(self, rules: QueueRules, n: int | None) -> None:
-        super().__init__(rules, "lease", n or 1, small=True, linger=0)
-        self.as_batch = n is not None
+    def admit(self) -> None:
+        self.rules.watched |= self.flushes
 
     def move(self) -> LocalLoan:
         rules = self.rules
-        lent = rules.lend(self.rows_to_take(rules.spare()))
+        lent = rules.lend(self.rows_to_take(rules.spare()), self.claim)
+        loan = LocalLoan(rules, lent, lent.rows, self.claim)
+        loan.failed_before = any(row.attempts for row in lent.again)
+        copy = rules.buffer.copy_batch if self.as_batch else rules.buffer.copy_one
         try:
-            value = rules.buffer.copy_batch(lent) if self.as_batch else rules.buffer.copy_one(lent)
+            loan.value = copy(lent)
         except MemoryError:
-            rules.put_back(lent, None)
+            loan.put_back()
             raise
-        return LocalLoan(rules, lent, value)
+        return loan
 
 
 class Join(Waiter[None]):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from aioflow._contract.closing import reason_of
+from aioflow._contract.leases import Claim
 from aioflow._contract.names import Names
 from aioflow._contract.queue import DeadLetter
 from aioflow._local.queue.buffers import Buffer, Lent, Returned
@@ -22,8 +23,10 @@ class RetryRules(QueueRules):
         if delay := settings.get("retry_after_ms"):
             self.timers = [Deadlines(delay / 1000, self._retry)]
 
-    def lend(self, count: int) -> Lent:
-        return super().lend(self.buffer.leasable_together(count) if self._max_attempts else count)
+    def lend(self, count: int, claim: Claim | None) -> Lent:
+        if self._max_attempts:
+            count = self.buffer.leasable_together(count)
+        return super().lend(count, claim)
 
     def put_back(self, lent: Lent, failure: Exception | None) -> None:
         if failure is None or not (self._max_attempts or self.timers):

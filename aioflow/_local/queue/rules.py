@@ -13,8 +13,10 @@ from threading import get_ident
 from typing import Any
 
 from aioflow._base import arguments
+from aioflow._contract.leases import Claim
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import Statistics
+from aioflow._local.loan import Carried
 from aioflow._local.queue.buffers import Buffer, Lent
 from aioflow._waiting.counted_line import CountedLine, CountedRead
 from aioflow._waiting.line import Line, Member
@@ -49,6 +51,7 @@ class QueueRules(Rules[Statistics]):
         self._floor: int = settings.get("min_after_dequeue", 0)
         self._gathers = buffer.gathers
         self.leased = self.retrying = 0
+        self.carried = Carried()
         self.count_leased(0)
 
     # Moving rows
@@ -120,9 +123,10 @@ class QueueRules(Rules[Statistics]):
         self.settle()
         return batch
 
-    def lend(self, count: int) -> Lent:
+    def lend(self, count: int, claim: Claim | None) -> Lent:
         lent = self.buffer.lend(count)
         self.size -= count
+        self.carried.count(count, claim)
         self.count_leased(count)
         return lent
 
@@ -137,7 +141,7 @@ class QueueRules(Rules[Statistics]):
 
     def count_leased(self, change: int) -> None:
         self.leased += change
-        self._away = self.leased + self.retrying
+        self._away = self.leased + self.retrying - self.carried.rows
         room = min(self.bound - self._away, _SMALL_INT)
         self._open_room = 0 if self.closure.closed else room
         self.settle()
@@ -158,7 +162,7 @@ class QueueRules(Rules[Statistics]):
         return self.size - self._floor - self.readers.held
 
     def leftovers(self) -> int:
-        return self.size + self._away
+        return self.size + self.leased + self.retrying
 
     def statistics(self) -> Statistics:
         counts = self.counts(self.counted(), self.total_in, self.total_out)
@@ -235,7 +239,9 @@ class QueueRules(Rules[Statistics]):
         elif self.is_drained():
             for joiner in list(joiners.waiting):
                 joiners.grant(joiner, 0)
-        self.watched = bool(joiners.waiting)
+        if (joiners.waiting or self.closure.closed) and not self.writers.count():
+            self.readers.tell_flushers()
+        self.watched = bool(joiners.waiting or self.readers.flushers)
         self.quiet_read_above = max(self.quiet_read_above, 1)
 
     def is_drained(self) -> bool:
@@ -277,7 +283,8 @@ class QueueRules(Rules[Statistics]):
         if read.small and spare > 0:
             return spare
         # An error must wake everyone, however long a lease's block takes.
-        within_reach = self.leftovers() if self.closure.reason is None else self.size
+        awaited = self.leftovers() - self.carried.unawaited
+        within_reach = awaited if self.closure.reason is None else self.size
         return 0 if within_reach < (1 if read.small else read.want) else None
 
     def after_close(self) -> None:

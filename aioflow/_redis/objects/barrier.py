@@ -15,13 +15,14 @@ from aioflow._contract.barrier import (
     given_twice,
     too_many_keys,
 )
+from aioflow._contract.leases import Claim
 from aioflow._contract.statistics import KeyedStatistics
 from aioflow._contract.writers import Writable
 from aioflow._redis.codec.payloads import MAX_PIECES, Payload, Piece
 from aioflow._redis.codec.values import Bytes, decode_key, encode_key
 from aioflow._redis.objects.handle import Handle
 from aioflow._redis.objects.kind import KeyedKind, separate
-from aioflow._redis.objects.reads import Borrow, Decoder, Read, counted_read
+from aioflow._redis.objects.reads import Borrow, Carry, Decoder, Read, counted_read
 from aioflow._redis.objects.stored import Stored
 from aioflow._redis.protocol.messages import Code, Request
 from aioflow._waiting.lease import Lease
@@ -100,13 +101,17 @@ class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier, Writable):
         return Read(self._stored, "take()", request, Decoder(self._kind.pieces, self._kind.taken))
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
-        return Lease(lambda: self._stored.driver.run(self._borrow(n), timeout))
+        stored, what = self._stored, f"lease({n or 1})"
+        return Lease(lambda: stored.driver.run(Borrow(stored, what, *self._loan(n, 0)), timeout))
 
-    def _borrow(self, n: int | None) -> Borrow:
-        stored, kind = self._stored, self._kind
-        request = counted_read(stored, {"op": "take", "patient": True}, n or 1, True, 0, MAX_PIECES)
-        decoder = Decoder(kind.pieces, kind.taken if n is None else kind.taken_batch)
-        return Borrow(stored, f"lease({n or 1})", request, decoder)
+    def __claim__(self, claim: Claim) -> Carry:
+        return Carry(self._stored, *self._loan(claim.rows, claim.linger), claim)
+
+    def _loan(self, n: int | None, linger: float | None) -> tuple[Request, Decoder]:
+        kind = self._kind
+        request: Request = {"op": "take", "patient": True}
+        request = counted_read(self._stored, request, n or 1, True, linger, MAX_PIECES)
+        return request, Decoder(kind.pieces, kind.taken if n is None else kind.taken_batch)
 
     async def _take_many(
         self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None

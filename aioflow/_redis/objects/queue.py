@@ -4,6 +4,7 @@ from typing import Any
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._contract.leases import Claim
 from aioflow._contract.names import Names
 from aioflow._contract.queue import DeadLetter, ReadableQueue
 from aioflow._contract.statistics import Statistics
@@ -14,7 +15,7 @@ from aioflow._redis.codec.rows import Rows
 from aioflow._redis.codec.values import Bytes
 from aioflow._redis.objects.handle import Handle
 from aioflow._redis.objects.kind import Kind, separate
-from aioflow._redis.objects.reads import Borrow, Decoder, Read, counted_read
+from aioflow._redis.objects.reads import Borrow, Carry, Decoder, Read, counted_read
 from aioflow._redis.objects.stored import Stored
 from aioflow._redis.protocol.messages import Code, Request
 from aioflow._redis.transport.jobs import Route
@@ -136,6 +137,11 @@ class RedisQueue(Handle[Statistics], ReadableQueue[Any, Any], Writable):
         what, request = f"lease({n or 1})", self._request(n or 1, True, 0)
         run = self._stored.driver.run
         return Lease(lambda: run(Borrow(self._stored, what, request, decoder), timeout))
+
+    def __claim__(self, claim: Claim) -> Carry:
+        decoder = self._kind.one if claim.rows is None else self._kind.many
+        request = self._request(claim.rows or 1, True, claim.linger)
+        return Carry(self._stored, request, decoder, claim)
 
     def _request(self, count: int, small: bool, linger: float | None) -> Request:
         most = self._kind.rows.most_rows

@@ -1,12 +1,13 @@
 """Reads and loans: calls that are granted pieces, and are ready once those are fetched."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from aioflow._base.errors import BackendError, FlowError, ResourceExhaustedError
 from aioflow._contract.closing import reason_of
+from aioflow._contract.leases import Claim, RanDry
 from aioflow._redis.codec.payloads import Piece, size_of
 from aioflow._redis.codec.values import MAX_BYTES, Bytes
 from aioflow._redis.objects.stored import Stored
@@ -122,7 +123,16 @@ class Borrow(Read):
         self._handle = self.stored.handle()  # the client must stay for as long as the loan
         return self
 
-    async def acknowledge(self) -> None:
+    @property
+    def failed_before(self) -> bool:
+        if self.verdict is None or not self.stored.settings.get("max_attempts"):
+            return False
+        return any(entry[2:] for entry in self.verdict.value)
+
+    def acknowledge(self) -> Awaitable[None] | None:
+        return self._confirm()
+
+    async def _confirm(self) -> None:
         try:
             self.session.network.require_home(self.stored.label)
         except BackendError:
@@ -143,6 +153,23 @@ class Borrow(Read):
             text = reason.encode("utf-8", "replace")
             request: Request = {"op": "fail", "target": self.request["id"], "reason": text}
             Call(self.session, "lease()", request, insists=True).enlist(Caller())
+
+
+class Carry(Borrow):
+    """A pipeline's loan. As for a plain read, nobody waits for its acknowledgement."""
+
+    def __init__(self, stored: Stored, request: Request, decoder: Decoder, claim: Claim) -> None:
+        request["carried"], request["flushes"] = True, claim.flushes
+        request["unawaited"] = not claim.delays_end
+        super().__init__(stored, f"a pipeline's read of {request['want']}", request, decoder)
+
+    def commit(self) -> Any:
+        if self.verdict is not None and self.verdict.code is Code.DRY:
+            raise RanDry
+        return super().commit()
+
+    def acknowledge(self) -> None:
+        self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
 
 
 def counted_read(

@@ -42,6 +42,7 @@ class Stored:
         self.kind = kind
         self.names: Names = kind.names
         self.label = kind.names.label
+        self.settings = kind.settings
         self.closure = Closure(self.label)
         self.session = Session(self, route, keys, hello)
         self.driver = TaskDriver()

@@ -53,6 +53,9 @@ class Request(TypedDict, total=False):
     small: bool
     patient: bool
     lease: bool
+    carried: bool
+    flushes: bool
+    unawaited: bool
     linger: float
     # Barriers and maps. Components and places count from 1.
     key: Any
@@ -96,6 +99,7 @@ class Code(enum.Enum):
     TAKEN = b"taken"
     ROUND = b"round"
     COUNT = b"count"
+    DRY = b"dry"
     # The client's own
     ERROR = b"error"
     """Its value is the exception."""

@@ -42,8 +42,11 @@ class Runner:
         """Return another object that `target` leads to, and the runner for that one."""
         return getattr(target, name).__for_threads__(self.may_block_a_loop), self
 
-    def twin(self, method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
+    def home(self, target: Any) -> tuple[Any, "Runner | None"]:
+        """Return the async object, and the runner of its loop if it is tied to one."""
+        return target, None
 
+    def twin(self, method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
         return functools.wraps(method)(_to_its_end(method))
 
     def iterator(self, method: Callable[P, AsyncIterator[R]]) -> Callable[P, Iterator[R]]:
@@ -57,6 +60,9 @@ class Runner:
 class _Iterator(Iterator[R]):
     def __init__(self, runner: Runner, source: AsyncIterator[R]) -> None:
         self._runner, self._source = runner, source
+
+    def __home__(self) -> tuple[Any, Runner | None]:
+        return self._source, self._runner.home(None)[1]
 
     def __next__(self) -> R:
         try:
@@ -93,6 +99,9 @@ class BlockingObject(Generic[S]):
         self, cancel_pending_enqueues: bool = False, *, error: BaseException | None = None
     ) -> None:
         self._runner.twin(self._target.close)(cancel_pending_enqueues, error=error)
+
+    def __home__(self) -> tuple[Any, Runner | None]:
+        return self._runner.home(self._target)
 
     def __enter__(self) -> Self:
         self._runner.twin(self._target.__aenter__)()

@@ -86,6 +86,9 @@ class Portal(Runner):
         result: R = errand.result
         return result
 
+    def home(self, target: Any) -> tuple[Any, Runner]:
+        return target, self
+
     def _post(self, callback: Callable[[], None]) -> None:
         try:
             self.loop.call_soon_threadsafe(callback)

@@ -133,4 +133,5 @@ function kind.settle()
       'ZRANGE', BASE .. 'wants', within_reach(true) + 1, '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
     if hopeless then fail(find(hopeless), 'end') end
   until not (hopeless or serve_one_writer())
+  tell_flushers()
 end

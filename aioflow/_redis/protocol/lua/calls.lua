@@ -173,6 +173,7 @@ end
 local function stop_waiting(call)
   if call.line then
     if kind.left then kind.left(call) end
+    if call.flushes then R('SREM', BASE .. 'flushers', call.name) end
     S[call.line] = S[call.line] - 1
     R('ZREM', BASE .. call.line, call.name)
     call.line = nil

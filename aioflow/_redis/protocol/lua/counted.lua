@@ -1,5 +1,7 @@
 -- Readers that wait for a number of rows, and may linger: those of queues and barriers.
--- S.size counts the rows that are ready, S.held those granted and not yet acknowledged.
+-- S.size counts the rows that are ready, S.held those granted and not yet acknowledged, and
+-- S.carried those among them that pipelines hold, which take up no room. S.unawaited counts
+-- the carried ones that do not delay the clean end.
 -- The kind supplies serve_closed(read), and take(rows, read), which returns what it took and
 -- the number of rows in that.
 
@@ -11,12 +13,18 @@ end
 
 -- Rows that could come back and satisfy a reader. An error does not wait for them.
 local function may_return()
-  return S.reason and 0 or S.held + (S.retrying or 0)
+  return S.reason and 0 or S.held - (S.unawaited or 0) + (S.retrying or 0)
+end
+
+function kind.count_carried(read, rows)
+  if read.carried then S.carried = (S.carried or 0) + rows end
+  if read.unawaited then S.unawaited = (S.unawaited or 0) + rows end
 end
 
 local function give(read)
   local taken, rows = kind.take(math.min(S.size, read.want), read)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
+  kind.count_carried(read, rows)
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
   grant(read, taken)
@@ -40,17 +48,26 @@ local function serve_readers()
 end
 
 local function begin_read(read)
+  if read.carried then upgrade() end
   if read.want == 0 or (S.readers == 0 and S.size >= read.least) then
     give(read)
   else
     wait(read, 'readers')
+    if read.flushes then R('SADD', BASE .. 'flushers', read.name) end
     serve_readers()
+  end
+end
+
+-- Tell the pipelines that wait for rows that the end, or a join, may be waiting for what they hold.
+local function tell_flushers()
+  if S.readers > 0 and S.writers == 0 and (S.closed or (S.joiners or 0) > 0) then
+    for _, name in ipairs(R('SMEMBERS', BASE .. 'flushers')) do fail(find(name), 'dry') end
   end
 end
 
 -- Rows that count against the capacity. The first waiting reader has gathered all that are ready.
 local function occupied()
-  return S.held + (S.retrying or 0) + (S.readers > 0 and 0 or S.size)
+  return S.held - (S.carried or 0) + (S.retrying or 0) + (S.readers > 0 and 0 or S.size)
 end
 
 function kind.last_chance(call)

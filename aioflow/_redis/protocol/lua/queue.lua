@@ -156,4 +156,5 @@ function kind.settle()
     spend(1)
     if S.reason then fail(first('joiners'), 'end') else succeed(first('joiners')) end
   end
+  tell_flushers()
 end

@@ -5,6 +5,7 @@
 local function finish(call, acknowledged, failure)
   forget(call)
   release(call.copies or {})
+  if call.carried then kind.count_carried(call, -call.rows) end
   if call.id > 0 then -- not an expiry report
     if acknowledged then kind.acknowledge(call) else kind.restore(call, failure) end
   end

@@ -1,0 +1,1 @@
+"""`Pipeline`: a source, steps and a consumer, with a bounded window after each."""

@@ -1,0 +1,49 @@
+"""The elements that a run has borrowed, each until all that was made from it is dealt with."""
+
+from typing import Any
+
+from aioflow._waiting.seam import Loan
+
+Loans = tuple[Loan[Any], ...]
+"""The elements that an item was made from. There are none if the source does not lend."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._items: dict[Loan[Any], int] = {}
+        """For each loan, oldest first, how many items still stand for it."""
+        self._closed = False
+
+    def add(self, loan: Loan[Any]) -> None:
+        if self._closed:
+            loan.put_back()
+        else:
+            self._items[loan] = 1
+
+    def share(self, loans: Loans) -> None:
+        """Note one more item that was made from these."""
+        for loan in loans:
+            if loan in self._items:
+                self._items[loan] += 1
+
+    def settle(self, loans: Loans) -> None:
+        """Note that an item was taken, skipped or filtered out."""
+        for loan in loans:
+            if self._items.get(loan) == 1:
+                del self._items[loan]
+                loan.acknowledge()
+            elif loan in self._items:
+                self._items[loan] -= 1
+
+    def charge(self, loans: Loans, failure: Exception) -> None:
+        """Give them back now, as a failed attempt."""
+        for loan in loans:
+            if self._items.pop(loan, None):
+                loan.put_back(failure)
+
+    def close(self) -> None:
+        """Give back all that is left."""
+        self._closed = True
+        loans, self._items = self._items, {}
+        for loan in loans:
+            loan.put_back()

@@ -1,0 +1,75 @@
+"""What a run counts, and the report that is made of it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from aioflow._contract.names import Names
+
+
+@dataclass(frozen=True)
+class StepReport:
+    name: str
+    done: int
+    """Items that it has dealt with, without an error."""
+    failed: int
+    """Items whose last try failed, and rows that `drop_remainder` cut."""
+    retried: int
+    """Tries that were repeated."""
+    busy: float
+    """The share of the run, from 0 to 1, that its workers spent on items."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a run has done so far. Print it for a table."""
+
+    steps: tuple[StepReport, ...]
+    source: StepReport
+    consumer: StepReport
+    seconds: float
+
+    @property
+    def bottleneck(self) -> str:
+        """The name of the busiest step, or "source" or "consumer"."""
+        return max((self.source, *self.steps, self.consumer), key=lambda step: step.busy).name
+
+    def __str__(self) -> str:
+        rows = self.source, *self.steps, self.consumer
+        width = max(len(row.name) for row in rows)
+        lines = [f"{'step':{width}} {'done':>10} {'failed':>8} {'retried':>8} {'busy':>5}"]
+        lines += [
+            f"{row.name:{width}} {row.done:10,} {row.failed:8,} {row.retried:8,} {row.busy:5.0%}"
+            for row in rows
+        ]
+        return "\n".join([*lines, f"{self.seconds:.2f} s; the bottleneck is {self.bottleneck}"])
+
+
+class Stopwatch:
+    seconds = 0.0
+
+
+class _Series(NamedTuple):
+    """In the names of `aioflow.metrics`."""
+
+    total_out: int
+    failed: int
+    retried: int
+    busy_seconds: float
+
+
+class Tally:
+    """A stage's counts. It has a stopwatch for each of the functions that run side by side."""
+
+    def __init__(self, name: str, workers: int = 1, functions: int = 1) -> None:
+        self.name, self.names = name, Names("PipelineStep", name)
+        self.done = self.failed = self.retried = 0
+        self.stopwatches = [Stopwatch() for _ in range(functions)]
+        self._workers = workers
+
+    def statistics(self) -> _Series:
+        busy = max(stopwatch.seconds for stopwatch in self.stopwatches)
+        return _Series(self.done, self.failed, self.retried, busy)
+
+    def report(self, seconds: float) -> StepReport:
+        share = self.statistics().busy_seconds / self._workers / seconds if seconds else 0.0
+        return StepReport(self.name, self.done, self.failed, self.retried, min(share, 1.0))

@@ -1,0 +1,190 @@
+"""The steps of a pipeline as descriptions, with their settings checked."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from aioflow._base import arguments
+from aioflow._base.arguments import brief
+from aioflow._base.errors import InvalidArgumentError
+from aioflow._elements.schema import Schema
+from aioflow._flow.pipeline.lanes import Function
+from aioflow._flow.pipeline.processes import pickled
+
+Kind = Literal["map", "filter", "flat_map", "branch"]
+Where = Literal["inline", "process"] | Executor | None
+OnError = Literal["raise", "skip", "release"] | Callable[[Any, Exception], object]
+
+
+class Options(TypedDict, total=False):
+    workers: int
+    ordered: bool
+    window: int | None
+    executor: Where
+    retries: int
+    timeout_ms: float | None
+    rate_per_s: float | None
+    on_error: OnError
+    name: str | None
+
+
+@dataclass(frozen=True)
+class CallStep:
+    name: str
+    kind: Kind
+    functions: dict[Any, Function]
+    """A branch's by their keys, or the only one."""
+    workers: int
+    window: int
+    ordered: bool
+    executor: Where = None
+    retries: int = 0
+    timeout: float | None = None
+    interval: float = 0
+    """The least time between two starts."""
+    on_error: OnError = "raise"
+
+
+@dataclass(frozen=True)
+class ShuffleStep:
+    name: str
+    size: int
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class BatchStep:
+    name: str
+    size: int
+    linger: float | None
+    schema: Schema
+    drop_remainder: bool
+
+
+Step = CallStep | ShuffleStep | BatchStep
+
+
+def label_of(name: str) -> str:
+    return f"step {brief(name)}"
+
+
+def default_name(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def call_step(name: str, kind: Kind, functions: dict[Any, Function], options: Options) -> CallStep:
+    label = label_of(name)
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"{label}: {kind}() has no option {min(unknown)!r}")
+    workers = arguments.count(f"{label}: workers", options.get("workers", 1), least=1)
+    window, timeout_ms = options.get("window"), options.get("timeout_ms")
+    try:
+        timeout = arguments.timeout(timeout_ms)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{label}: {error}") from None
+    executor = _executor(label, options.get("executor"))
+    return CallStep(
+        name,
+        kind,
+        {key: _runnable(label, kind, fn, executor) for key, fn in functions.items()},
+        workers,
+        4 * workers if window is None else arguments.count(f"{label}: window", window, least=1),
+        bool(options.get("ordered", True)),
+        executor,
+        arguments.count(f"{label}: retries", options.get("retries", 0)),
+        timeout,
+        _interval(label, options.get("rate_per_s")),
+        _on_error(label, options.get("on_error", "raise")),
+    )
+
+
+def _executor(label: str, executor: Any) -> Any:
+    words = None, "inline", "process"
+    if isinstance(executor, Executor) or (isinstance(executor, str | None) and executor in words):
+        return executor
+    raise InvalidArgumentError(
+        f"{label}: executor must be an Executor or in {words}; got {brief(executor)}"
+    )
+
+
+def _on_error(label: str, policy: Any) -> Any:
+    words = "raise", "skip", "release"
+    if callable(policy) or (isinstance(policy, str) and policy in words):
+        return policy
+    raise InvalidArgumentError(
+        f"{label}: on_error must be a function or in {words}; got {brief(policy)}"
+    )
+
+
+def _interval(label: str, rate: Any) -> float:
+    per_second = math.inf if rate is None else arguments.amount(f"{label}: rate_per_s", rate)
+    if not per_second:
+        raise InvalidArgumentError(f"{label}: rate_per_s must be above 0, or None for no limit")
+    return 1 / per_second
+
+
+def _is_async_generator(fn: Function) -> bool:
+    return any(map(inspect.isasyncgenfunction, (fn, type(fn).__call__)))
+
+
+def needs_the_loop(fn: Function) -> bool:
+    return arguments.is_async(fn) or _is_async_generator(fn)
+
+
+def _runnable(label: str, kind: Kind, fn: Function, executor: Where) -> Function:
+    """Check a function, and return what the workers call."""
+    if not callable(fn):
+        raise InvalidArgumentError(f"{label}: fn must be callable; got {brief(fn)}")
+    if kind != "flat_map" and _is_async_generator(fn):
+        raise InvalidArgumentError(f"{label}: an async generator needs flat_map, not {kind}")
+    if executor in (None, "inline"):
+        return fn
+    if needs_the_loop(fn):
+        raise InvalidArgumentError(f"{label}: an async function runs on the loop, in no executor")
+    if executor == "process":
+        pickled(label, fn)
+    return functools.partial(_listed, fn) if kind == "flat_map" else fn
+
+
+def _listed(fn: Function, item: Any) -> list[Any]:
+    return list(fn(item))
+
+
+def branches(functions: Any) -> dict[Any, Function]:
+    if not isinstance(functions, Mapping) or not functions:
+        raise InvalidArgumentError(
+            f"branch() takes a dict of one or more functions; got {brief(functions)}"
+        )
+    return dict(functions)
+
+
+def shuffle_step(name: str, buffer_size: int, seed: int | None) -> ShuffleStep:
+    label = label_of(name)
+    size = arguments.count(f"{label}: buffer_size", buffer_size, least=1)
+    return ShuffleStep(
+        name, size, None if seed is None else arguments.integer(f"{label}: seed", seed)
+    )
+
+
+def batch_step(
+    name: str, n: int, linger_ms: float | None, dtypes: Any, shapes: Any, drop_remainder: bool
+) -> BatchStep:
+    label = label_of(name)
+    size = arguments.count(f"{label}: n", n, least=1)
+    linger = math.inf if linger_ms is None else arguments.duration(f"{label}: linger_ms", linger_ms)
+    if drop_remainder and linger_ms is not None:
+        raise InvalidArgumentError(
+            f"{label}: linger_ms makes short batches, and drop_remainder would drop them all"
+        )
+    schema = Schema(label, dtypes, shapes, ragged=True)
+    if schema.typed:
+        schema.require_shapes(cure="")
+    return BatchStep(
+        name, size, None if linger == math.inf else linger, schema, bool(drop_remainder)
+    )
