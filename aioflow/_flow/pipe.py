@@ -1,6 +1,5 @@
 """A worker stage between two queues that carries the end, or the failure, to both."""
 
-import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from aioflow._flow.pipeline.delivery import Delivery, Sink, charge_consumer, che
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.source import Source, check_source, counts_attempts, origin_of
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._flow.pipeline.window import Item
+from aioflow._flow.pipeline.window import Item, Room
 from aioflow._flow.user_function import UserFunction
 from aioflow._waiting.seam import HasPort
 
@@ -50,7 +49,7 @@ async def pipe(
     origin = origin_of(source)
     upstream = [origin] if close_source and _is_ours_alone(origin) else []
 
-    limit = asyncio.Semaphore(2 * workers)
+    limit = Room(2 * workers)
     first = Source(source, flushes=False, limit=limit)
     engine = Engine(first, [_PipeStage(step, first, charges=counts_attempts(source))])
     engine.start()

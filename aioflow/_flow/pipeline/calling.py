@@ -1,6 +1,5 @@
 """The running `map`, `filter`, `flat_map` and `branch`: what workers do with each item."""
 
-import asyncio
 import inspect
 from collections.abc import AsyncIterable, Iterable
 from typing import Any
@@ -9,16 +8,19 @@ import anyio
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._flow.pipeline.crew import Crew
 from aioflow._flow.pipeline.cursors import Cursor
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Job, Stage
 from aioflow._flow.pipeline.steps import CallStep
 from aioflow._flow.pipeline.trying import Pace, Worker
-from aioflow._flow.pipeline.window import END, FLUSH, NOTHING, Item, Turn, Window
+from aioflow._flow.pipeline.window import END, FLUSH, NOTHING, Item, Room, Turn, Window
 
 _RESULTS_AHEAD = 16
 """How far a `flat_map` reads one item's results ahead of the next stage."""
+_QUEUED = 4
+"""How many calls a crew is given for each of its threads."""
 
 
 class CallStage(Stage):
@@ -26,7 +28,8 @@ class CallStage(Stage):
         tally = Tally(step.name, min(step.workers, step.window), len(step.functions))
         super().__init__(upstream, ledger, tally, step.window)
         self._step, self._pace = step, Pace(step.interval)
-        self._working = min(step.workers, step.window)
+        self._crew = Crew(step.workers, self.label) if step.calls_may_queue else None
+        self._working = min(step.window, step.workers * (_QUEUED if self._crew else 1))
         self._handle = {"filter": self._filter, "flat_map": self._flat_map}.get(
             step.kind, self._map
         )
@@ -35,15 +38,21 @@ class CallStage(Stage):
         return [self._work] * self._working
 
     async def _work(self) -> None:
-        worker = Worker(self._step, self.tally, self._pace)
+        worker = Worker(self._step, self.tally, self._pace, self._crew)
         try:
             await self._take_items(worker)
-            self._working -= 1
-            if not self._working:
-                self.window.close()
+        except BaseException as error:
+            self.end_run(error)  # before the window closes, which would look like a clean end
+            raise
         finally:
+            self._working -= 1
+            is_last = not self._working
+            if is_last:
+                self.window.close()
             with anyio.CancelScope(shield=True):
                 await worker.close()
+                if is_last and self._crew is not None:
+                    await self._crew.close()
 
     async def _take_items(self, worker: Worker) -> None:
         window, ordered = self.window, self._step.ordered
@@ -93,7 +102,7 @@ class CallStage(Stage):
                 raise
 
         cursor, values = await worker.with_retries(begin, item[0])
-        room = asyncio.Semaphore(_RESULTS_AHEAD)
+        room = Room(_RESULTS_AHEAD)
         try:
             while values:
                 self.ledger.share(item[1])

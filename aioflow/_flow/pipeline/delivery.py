@@ -1,6 +1,5 @@
 """Writing a run's items to a sink, and noticing when someone closes that."""
 
-import asyncio
 from typing import Any, Protocol
 
 import anyio
@@ -15,7 +14,7 @@ from aioflow._base.errors import (
 )
 from aioflow._contract.closing import Closure
 from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.window import END
+from aioflow._flow.pipeline.window import END, Room
 from aioflow._waiting.deadlines import running_loop
 from aioflow._waiting.seam import HasPort
 
@@ -44,9 +43,7 @@ class Delivery:
     closed sink for as long as it has nothing more to write.
     """
 
-    def __init__(
-        self, engine: Engine, sink: Sink | None, limit: asyncio.Semaphore | None = None
-    ) -> None:
+    def __init__(self, engine: Engine, sink: Sink | None, limit: Room | None = None) -> None:
         self._engine, self._sink, self._limit = engine, sink, limit
         self._closure = sink.__port__().closure if isinstance(sink, HasPort) else Closure("")
         self._writing = False

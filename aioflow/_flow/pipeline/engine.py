@@ -46,17 +46,11 @@ class Engine:
     async def _guarded(self, job: Job, scope: anyio.CancelScope) -> None:
         try:
             with scope:
-                if not self._halted:
-                    await job()
-        except CannotWork as carrier:
-            self.fail(carrier.__cause__ or carrier)
-        except GeneratorExit:
-            raise
-        except asyncio.CancelledError:
-            self.fail(RuntimeError("a task of the pipeline was cancelled from outside"))
-            raise
+                await job()
         except BaseException as error:
             self.fail(error)
+            if isinstance(error, asyncio.CancelledError | GeneratorExit):
+                raise
 
     # The consumer's side
 
@@ -64,10 +58,10 @@ class Engine:
         """Return an item or `END`, or raise what ended the run."""
         item = FLUSH
         while item is FLUSH:
-            item = END if self._halted else await self._output.get()
+            item = await self._output.get()
         if self.failure is not None:
             raise self.failure
-        if item is not END and not self._halted:
+        if item is not END:
             self._in_hand, self._handed_at = item[1], self.loop.time()
             return item
         if self.source.error is not None and not self._halted:
@@ -97,7 +91,7 @@ class Engine:
 
     def fail(self, error: BaseException) -> None:
         if not self._halted:
-            self.failure = error
+            self.failure = _for_the_consumer(error)
             self.halt()
             self.on_failure()
 
@@ -108,7 +102,9 @@ class Engine:
             self.source.stop()
             for scope in self._tasks.values():
                 scope.cancel()
-            self._output.close()
+            self.source.window.abandon()
+            for stage in self._stages:
+                stage.window.abandon()
 
     def stop(self) -> None:
         """Halt, and give back whatever is still borrowed."""
@@ -126,3 +122,9 @@ class Engine:
                     cancellation = error
         if cancellation is not None:
             raise cancellation
+
+
+def _for_the_consumer(error: BaseException) -> BaseException:
+    if isinstance(error, asyncio.CancelledError | GeneratorExit):
+        return RuntimeError("a task of the pipeline was cancelled from outside")
+    return (error.__cause__ or error) if isinstance(error, CannotWork) else error

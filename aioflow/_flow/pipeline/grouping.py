@@ -4,7 +4,8 @@ import asyncio
 import random
 from itertools import chain
 
-from aioflow._base.errors import DeadlineExceededError
+import anyio
+
 from aioflow._flow.pipeline.ledger import Ledger, Loans
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Job, Stage
@@ -66,9 +67,9 @@ class BatchStage(Stage):
         self.window.close()
 
     async def _next(self) -> Item:
-        try:
-            return await self.upstream.get(self._deadline)
-        except DeadlineExceededError:
+        if self._deadline is not None:
+            with anyio.CancelScope(deadline=self._deadline):
+                return await self.upstream.get()
             await self._send(self._take_rows())
         return await self.upstream.get()
 

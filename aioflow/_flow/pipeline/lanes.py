@@ -13,7 +13,7 @@ from aioflow._flow.pipeline.report import Stopwatch
 from aioflow._flow.user_function import ordinary
 
 Function = Callable[[Any], Any]
-_GRACE_SECONDS = 1.0
+GRACE_SECONDS = 1.0
 """How long the end of a run waits for a call in a thread, which nothing can stop."""
 
 
@@ -66,6 +66,21 @@ class ExecutorLane(Lane):
         return await self.wait_for(result) if inspect.isawaitable(result) else result
 
 
+class TimedInAThread:
+    """Times a call where it runs, so that a busy loop does not make it look slow."""
+
+    def __init__(self) -> None:
+        self.context = contextvars.copy_context()
+        self.seconds = 0.0
+
+    def call(self, fn: Function, argument: Any) -> Any:
+        began = time.perf_counter()
+        try:
+            return self.context.run(call_for_a_future, fn, argument)
+        finally:
+            self.seconds = time.perf_counter() - began
+
+
 class ThreadLane(Lane):
     """A thread whose call was given up is left to finish it, and a new one takes its place."""
 
@@ -73,44 +88,34 @@ class ThreadLane(Lane):
         super().__init__(stopwatch)
         self._name = name
         self._thread: DaemonPool | None = None
-        self._context = contextvars.copy_context()
         self._given_up = False
-        self._last_seconds = 0.0
 
     async def call(self, fn: Function, argument: Any) -> Any:
         if self._thread is None or self._given_up:
             self._replace_thread()
-        began = self._loop.time()
+        timed, began = self._timed, self._loop.time()
         try:
-            result = await self._loop.run_in_executor(self._thread, self._timed, fn, argument)
+            result = await self._loop.run_in_executor(self._thread, timed.call, fn, argument)
         except asyncio.CancelledError:
-            self._given_up, self._last_seconds = True, self._loop.time() - began
+            self._given_up, timed.seconds = True, self._loop.time() - began
             raise
         finally:
-            self._stopwatch.seconds += self._last_seconds
+            self._stopwatch.seconds += timed.seconds
         return await self.wait_for(result) if inspect.isawaitable(result) else result
 
     def _replace_thread(self) -> None:
         if self._thread is not None:
             self._thread.shutdown(wait=False)
         self._thread, self._given_up = DaemonPool(1, f"aioflow {self._name}"), False
-        self._context = contextvars.copy_context()
-
-    def _timed(self, fn: Function, argument: Any) -> Any:
-        """Time it here, so that a busy loop does not make this lane look slow."""
-        began = time.perf_counter()
-        try:
-            return self._context.run(call_for_a_future, fn, argument)
-        finally:
-            self._last_seconds = time.perf_counter() - began
+        self._timed = TimedInAThread()
 
     def clean_up(self, step: Callable[[], object]) -> None:
         if self._thread is not None:
-            self._thread.submit(self._context.run, step)
+            self._thread.submit(self._timed.context.run, step)
 
     async def close(self) -> None:
         if self._thread is not None:
-            await finish_in(self._thread, lambda: None, _GRACE_SECONDS)
+            await finish_in(self._thread, lambda: None, GRACE_SECONDS)
 
 
 async def finish_in(thread: DaemonPool, step: Callable[[], object], timeout: float | None) -> None:

@@ -14,7 +14,7 @@ from aioflow._flow.pipeline.cursors import Cursor
 from aioflow._flow.pipeline.lanes import Lane, ThreadLane
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.pipeline.report import Tally
-from aioflow._flow.pipeline.window import END, FLUSH, Item, Window
+from aioflow._flow.pipeline.window import END, FLUSH, Item, Room, Window
 from aioflow._waiting.seam import HasPort
 from aioflow._waiting.task_driver import this_thread
 
@@ -42,7 +42,7 @@ class Source:
     iterable on the loop and leaves it open, and holds up no other reader's clean end.
     """
 
-    def __init__(self, source: Any, flushes: bool, limit: asyncio.Semaphore | None = None) -> None:
+    def __init__(self, source: Any, flushes: bool, limit: Room | None = None) -> None:
         self._source, self._origin = source, origin_of(source)
         self._lends = hasattr(self._origin, "__claim__")
         self._is_ours = isinstance(self._origin, HasPort)
@@ -50,7 +50,7 @@ class Source:
         self._claim = claim._replace(delays_end=not limit or counts_attempts(source))
         self._flushes, self._limit = flushes, limit
         self.ledger, self.tally = Ledger(), Tally("source")
-        self.window = Window("source", _BORROW_AHEAD if self._lends else _READ_AHEAD)
+        self.window = Window(_BORROW_AHEAD if self._lends else _READ_AHEAD)
         self.error: Exception | None = None
         self.on_read: Callable[[], None] = lambda: None
         self._scope = anyio.CancelScope()

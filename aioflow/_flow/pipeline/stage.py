@@ -17,7 +17,7 @@ class Stage:
     def __init__(self, upstream: Window, ledger: Ledger, tally: Tally, size: int) -> None:
         self.upstream, self.ledger, self.tally = upstream, ledger, tally
         self.label = label_of(tally.name)
-        self.window = Window(self.label, size)
+        self.window = Window(size)
         self.end_run: Callable[[BaseException], Any] = lambda error: None
 
     def jobs(self) -> list[Job]:

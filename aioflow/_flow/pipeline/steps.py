@@ -48,6 +48,14 @@ class CallStep:
     """The least time between two starts."""
     on_error: OnError = "raise"
 
+    @property
+    def calls_may_queue(self) -> bool:
+        """Whether its calls run in threads, and nothing depends on when or in which they start."""
+        if self.executor is not None or self.kind not in ("map", "filter"):
+            return False
+        is_timed = self.timeout is not None or self.interval or self.retries
+        return not is_timed and not needs_the_loop(self.functions[None])
+
 
 @dataclass(frozen=True)
 class ShuffleStep:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 
 from aioflow._base.errors import DeadlineExceededError
+from aioflow._flow.pipeline.crew import Crew, CrewLane
 from aioflow._flow.pipeline.lanes import ExecutorLane, Function, Lane, ThreadLane
 from aioflow._flow.pipeline.processes import ProcessLane
 from aioflow._flow.pipeline.report import Stopwatch, Tally
@@ -40,8 +41,8 @@ class Pace:
 
 
 class Worker:
-    def __init__(self, step: CallStep, tally: Tally, pace: Pace) -> None:
-        self._step, self._tally, self._pace = step, tally, pace
+    def __init__(self, step: CallStep, tally: Tally, pace: Pace, crew: Crew | None) -> None:
+        self._step, self._tally, self._pace, self._crew = step, tally, pace, crew
         functions = list(step.functions.values())
         self.lanes = list(map(self._lane, functions, tally.stopwatches))
         self.call: Try[Any] = (
@@ -51,6 +52,8 @@ class Worker:
 
     def _lane(self, fn: Function, stopwatch: Stopwatch) -> Lane:
         executor, label = self._step.executor, label_of(self._step.name)
+        if self._crew is not None:
+            return CrewLane(stopwatch, self._crew)
         if isinstance(executor, Executor):
             return ExecutorLane(stopwatch, executor)
         if executor == "process":
@@ -79,7 +82,13 @@ class Worker:
             raise errors[0]
         return results
 
-    async def with_retries(self, attempt: Try[T], value: Any) -> T:
+    def with_retries(self, attempt: Try[T], value: Any) -> Awaitable[T]:
+        step = self._step
+        if step.retries or step.interval or step.executor == "process":
+            return self._tries(attempt, value)
+        return self.within_timeout(attempt, value)
+
+    async def _tries(self, attempt: Try[T], value: Any) -> T:
         step, back_off = self._step, _FIRST_BACK_OFF
         retries_left = step.retries
         while True:
@@ -116,7 +125,8 @@ class Worker:
         )
 
     async def close(self) -> None:
-        await asyncio.gather(*(lane.close() for lane in self.lanes))
+        for lane in self.lanes:
+            await lane.close()
 
 
 class CannotWork(BaseException):

@@ -1,20 +1,60 @@
 """What a stage holds: its items, from when it takes them until the next stage takes the results.
 
-A stage takes one from `room` for each item. An entry names the semaphore that gets one back when
-the entry is taken.
+A stage takes one place in its `room` for each item. An entry names the room that gets a place back
+when the entry is taken.
+
+A stage's workers are all alike, so waiting here is not fair, as it is in a queue or a semaphore:
+a worker that is running goes ahead of one that was woken. That saves a task switch for each item.
 """
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
-from aioflow._base.errors import OutOfRangeError
 from aioflow._flow.pipeline.ledger import Loans
-from aioflow._local.queue.kinds import FIFOQueue
-from aioflow._waiting.tracking import untracked
+
+
+class Sleepers:
+    """Tasks that look again when woken. Where several wait, only the run's end cancels one."""
+
+    def __init__(self) -> None:
+        self.futures: deque[asyncio.Future[None]] = deque()
+
+    async def sleep(self) -> None:
+        future = asyncio.get_running_loop().create_future()
+        self.futures.append(future)
+        try:
+            await future
+        except asyncio.CancelledError:
+            if future in self.futures:
+                self.futures.remove(future)
+            raise
+
+    def wake_one(self) -> None:
+        while self.futures:
+            if not (future := self.futures.popleft()).done():
+                future.set_result(None)
+                return
+
+
+class Room(Sleepers):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._free = size
+
+    async def acquire(self) -> None:
+        while not self._free:
+            await self.sleep()
+        self._free -= 1
+
+    def release(self) -> None:
+        self._free += 1
+        if self.futures:
+            self.wake_one()
+
 
 Item = tuple[Any, Loans]
-Entry = tuple[Item, asyncio.Semaphore]
+Entry = tuple[Item, Room]
 
 END: Item = ("the end", ())
 FLUSH: Item = ("pass on whatever came before this", ())
@@ -32,30 +72,34 @@ class Turn:
 
 
 class Window:
-    def __init__(self, name: str, size: int) -> None:
-        self.room = asyncio.Semaphore(size)
-        with untracked():
-            self._ready: FIFOQueue[Entry] = FIFOQueue(name=f"the output of {name}")
+    def __init__(self, size: int) -> None:
+        self.room = Room(size)
+        self._ready: deque[Entry] = deque()
+        self._readers = Sleepers()
         self._turns: OrderedDict[Turn, None] = OrderedDict()
+        self._closed = self._abandoned = False
 
-    async def get(self, deadline: float | None = None) -> Item:
-        """Return the next item, `FLUSH` or `END`, or raise `DeadlineExceededError`."""
+    async def get(self) -> Item:
+        """Return the next item, `FLUSH` or `END`. A call that is cancelled takes nothing."""
         while True:
-            left_ms = deadline and max(0, deadline - asyncio.get_running_loop().time()) * 1000
-            try:
-                item, room = await self._ready.dequeue(timeout_ms=left_ms)
-            except OutOfRangeError:
+            if self._ready and not self._abandoned:
+                item, room = self._ready.popleft()
+                room.release()
+                if item is not NOTHING:
+                    return item
+            elif self._closed:
                 return END
-            room.release()
-            if item is not NOTHING:
-                return item
+            else:
+                await self._readers.sleep()
 
     def put(self, entry: Entry, turn: Turn | None = None) -> None:
         """Pass an entry on: now, or with `turn`, once all earlier turns are finished."""
         if turn is not None and turn is not next(iter(self._turns)):
             turn.withheld.append(entry)
-        elif not self._ready.closed:
-            self._ready.enqueue_nowait(entry)
+            return
+        self._ready.append(entry)
+        if self._readers.futures:
+            self._readers.wake_one()
 
     async def send(self, item: Item) -> None:
         """Wait for room, and pass an item on."""
@@ -81,5 +125,12 @@ class Window:
                 return
             del turns[first]
 
+    def abandon(self) -> None:
+        """End it here, so that no worker starts on another item."""
+        self._abandoned = True
+        self.close()
+
     def close(self) -> None:
-        self._ready.close_nowait()
+        self._closed = True
+        while self._readers.futures:
+            self._readers.wake_one()
