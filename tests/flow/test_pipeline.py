@@ -75,6 +75,19 @@ async def test_a_slow_item_holds_up_no_more_than_the_window(window, held):
     assert len(started) == held
 
 
+@pytest.mark.parametrize("options", [{}, {"retries": 1}], ids=["queued", "plain"])
+async def test_workers_limits_the_calls_in_threads_and_what_they_return(options):
+    together, began = threading.Barrier(2), now()
+
+    def work(item):
+        together.wait(30)
+        return asyncio.sleep(1, (item, threading.get_ident()))
+
+    results = dict(await everything(Pipeline(range(8)).map(work, workers=2, **options)))
+    assert list(results) == list(range(8)) and len(set(results.values())) == 2
+    assert now() - began == pytest.approx(4)
+
+
 async def test_flat_map_keeps_order_and_reads_lazily():
     made = []
 

@@ -7,81 +7,95 @@ calls that are queued, and the loop collects all the results that are there.
 import asyncio
 import contextlib
 import inspect
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from aioflow._flow.daemon_pool import DaemonPool
 from aioflow._flow.pipeline.lanes import GRACE_SECONDS, Function, Lane, TimedInAThread
 from aioflow._flow.pipeline.report import Stopwatch
 from aioflow._flow.pipeline.window import Room
 
+_Call = tuple[asyncio.Future[Any], Callable[[], Any]]
+
+
+class CrewThread(threading.Thread):
+    """Virtual time finds the crews that are at work through these."""
+
+    crew: "Crew"
+
 
 class Crew:
     def __init__(self, size: int, name: str) -> None:
-        self._threads = DaemonPool(size, f"aioflow {name}")
+        self.loop = asyncio.get_running_loop()
+        self.unfinished = 0
         self.awaiting = Room(size)
         """Limits the calls whose results must be awaited in their turn."""
-        self._shifts: set[asyncio.Future[None]] = set()
-        self._size = size
-        self._loop = asyncio.get_running_loop()
-        self._calls: deque[tuple[asyncio.Future[Any], Callable[[], Any]]] = deque()
+        self._size, self._name = size, name
+        self._threads: list[CrewThread] = []
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._outcomes: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
         self._loop_is_told = False
+        self._idle: asyncio.Event | None = None
 
     def run(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
-        future = self._loop.create_future()
-        self._calls.append((future, call))
-        if len(self._shifts) < self._size:
-            self._start_shift()
+        if len(self._threads) < self._size:
+            thread = CrewThread(target=self._work, name=f"aioflow {self._name}", daemon=True)
+            thread.crew = self
+            thread.start()
+            self._threads.append(thread)
+        future = self.loop.create_future()
+        self.unfinished += 1
+        self._calls.put((future, call))
         return future
 
-    def _start_shift(self) -> None:
-        shift = self._loop.run_in_executor(self._threads, self._work)
-        self._shifts.add(shift)
-        shift.add_done_callback(self._shift_ended)
-
-    def _shift_ended(self, shift: asyncio.Future[None]) -> None:
-        self._shifts.discard(shift)
-        if self._calls:
-            self._start_shift()
-
     def _work(self) -> None:
-        while True:
-            try:
-                future, call = self._calls.popleft()
-            except IndexError:
-                return
-            if not future.cancelled():
-                try:
-                    self._outcomes.append((future, call(), None))
-                except BaseException as error:
-                    self._outcomes.append((future, None, error))
-                self._tell_the_loop()
+        while self._make(self._calls.get()):
+            if not self._loop_is_told:
+                self._loop_is_told = True
+                with contextlib.suppress(RuntimeError):  # the loop is closed
+                    self.loop.call_soon_threadsafe(self._collect)
 
-    def _tell_the_loop(self) -> None:
-        if not self._loop_is_told:
-            self._loop_is_told = True
-            with contextlib.suppress(RuntimeError):  # it is closed
-                self._loop.call_soon_threadsafe(self._collect)
+    def _make(self, job: _Call | None) -> bool:
+        if job is None:
+            return False
+        future, call = job
+        try:
+            self._outcomes.append((future, None if future.cancelled() else call(), None))
+        except BaseException as error:
+            self._outcomes.append((future, None, error))
+        return True
 
     def _collect(self) -> None:
         self._loop_is_told = False
         while self._outcomes:
             future, result, error = self._outcomes.popleft()
+            self.unfinished -= 1
             if future.cancelled():
-                continue
-            if error is None:
+                _discard(result)
+            elif error is None:
                 future.set_result(result)
             else:
                 future.set_exception(error)
+        if self._idle is not None and not self.unfinished:
+            self._idle.set()
 
     async def close(self) -> None:
-        self._calls.clear()
-        if self._shifts:
-            await asyncio.wait(self._shifts, timeout=GRACE_SECONDS)
-        self._threads.shutdown(wait=all(shift.done() for shift in self._shifts))
+        for _ in self._threads:
+            self._calls.put(None)
+        self._idle = asyncio.Event()
+        with contextlib.suppress(TimeoutError):
+            if self.unfinished:
+                await asyncio.wait_for(self._idle.wait(), GRACE_SECONDS)
+            for thread in self._threads:
+                thread.join()
+
+
+def _discard(result: Any) -> None:
+    if inspect.iscoroutine(result):
+        result.close()  # or it would warn that it was never awaited
 
 
 class CrewLane(Lane):
@@ -99,7 +113,7 @@ class CrewLane(Lane):
         try:
             await self._crew.awaiting.acquire()
         except asyncio.CancelledError:
-            getattr(result, "close", lambda: None)()  # or it would warn that it was never awaited
+            _discard(result)
             raise
         try:
             return await self.wait_for(result)

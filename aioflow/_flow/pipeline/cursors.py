@@ -9,7 +9,6 @@ import anyio
 import numpy as np
 
 from aioflow._flow.pipeline.lanes import Lane
-from aioflow._flow.pipeline.report import Stopwatch
 
 _VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
 NEVER_BLOCK = {list, tuple, range, set, frozenset, dict, deque, str, bytes, np.ndarray, *_VIEWS}
@@ -22,10 +21,12 @@ class Cursor:
         self._iterable = iterable
         self._iterator: Any = None
         self._is_async = isinstance(iterable, AsyncIterable)
-        self._lane = Lane(Stopwatch()) if type(iterable) in NEVER_BLOCK else lane
+        self._lane = lane
 
     async def read(self) -> list[Any]:
         """Return a list of the next value, which is empty at the end."""
+        if type(self._iterable) in NEVER_BLOCK:
+            return self._step(None)
         values: list[Any] = await (
             self._lane.wait_for(self._async_step())
             if self._is_async

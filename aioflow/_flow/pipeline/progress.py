@@ -25,8 +25,9 @@ class Progress:
 
     def _update(self) -> None:
         for tally, bar in self._bars:
-            bar.n = tally.done + tally.failed
-            bar.set_postfix_str(f"{tally.failed} failed" if tally.failed else "")
+            if bar.n != tally.done + tally.failed:
+                bar.n = tally.done + tally.failed
+                bar.set_postfix_str(f"{tally.failed} failed" if tally.failed else "")
 
     def close(self) -> None:
         self._timer.cancel()

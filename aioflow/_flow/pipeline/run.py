@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -86,6 +87,7 @@ class Opening(Generic[T]):
         self._steps, self._shows_progress = steps, progress
         self._progress: Progress | None = None
         self._own_loop: PrivateLoop | None = None
+        self._process = os.getpid()
 
     async def __aenter__(self) -> Run[T]:
         if self._home is not None:
@@ -154,7 +156,7 @@ class Opening(Generic[T]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         runner, self._runner = self._runner, None
-        if runner is None:
+        if runner is None or self._process != os.getpid():
             return
         atexit.unregister(self._abandon)
         try:
