@@ -31,6 +31,21 @@ _SMALL_INT = 1 << 29
 
 
 class QueueRules(Rules[Statistics]):
+    # With over 30 names in an instance's dict, CPython would read each of them more slowly.
+    __slots__ = (
+        "_away",
+        "_floor",
+        "_gathers",
+        "_open_room",
+        "buffer",
+        "capacity",
+        "quiet_read_above",
+        "quiet_write_below",
+        "size",
+        "total_in",
+        "total_out",
+        "watched",
+    )
     writers: Line[Member]
     readers: CountedLine
 
