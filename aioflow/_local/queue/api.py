@@ -63,7 +63,7 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
             pop = self._pop
             return pop()
         element: T
-        if budget and not rules.readers.waiting and rules.offers(1):
+        if size and budget and not rules.readers.waiting and rules.offers(1):
             reading.budget -= 1
             element = rules.take()
         else:
