@@ -8,6 +8,8 @@ from aioflow._base.errors import (
     EnqueueCancelledError as EnqueueCancelledError,
     FlowError as FlowError,
     InvalidArgumentError as InvalidArgumentError,
+    MemberLostError as MemberLostError,
+    NotFoundError as NotFoundError,
     OutcomeUnknownError as OutcomeUnknownError,
     OutOfRangeError as OutOfRangeError,
     OverloadedError as OverloadedError,
@@ -17,7 +19,9 @@ from aioflow._base.errors import (
 from aioflow._blocking_backend import BlockingBackend as BlockingBackend
 from aioflow._connect import connect as connect
 from aioflow._contract.barrier import Taken as Taken, TakenBatch as TakenBatch
+from aioflow._contract.catalog import ObjectInfo as ObjectInfo
 from aioflow._contract.expiry import Expired as Expired
+from aioflow._contract.members import GroupMember as GroupMember
 from aioflow._contract.queue import DeadLetter as DeadLetter
 from aioflow._contract.statistics import (
     BatcherStatistics as BatcherStatistics,
@@ -36,6 +40,7 @@ from aioflow._flow.select import merge as merge, select as select
 from aioflow._local.barrier.api import Barrier as Barrier, BlockingBarrier as BlockingBarrier
 from aioflow._local.broadcast.api import (
     BlockingBroadcastGroup as BlockingBroadcastGroup,
+    BlockingGroupMember as BlockingGroupMember,
     BroadcastGroup as BroadcastGroup,
 )
 from aioflow._local.queue.api import (

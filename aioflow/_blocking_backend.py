@@ -1,6 +1,7 @@
 """What a plain `with connect(...)` gives: the same objects, with calls that block."""
 
 import atexit
+import builtins
 import functools
 import os
 import threading
@@ -10,16 +11,26 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aioflow import abc
 from aioflow._base.errors import BackendError
+from aioflow._contract.catalog import ObjectInfo
 from aioflow._local.barrier.api import BlockingBarrier
 from aioflow._local.broadcast.api import BlockingBroadcastGroup
 from aioflow._local.queue.api import BlockingQueue
 from aioflow._local.staging_map.api import BlockingStagingMap
+from aioflow._local.topic.api import BlockingTopic
 from aioflow._waiting.threads.blocking import Runner
 from aioflow._waiting.threads.portal import PrivateLoop
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Connect = Callable[[], AbstractAsyncContextManager[abc.Backend]]
+
+_BLOCKING: dict[str, Any] = {
+    "Barrier": BlockingBarrier,
+    "StagingMap": BlockingStagingMap,
+    "BroadcastGroup": BlockingBroadcastGroup,
+    "Topic": BlockingTopic,
+}
+"""By kind. The others are queues."""
 
 
 class LocalClient:
@@ -35,7 +46,9 @@ class LocalClient:
         return self._runner.call(getattr(self._backend, method), *args, **options)
 
     def open(self, method: str, *args: Any, **settings: Any) -> tuple[Any, Runner]:
-        opened = self.call(method, *args, **settings | {"thread_safe": True})
+        if method != "open":
+            settings["thread_safe"] = True
+        opened = self.call(method, *args, **settings)
         return opened.__for_threads__(may_block_a_loop=True), self._runner
 
     def close(self) -> None:
@@ -154,6 +167,23 @@ class BlockingBackend:
     barrier = _factory(abc.Backend.barrier, BlockingBarrier[Any, Any])
     staging_map = _factory(abc.Backend.staging_map, BlockingStagingMap[Any, Any])
     broadcast_group = _factory(abc.Backend.broadcast_group, BlockingBroadcastGroup)
+
+    def list(self) -> "builtins.list[ObjectInfo]":
+        """Describe every object in the container, by name."""
+        return [*self._client.call("list")]
+
+    def open(self, shared_name: str) -> Any:
+        """Open an existing object, with the settings that it has."""
+        target, runner = self._client.open("open", shared_name)
+        return _BLOCKING.get(target.__port__().names.kind, BlockingQueue)(target, runner)
+
+    def resize(self, shared_name: str, capacity: int | None) -> None:
+        """Change an object's capacity, for every client."""
+        self._client.call("resize", shared_name, capacity)
+
+    def delete(self, shared_name: str) -> None:
+        """Remove an object and its data."""
+        self._client.call("delete", shared_name)
 
     def reset(self) -> None:
         """Cancel, close and forget every object in the container."""

@@ -1,5 +1,6 @@
 """`connect`: one way to get objects, whether they live in this process or on Redis."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from aioflow import abc
 from aioflow._base import arguments
 from aioflow._base.errors import BackendError, InvalidArgumentError
 from aioflow._blocking_backend import BlockingBackend, Connect, LocalClient, RedisClient
+from aioflow._elements.user_types import UserTypes
 from aioflow._local.backend import LocalBackend
 
 
@@ -39,6 +41,7 @@ def connect(
     lease_ms: float = 10_000,
     max_stall_ms: float | None = None,
     wait_ms: float = 0,
+    types: Iterable[type] = (),
 ) -> Connection:
     """Open a back end for an `async with` block, or a blocking one for a plain `with`.
 
@@ -51,6 +54,9 @@ def connect(
     With `max_stall_ms`, a thread keeps the client alive while its event loop is blocked, for up
     to that long. `wait_ms` is how long to keep trying a server that is not up yet.
 
+    `types` are the dataclasses, enums, named tuples and pydantic models that may travel through
+    Redis. They are known by their class names.
+
     Raises:
         BackendError: The server is unreachable, wants a password or is not set up as needed.
     """
@@ -59,6 +65,7 @@ def connect(
     if not 0.1 <= grace <= 86_400:
         raise InvalidArgumentError(f"lease_ms must be from 100 to 86,400,000; got {lease_ms}")
     max_stall = None if max_stall_ms is None else arguments.duration("max_stall_ms", max_stall_ms)
+    known = UserTypes(types)
     if url is None:
         local = LocalBackend(container)
         return Connection(lambda: nullcontext(local), local)
@@ -68,4 +75,4 @@ def connect(
         from aioflow._redis.backend import Client
     except ModuleNotFoundError as error:
         raise BackendError(f"a URL needs aioflow's `redis` extra: {error}") from error
-    return Connection(partial(Client, url.strip(), container, grace, max_stall, wait), None)
+    return Connection(partial(Client, url.strip(), container, grace, max_stall, wait, known), None)

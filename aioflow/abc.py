@@ -4,6 +4,7 @@ The methods behave as on the in-process classes of the same names. These protoco
 methods, so implement them at your own risk.
 """
 
+import builtins as _builtins
 import typing as _t
 from collections.abc import AsyncIterator, Generator, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
@@ -11,7 +12,9 @@ from typing import Any, Protocol, overload, runtime_checkable
 
 from aioflow._base.variables import B, T
 from aioflow._contract.barrier import Taken, TakenBatch
+from aioflow._contract.catalog import ObjectInfo
 from aioflow._contract.expiry import OnExpire
+from aioflow._contract.members import GroupMember
 from aioflow._contract.queue import DeadLetter, Overflow
 from aioflow._contract.staging_map import Indices, Sizeof
 from aioflow._contract.statistics import KeyedStatistics, MapStatistics, Statistics
@@ -148,6 +151,7 @@ class BroadcastGroup(_Closable, Protocol):
         timeout_seconds: float | None = None,
         timeout_ms: float | None = None,
     ) -> Any: ...
+    def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]: ...
     async def statistics(self) -> KeyedStatistics: ...
 
 
@@ -205,5 +209,17 @@ class Backend(Protocol):
         thread_safe: bool = False,
         name: str | None = None,
     ) -> BroadcastGroup: ...
+    async def list(self) -> "_builtins.list[ObjectInfo]":
+        """Describe every object in the container, by name. It changes nothing."""
+
+    async def open(self, shared_name: str) -> Any:
+        """Open an existing object, with the settings that it has, or raise `NotFoundError`."""
+
+    async def resize(self, shared_name: str, capacity: int | None) -> None:
+        """Change an object's capacity, for every client. Nothing is dropped."""
+
+    async def delete(self, shared_name: str) -> None:
+        """Remove an object and its data. Calls on its handles raise `BrokenError`."""
+
     async def reset(self) -> None:
         """Cancel, close and forget every object in the container."""

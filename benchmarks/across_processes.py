@@ -78,59 +78,68 @@ async def pipelined(url, each):
         return 64 * each / (time.perf_counter() - began)
 
 
-def member(rank, url, rendezvous, together, pipe):
-    """Take part in one broadcast per order. Receivers read every page of what they get."""
-    weights, host = np.ones(16 << 20, "float32"), shared_memory.host
+def member(rank, size, reduces, url, rendezvous, together, pipe):
+    """Take part in one round per order. Members read every page of what they get."""
+    weights, host = np.ones((4 if reduces else 16) << 20, "float32"), shared_memory.host
     if installed("torch"):
         import torch
         import torch.distributed as distributed
 
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=4)
+        distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
+
+    async def one_round(me, step, way):
+        if way == "gloo" and reduces:
+            distributed.all_reduce(torch.from_numpy(weights))
+        elif way == "gloo":
+            distributed.broadcast(torch.from_numpy(weights), 0)
+        elif reduces:
+            return await me.all_reduce(weights, step)
+        else:
+            return await (me.recv(step) if rank else me.send(weights, step))
+        return weights
 
     async def serve():
         async with aioflow.connect(url, lease_ms=600_000) as backend:
-            group = await backend.broadcast_group(4, "weights")
-            for step, way in enumerate(iter(pipe.recv, None)):
-                shared_memory.host = host if way == "memory" else lambda: None
-                together.wait()
-                began = time.perf_counter()
-                if way == "gloo":
-                    distributed.broadcast(torch.from_numpy(weights), 0)
-                    got = weights
-                else:
-                    got = await (group.recv(step) if rank else group.send(weights, step))
-                assert got[::1024].all()
-                ended = time.perf_counter()
-                await group.statistics()
-                together.wait()
-                del got
-                pipe.send((began, ended))
+            group = await backend.broadcast_group(size, size)
+            async with group.member(rank) as me:
+                for step, way in enumerate(iter(pipe.recv, None)):
+                    shared_memory.host = host if way == "memory" else lambda: None
+                    together.wait()
+                    began = time.perf_counter()
+                    got = await one_round(me, step, way)
+                    assert got[::1024].all()
+                    ended = time.perf_counter()
+                    await group.statistics()
+                    together.wait()
+                    del got
+                    pipe.send((began, ended))
 
     asyncio.run(serve())
 
 
 @contextlib.contextmanager
-def members(url):
+def members(url, size, reduces):
     context = multiprocessing.get_context("spawn")
-    together, pipes = context.Barrier(4), [context.Pipe() for _ in range(4)]
+    together, pipes = context.Barrier(size), [context.Pipe() for _ in range(size)]
 
-    def broadcast(way):
+    def rate(way):
         for pipe, _ in pipes:
             pipe.send(way)
         began, ended = zip(*(pipe.recv() for pipe, _ in pipes), strict=True)
         return 1 / (max(ended) - min(began))
 
     with tempfile.TemporaryDirectory() as folder:
+        shared = size, reduces, url, f"{folder}/rendezvous", together
         processes = [
-            context.Process(target=member, args=(n, url, f"{folder}/r", together, end), daemon=True)
+            context.Process(target=member, args=(n, *shared, end), daemon=True)
             for n, (_, end) in enumerate(pipes)
         ]
         for process in processes:
             process.start()
         for _, end in pipes:
             end.close()
-        yield broadcast
+        yield rate
         for (pipe, _), process in zip(pipes, processes, strict=True):
             pipe.send(None)
             process.join()
@@ -151,11 +160,16 @@ def table(url, durable_url):
     yield versus("`appendfsync always`: small items, 1 task", None, 1, 300, url=durable_url)
     yield versus("`appendfsync always`: small items, 64 tasks", None, 64, 30, url=durable_url)
     yield versus("`appendfsync always`: batches", None, 1, 100, True, url=durable_url)
-    with members(url) as broadcast:
+    with members(url, 4, reduces=False) as broadcast:
         gloo = installed("torch") and partial(broadcast, "gloo")
         for way, most in (("memory", 0.75), ("Redis alone", 4.5)):
             peers = [("torch's gloo", gloo, round(1 / most, 3))]
             yield f"Broadcast 64 MB to 3 processes, by {way}", partial(broadcast, way), peers
+    with members(url, 3, reduces=True) as reduce:
+        gloo = installed("torch") and partial(reduce, "gloo")
+        for way, floor in (("memory", 0.7), ("Redis alone", None)):
+            peers = [("torch's gloo", gloo, floor)]
+            yield f"`all_reduce` of 16 MB on 3 processes, by {way}", partial(reduce, way), peers
 
 
 def main(args):

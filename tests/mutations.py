@@ -17,8 +17,8 @@ MUTATIONS = {
     ),
     "atomicity: a batch that fits goes in piecemeal": (
         "_local/queue/operations.py",
-        "self.streams = count > rules.capacity",
-        "self.streams = count > 1",
+        "self.streams = self.count > capacity",
+        "self.streams = self.count > 1",
         "tests/local/test_queues.py",
     ),
     "copying: the caller's array is kept": (
@@ -41,8 +41,8 @@ MUTATIONS = {
     ),
     "shortcuts: a quiet read passes rows that came back": (
         "_local/queue/rules.py",
-        "if self.buffer.returned or (",
-        "if (",
+        "or self.buffer.returned or (",
+        "or (",
         "tests/local/test_queue_shortcuts.py",
     ),
     "recounting: waiting inserts keep their first count": (
@@ -59,7 +59,7 @@ MUTATIONS = {
     ),
     "Redis: a cancelled read keeps its rows": (
         "_redis/protocol/lua/tick.lua",
-        "else finish(call, false) end",
+        "else finish(call, false, failure) end",
         "else finish(call, true) end",
         "tests/contract",
     ),

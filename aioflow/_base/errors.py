@@ -32,6 +32,18 @@ class BrokenError(FlowError):
         self.reason = reason
 
 
+class MemberLostError(BrokenError):
+    """A member of a group has failed, died or left, so the round cannot be completed."""
+
+    def __init__(self, message: str = "", reason: str = "", rank: int = -1) -> None:
+        super().__init__(message, reason)
+        self.rank = rank
+
+
+class NotFoundError(FlowError, LookupError):
+    """No object has that `shared_name`."""
+
+
 class DeadlineExceededError(FlowError, TimeoutError):
     """`timeout_ms` ran out."""
 

@@ -28,7 +28,10 @@ def round_failed(label: str, key: Hashable, why: str) -> FlowError:
     return InvalidArgumentError(f"{label}: round {brief(key)} failed: {why}")
 
 
-def attendance(arrived: int, size: int, has_sender: bool) -> str:
+def attendance(arrived: int, size: int, has_sender: bool | None) -> str:
+    """A collective round has None for its sender."""
+    if has_sender is None:
+        return f"{arrived} of {size} have arrived"
     sender = "the sender has arrived" if has_sender else "the sender is missing"
     return f"{arrived} of {size} have arrived; {sender}"
 

@@ -1,13 +1,15 @@
 """The back end that `connect` gives without a URL."""
 
+import builtins
 from typing import Any
 
 from aioflow._base import arguments
 from aioflow._contract.broadcast import group_name
+from aioflow._contract.catalog import ObjectInfo, info, new_capacity
+from aioflow._local import registry
 from aioflow._local.barrier.api import Barrier
 from aioflow._local.broadcast.api import BroadcastGroup
 from aioflow._local.queue.kinds import FIFOQueue
-from aioflow._local.registry import reset
 from aioflow._local.staging_map.api import StagingMap
 
 
@@ -31,5 +33,22 @@ class LocalBackend:
     async def broadcast_group(self, group_size: int, group_key: int | str, **settings: Any) -> Any:
         return self._open(BroadcastGroup, group_name(group_key, None), [group_size], settings)
 
+    async def list(self) -> "builtins.list[ObjectInfo]":
+        shared = sorted(registry.everything(self._container).items())
+        return [
+            info(name, each.rules.settings, each.public.statistics_nowait())
+            for name, each in shared
+        ]
+
+    async def open(self, shared_name: str) -> Any:
+        return registry.find(self._container, shared_name).public
+
+    async def resize(self, shared_name: str, capacity: int | None) -> None:
+        rules = registry.find(self._container, shared_name).rules
+        rules.exclusively(rules.resize, new_capacity(rules.label, rules.settings, capacity))
+
+    async def delete(self, shared_name: str) -> None:
+        registry.delete(self._container, shared_name)
+
     async def reset(self) -> None:
-        reset(self._container)
+        registry.reset(self._container)

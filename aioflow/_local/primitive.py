@@ -4,6 +4,7 @@ import copy
 import inspect
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from aioflow._contract.catalog import deleted
 from aioflow._contract.statistics import S
 from aioflow._local import registry
 from aioflow._waiting.nowait_driver import run_now
@@ -103,6 +104,8 @@ class Primitive(Generic[S], metaclass=_Registered):
 
     def statistics_nowait(self) -> S:
         """As `statistics`, for callbacks."""
+        if self._rules.deleted:
+            raise deleted(self._rules.label)
         for deadlines in self._rules.timers:
             deadlines.follow_loop()
         return self._rules.exclusively(self._rules.statistics)

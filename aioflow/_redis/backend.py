@@ -1,6 +1,7 @@
 """The back end that `connect` gives for a URL, and the block that it lives in."""
 
 import asyncio
+import builtins
 import json
 import os
 from collections.abc import Callable
@@ -11,14 +12,17 @@ import anyio
 import msgpack
 
 from aioflow._base import arguments
-from aioflow._base.errors import BackendError, InvalidArgumentError
+from aioflow._base.errors import BackendError, FlowError, InvalidArgumentError
 from aioflow._contract.barrier import barrier_schema
 from aioflow._contract.broadcast import group_name
+from aioflow._contract.catalog import ObjectInfo, new_capacity, to_match
 from aioflow._contract.expiry import KeySettings, OnExpire
 from aioflow._contract.names import Names
 from aioflow._contract.queue import Overflow, check_overflow, retry_settings
 from aioflow._contract.staging_map import MapParts, Sizeof, map_limits
 from aioflow._elements.schema import Schema
+from aioflow._elements.user_types import UserTypes
+from aioflow._redis.catalog import Catalog, kind_of, parse_meta
 from aioflow._redis.objects.barrier import BarrierKind, RedisBarrier
 from aioflow._redis.objects.broadcast import GroupKind, RedisBroadcastGroup
 from aioflow._redis.objects.kind import Kind
@@ -29,22 +33,30 @@ from aioflow._redis.protocol.keepalive import Keepalive
 from aioflow._redis.protocol.keys import ObjectKeys, prefix_of
 from aioflow._redis.protocol.messages import Request
 from aioflow._redis.protocol.scripts import script
-from aioflow._redis.server import check_server, delete_container, find_nodes
+from aioflow._redis.server import check_server, delete_container, delete_object, find_nodes
 from aioflow._redis.transport.jobs import Route
 from aioflow._redis.transport.network import Network
 
-NEWEST_FORMAT = 2
 _COUNTERS = (
     *("order", "last_tick", "size", "held", "readers", "writers", "pending", "index"),
     *("total_in", "total_out", "incomplete", "expired", "nbytes"),
 )
 _TRIES_OF_AN_OUTAGE = 8
+_HANDLES: dict[type, Any] = {
+    QueueKind: RedisQueue,
+    BarrierKind: RedisBarrier,
+    MapKind: RedisStagingMap,
+    GroupKind: RedisBroadcastGroup,
+}
 H = TypeVar("H")
 
 
 class RedisBackend:
-    def __init__(self, network: Network, container: str, objects: set[Stored]) -> None:
-        self._network, self._container = network, container
+    def __init__(
+        self, network: Network, container: str, objects: set[Stored], types: UserTypes
+    ) -> None:
+        self._network, self._container, self._types = network, container, types
+        self._catalog = Catalog(network, container)
         self._objects = objects
         self._by_name: dict[bytes, Stored] = {}
 
@@ -68,7 +80,9 @@ class RedisBackend:
             Schema(names.label, dtypes, shapes),
             retry_settings(max_attempts, retry_after_ms),
         )
-        return await self._open(QueueKind(names, capacity, schema, retries), RedisQueue)
+        return await self._open(
+            QueueKind(names, capacity, schema, retries, self._types), RedisQueue
+        )
 
     async def barrier(
         self,
@@ -87,7 +101,7 @@ class RedisBackend:
         schema = barrier_schema(names.label, dtypes, shapes)
         limits = {"capacity": arguments.limit("capacity", capacity)}
         keys = KeySettings(ttl_ms, on_expire, remember_ms)
-        return await self._open(BarrierKind(names, schema, limits, keys), RedisBarrier)
+        return await self._open(BarrierKind(names, schema, limits, keys, self._types), RedisBarrier)
 
     async def staging_map(
         self,
@@ -109,7 +123,7 @@ class RedisBackend:
         parts = MapParts(names.label, dtypes, shapes, sizeof)
         limits = map_limits(capacity, memory_limit, ordered)
         keys = KeySettings(ttl_ms, on_expire, remember_ms)
-        return await self._open(MapKind(names, parts, limits, keys), RedisStagingMap)
+        return await self._open(MapKind(names, parts, limits, keys, self._types), RedisStagingMap)
 
     async def broadcast_group(
         self,
@@ -121,15 +135,36 @@ class RedisBackend:
     ) -> RedisBroadcastGroup:
         shared_name = arguments.text("group_key", group_name(group_key, None))
         names = self._names("BroadcastGroup", shared_name, name, thread_safe)
-        kind = GroupKind(names, group_size, keep_seconds=self._network.grace)
+        kind = GroupKind(names, group_size, self._types, keep_seconds=self._network.grace)
         return await self._open(kind, RedisBroadcastGroup)
+
+    async def list(self) -> "builtins.list[ObjectInfo]":
+        return [record.info() for record in await self._catalog.records()]
+
+    async def open(self, shared_name: str) -> Any:
+        record = await self._catalog.find(shared_name)
+        kind = kind_of(record, self._container, self._types, self._network.grace)
+        return await self._attach(kind, Route(self._network), record.keys, _HANDLES[type(kind)])
+
+    async def resize(self, shared_name: str, capacity: int | None) -> None:
+        handle = await self.open(shared_name)
+        stored: Stored = handle.__port__()
+        capacity = new_capacity(stored.label, stored.settings, capacity)
+        await stored.change({"op": "resize", "capacity": min(capacity or 0, 1 << 50) or False})
+
+    async def delete(self, shared_name: str) -> None:
+        prefix = (await self._catalog.find(shared_name)).keys.prefix
+        await delete_object(self._network, prefix)
+        if (stored := self._by_name.get(prefix)) is not None:
+            with suppress(FlowError):
+                await stored.statistics()  # by the answer, its waiters have heard
 
     async def reset(self) -> None:
         """Cancel, close and delete every object in the container, for every client."""
         self._network.require_home("this back end")
         await delete_container(self._network, self._container)
         for each in list(self._objects):
-            with suppress(BackendError):
+            with suppress(FlowError):
                 await each.statistics()  # by the answer, its waiters have heard
 
     def _names(self, kind: str, shared_name: str, name: str | None, thread_safe: bool) -> Names:
@@ -142,7 +177,11 @@ class RedisBackend:
 
     async def _open(self, kind: Kind, make_handle: Callable[[Stored, Any], H]) -> H:
         route = Route(self._network)
-        keys = await _create_or_find(route, kind)
+        return await self._attach(kind, route, await _create_or_find(route, kind), make_handle)
+
+    async def _attach(
+        self, kind: Kind, route: Route, keys: ObjectKeys, make_handle: Callable[[Stored, Any], H]
+    ) -> H:
         uptime = (await check_server(route)).get("uptime_in_seconds")
         stored = self._by_name.get(keys.prefix)
         if stored is None or stored.session.ended or stored.session.keys != keys:
@@ -178,19 +217,10 @@ async def _create_or_find(route: Route, kind: Kind) -> ObjectKeys:
         if value is not None:
             state[name] = value if isinstance(value, bool) else min(value, 1 << 50)
     first = kind.format(), json.dumps(kind.settings), os.urandom(8).hex(), msgpack.packb(state)
-    [(version, settings, incarnation)] = await route.request(script("open").command(prefix, *first))
-    try:
-        version = int(version)
-        existing = dict(json.loads(settings)) if version <= NEWEST_FORMAT and incarnation else None
-    except (TypeError, ValueError):
-        raise BackendError(f"{kind.label}: what is stored under its name is corrupt") from None
-    if existing is None:
-        raise BackendError(
-            f"{kind.label} is stored in format version {version}, and this release of aioflow "
-            f"reads versions up to {NEWEST_FORMAT}: upgrade it"
-        )
-    names.require_same(existing, kind.settings)
-    return ObjectKeys(names.kind, prefix, incarnation)
+    [fields] = await route.request(script("open").command(prefix, *first))
+    record = parse_meta(kind.label, prefix, fields)
+    names.require_same(to_match(record.settings, record.capacity, kind.settings), kind.settings)
+    return record.keys
 
 
 async def _await_subscription(stored: Stored) -> None:
@@ -208,9 +238,15 @@ class Client(AbstractAsyncContextManager[RedisBackend]):
     """The block of `connect`. Times are in seconds."""
 
     def __init__(
-        self, url: str, container: str, grace: float, max_stall: float | None, wait: float
+        self,
+        url: str,
+        container: str,
+        grace: float,
+        max_stall: float | None,
+        wait: float,
+        types: UserTypes,
     ) -> None:
-        self._url, self._container = url, container
+        self._url, self._container, self._types = url, container, types
         self._grace, self._max_stall, self._wait = grace, max_stall, wait
         self._objects: set[Stored] = set()
         self._network: Network | None = None
@@ -228,7 +264,8 @@ class Client(AbstractAsyncContextManager[RedisBackend]):
         network.first_answer_by = None
         if self._max_stall is not None:
             self._keepalive = Keepalive(network, self._max_stall, self._sessions)
-        return RedisBackend(network, self._container, self._objects)
+        self.catalog = Catalog(network, self._container)
+        return RedisBackend(network, self._container, self._objects, self._types)
 
     def _sessions(self) -> list[Any]:
         return [each.session for each in self._objects.copy()]

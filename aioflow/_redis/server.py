@@ -8,6 +8,8 @@ from aioflow._redis.protocol.scripts import script
 from aioflow._redis.transport.jobs import Route
 from aioflow._redis.transport.network import Network, Node
 
+Owner = tuple[bytes, bytes | None]
+
 
 async def check_server(route: Route) -> dict[str, str]:
     """Refuse a server that could lose data, and return its INFO."""
@@ -35,15 +37,13 @@ async def find_nodes(network: Network) -> list[Node]:
     return [network.node(address) for address in network.cluster]
 
 
-async def _scan(
-    route: Route, container: str
-) -> AsyncIterator[dict[tuple[bytes, bytes | None], list[bytes]]]:
-    """Yield a node's keys in a container, some at a time, by their prefix and incarnation."""
+async def scan(route: Route, pattern: bytes) -> AsyncIterator[dict[Owner, list[bytes]]]:
+    """Yield some of a node's keys at a time, by their prefix and incarnation."""
     cursor = None
     while cursor != b"0":
-        scan = b"SCAN", cursor or 0, b"MATCH", keys.container_pattern(container), b"COUNT", 1000
-        [(cursor, found)] = await route.request(scan)
-        groups: dict[tuple[bytes, bytes | None], list[bytes]] = {}
+        command = b"SCAN", cursor or 0, b"MATCH", pattern, b"COUNT", 1000
+        [(cursor, found)] = await route.request(command)
+        groups: dict[Owner, list[bytes]] = {}
         for key in found:
             if owner := keys.parse(key):
                 groups.setdefault(owner, []).append(key)
@@ -51,14 +51,26 @@ async def _scan(
 
 
 async def delete_container(network: Network, container: str) -> None:
+    pattern = keys.container_pattern(container)
     for node in await find_nodes(network):
-        async for groups in _scan(Route(network, node), container):
+        async for groups in scan(Route(network, node), pattern):
             for prefix, incarnation in groups:
                 if incarnation is None:
-                    await Route(network, node).request(script("reset").command(prefix))
-        async for groups in _scan(Route(network, node), container):
-            for (prefix, incarnation), group in groups.items():
-                route = Route(network, node)
-                [current] = await route.request((b"HGET", prefix + b"meta", b"incarnation"))
-                if incarnation not in (None, current):  # the name may have been opened afresh
-                    await route.request((b"UNLINK", *group))
+                    await Route(network, node).request(script("reset").command(prefix, b"reset"))
+        await _sweep(network, node, pattern)
+
+
+async def delete_object(network: Network, prefix: bytes) -> None:
+    route = Route(network)
+    await route.request(script("reset").command(prefix, b"deleted"))
+    await _sweep(network, route.node, prefix + b"*")
+
+
+async def _sweep(network: Network, node: Node, pattern: bytes) -> None:
+    """Delete the keys of objects that no longer exist."""
+    async for groups in scan(Route(network, node), pattern):
+        for (prefix, incarnation), group in groups.items():
+            route = Route(network, node)
+            [current] = await route.request((b"HGET", prefix + b"meta", b"incarnation"))
+            if incarnation not in (None, current):  # the name may have been opened afresh
+                await route.request((b"UNLINK", *group))

@@ -27,6 +27,9 @@ class Member:
         """Say what it wants, as in "dequeue_many(3)"."""
         raise NotImplementedError
 
+    def refit(self, capacity: int) -> None:
+        """Hear, while waiting, that the object has another capacity."""
+
     def take_error(self) -> BaseException:
         """Hand the error over, so that its traceback forms no cycle through this call."""
         error, self.error = self.error, None

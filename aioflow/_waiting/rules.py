@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
+from aioflow._contract import catalog
 from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import S
@@ -32,6 +33,8 @@ def wrong_thread(label: str) -> RuntimeError:
 
 class Rules(Generic[S]):
     """An object's state, with a line of writers and one of readers. Subclasses say who may go."""
+
+    deleted = False
 
     def __init__(
         self, names: Names, settings: dict[str, Any], writers: Line[Any], readers: Line[Any]
@@ -67,6 +70,10 @@ class Rules(Generic[S]):
         """Count the elements and incomplete keys that nobody has read."""
         raise NotImplementedError
 
+    def apply_capacity(self, capacity: int | None) -> None:
+        """Take on another capacity, and settle. Nothing is dropped."""
+        raise NotImplementedError
+
     def statistics(self) -> S:
         raise NotImplementedError
 
@@ -91,7 +98,8 @@ class Rules(Generic[S]):
             self.sharing.afterwards.append(callback)
 
     def close(self, cancel: bool, error: BaseException | None) -> None:
-        self.exclusively(self._close, cancel, error)
+        if not self.deleted:
+            self.exclusively(self._close, cancel, error)
 
     def _close(self, cancel: bool, error: BaseException | None) -> None:
         self.guard()
@@ -103,6 +111,20 @@ class Rules(Generic[S]):
 
     def reset(self) -> None:
         self.close(cancel=True, error=None)
+
+    def resize(self, capacity: int | None) -> None:
+        self.guard()
+        self.apply_capacity(capacity)
+        self.settings["capacity"] = capacity
+
+    def delete(self) -> None:
+        """Fail every call, now and later. No thread is this one's, so each must pass `guard`."""
+        self.guard()
+        for line in (self.writers, self.readers):
+            line.fail_all(lambda: catalog.deleted(self.label))
+        self.closure.reason = catalog.deleted(self.label).reason
+        self._close(cancel=True, error=None)
+        self.deleted, self.thread = True, 0
 
     async def begin_writer(self, of: int) -> None:
         self.exclusively(self._begin_writer, of)
@@ -143,6 +165,8 @@ class Rules(Generic[S]):
 
     def guard(self) -> None:
         """Refuse to go on from a thread other than that of the waiters and the timers."""
+        if self.deleted:
+            raise catalog.deleted(self.label)
         if self.sharing is not None:
             return
         if self.thread != get_ident():

@@ -35,4 +35,6 @@ def untracked() -> Iterator[None]:
 
 def live() -> list[Rules[Any]]:
     """Return the objects that are still referenced, oldest first."""
-    return [rules for ref in _live.valuerefs() if (rules := ref()) is not None]  # thread-safe
+    return [
+        rules for ref in _live.valuerefs() if (rules := ref()) and not rules.deleted
+    ]  # thread-safe

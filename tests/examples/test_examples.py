@@ -149,3 +149,32 @@ def test_sensor():
     recorded, last, counts = run_example("sensor.py").stdout.splitlines()
     assert recorded == "recorded 200 of 200 frames, in order: True" and last.endswith("frame 199")
     assert sum(int(word) for word in counts.split() if word.isdigit()) == 200
+
+
+def test_data_parallel_training_equals_one_process(server):
+    lines = run_example("data_parallel.py", server.url).stdout.splitlines()
+    assert len(lines) == 3 and all(float(line.split()[-1]) < 1e-12 for line in lines)
+
+
+@pytest.mark.real_time
+async def test_data_parallel_training_stops_when_a_member_is_killed(server):
+    command = [sys.executable, ROOT / "examples" / "data_parallel.py", server.url]
+    options = {"stderr": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([*command, rank, "--steps=9999999"], **options) for rank in "012"]
+    try:
+        async with aioflow.connect(server.url, container="training") as backend:
+            group = await backend.broadcast_group(3, "gradients")
+
+            async def under_way():
+                return (await group.statistics()).total_in > 5
+
+            await eventually(under_way)
+            workers[1].kill()
+            async with group.member(1):  # this waits for the dead holder to be dropped
+                pass
+        for survivor in workers[::2]:
+            assert "has lost its member 1: its holder died" in survivor.communicate(timeout=20)[1]
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()

@@ -85,7 +85,8 @@ def program(source, *args):
 
 
 BUSY = """
-import os, sys, time, aioflow
+import os, signal, sys, time, aioflow
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 def work(n):
     print(os.getpid(), flush=True)
     time.sleep(99)

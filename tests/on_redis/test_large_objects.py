@@ -1,9 +1,12 @@
 """Work that grows with an object goes in slices, and a read keeps to the limit for one call."""
 
 import asyncio
+import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
+import redis.asyncio
 from helpers import eventually, until
 from servers import Proxy
 
@@ -113,3 +116,22 @@ async def test_a_read_keeps_to_the_limit_for_one_call(backend):
     b = await backend.barrier("b", [int], [()])
     with pytest.raises(aioflow.ResourceExhaustedError, match="limit"):
         await b.take_many(10**12)
+
+
+@pytest.mark.parametrize("collective", [False, True])
+async def test_the_servers_commands_for_a_round_grow_linearly(server, backend, collective):
+    async def commands_per_member(size):
+        group = await backend.broadcast_group(size, size)
+        async with contextlib.AsyncExitStack() as stack, redis.asyncio.from_url(server.url) as raw:
+            members = [await stack.enter_async_context(group.member(n)) for n in range(size)]
+            before, calls = (await raw.info())["total_commands_processed"], []
+            for me in members:  # one tick each, as from separate processes
+                broadcast = partial(me.recv, 0) if me.rank else partial(me.send, 1, 0)
+                calls.append(
+                    asyncio.create_task(me.all_reduce(1, 0) if collective else broadcast())
+                )
+                await group.statistics()
+            await asyncio.gather(*calls)
+            return ((await raw.info())["total_commands_processed"] - before) / size
+
+    assert await commands_per_member(200) < 1.2 * await commands_per_member(20)

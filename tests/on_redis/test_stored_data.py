@@ -14,6 +14,7 @@ from helpers import ROOT, drain, tracing_memory, until
 
 import aioflow
 from aioflow import BackendError, InvalidArgumentError
+from aioflow._elements.user_types import UserTypes
 from aioflow._redis.codec import values as encoding
 from aioflow._redis.transport import shared_memory
 
@@ -113,7 +114,7 @@ async def test_what_would_not_come_back_is_refused_at_the_write(connect):
     pair = collections.namedtuple("Pair", "a b")(1, 2)
     for value in (
         object(),
-        datetime.date.today(),
+        type("Day", (datetime.date,), {}).today(),
         pair,
         np.ma.array([1]),
         [msgpack.ExtType(0, b"")],
@@ -169,13 +170,13 @@ async def test_hostile_payload_is_an_error_that_allocates_little(server, name):
 
 def test_damaged_bytes_raise_or_decode_without_a_large_allocation():
     rng, refused = random.Random(0), 0
-    whole = b"".join(encoding.encode("", VALUES))
+    whole = b"".join(encoding.encode("", VALUES, UserTypes()))
     with tracing_memory() as memory:
         for _ in range(2000):
             data = bytearray(whole)
             data[rng.randrange(300)] = rng.randrange(256)
             try:
-                encoding.decode(bytes(data), copy=True)
+                encoding.decode(bytes(data), UserTypes(), copy=True)
             except Exception:
                 refused += 1
         assert refused > 500 and memory()[1] < 1_000_000

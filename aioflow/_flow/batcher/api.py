@@ -238,7 +238,7 @@ class BlockingBatcher(Generic[In, Out]):
         stream = self._batcher.stream(value, priority=priority, timeout_ms=timeout_ms)
         assert isinstance(stream, Stream)
         portal = self._portal()
-        return Block(portal, stream, gives=portal.iterator(lambda: stream)())
+        return Block(portal, stream, gives=lambda _: portal.iterator(lambda: stream)())
 
     def statistics(self) -> BatcherStatistics:
         return self._batcher.statistics_nowait()

@@ -64,6 +64,12 @@ class BarrierRules(Rules[KeyedStatistics]):
     def adopt_callbacks(self, other: Self) -> None:
         self.expiry.on_expire = self.expiry.on_expire or other.expiry.on_expire
 
+    def apply_capacity(self, capacity: int | None) -> None:
+        self._capacity = capacity or inf
+        for write in [write for write in self.writers.waiting if write.want > self._capacity]:
+            self.writers.fail(write, too_many_keys(self.label, write.want, self._capacity))
+        self.settle()
+
     # Writing
 
     def admits(self, place: int, key: Hashable) -> bool:

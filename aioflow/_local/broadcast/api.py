@@ -1,20 +1,22 @@
 """`BroadcastGroup`: its arguments and its methods."""
 
+import copy
 from collections.abc import Hashable
-from functools import cached_property
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from aioflow._base import arguments
 from aioflow._contract import broadcast
+from aioflow._contract.closing import reason_of
+from aioflow._contract.members import Contribution, GroupMember, check_rank
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
-from aioflow._local.broadcast.operations import Recv, Send
+from aioflow._local.broadcast.operations import Contribute, Recv, Send
+from aioflow._local.broadcast.roster import Seat
 from aioflow._local.broadcast.rules import GroupRules
 from aioflow._local.primitive import Primitive
-from aioflow._waiting.threads.blocking import (
-    BlockingObject,
-    Runner,
-)
+from aioflow._waiting.threads.blocking import Block, BlockingObject, Runner
 
 V = TypeVar("V")
 
@@ -26,6 +28,8 @@ class BroadcastGroup(Primitive[KeyedStatistics]):
     """
 
     _rules: GroupRules
+    _seat: Seat | None = None
+    """Set in the copy through which a member makes its calls."""
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class BroadcastGroup(Primitive[KeyedStatistics]):
         """
         timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
         hint = broadcast.check_hint(communication_hint)
-        await self._writing.run(Send(self._rules, instance_key, value, hint), timeout)
+        await self._writing.run(Send(self._rules, self._seat, instance_key, value, hint), timeout)
         return value
 
     async def recv(
@@ -93,12 +97,59 @@ class BroadcastGroup(Primitive[KeyedStatistics]):
         timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
         hint = broadcast.check_hint(communication_hint)
         facts = broadcast.expected(dtype, shape)
-        return await self._reading.run(Recv(self._rules, instance_key, facts, hint), timeout)
+        read = Recv(self._rules, self._seat, instance_key, facts, hint)
+        return await self._reading.run(read, timeout)
+
+    def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]:
+        """Hold one rank for a block, to use `all_reduce` and `all_gather`.
+
+        Raises:
+            InvalidArgumentError: The rank is out of range, or in use.
+
+        Cancellation:
+            If the block raises or is cancelled, the others' rounds raise `MemberLostError`.
+        """
+        return _Membership(
+            self, check_rank(self._rules.label, rank, self._rules.settings["group_size"])
+        )
+
+    async def __contribute__(
+        self, key: Hashable, given: Contribution, timeout: float | None
+    ) -> Any:
+        assert self._seat is not None
+        return await self._reading.run(Contribute(self._rules, self._seat, key, given), timeout)
+
+    def __port__(self) -> GroupRules:
+        return self._rules
 
     @cached_property
     def blocking(self) -> "BlockingBroadcastGroup":
         """The same calls for plain threads. It needs `thread_safe=True`."""
         return BlockingBroadcastGroup(self.__for_threads__(), Runner())
+
+
+class _Membership(AbstractAsyncContextManager[GroupMember]):
+    def __init__(self, group: BroadcastGroup, rank: int) -> None:
+        self._group, self._rules, self._rank = group, group.__port__(), rank
+
+    async def __aenter__(self) -> GroupMember:
+        self._seat = self._rules.exclusively(self._rules.take_seat, self._rank)
+        seated = copy.copy(self._group)
+        vars(seated).update(_seat=self._seat)
+        return GroupMember(seated, self._rank)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._rules.run_in_own_thread(partial(self._rules.leave_seat, self._seat, reason_of(error)))
+
+
+class BlockingGroupMember:
+    """A member's calls, for plain threads."""
+
+    def __init__(self, member: GroupMember, runner: Runner) -> None:
+        self.rank = member.rank
+        self.send, self.recv = runner.bound(member.send), runner.bound(member.recv)
+        self.all_reduce = runner.bound(member.all_reduce)
+        self.all_gather = runner.bound(member.all_gather)
 
 
 class BlockingBroadcastGroup(BlockingObject[KeyedStatistics]):
@@ -108,3 +159,7 @@ class BlockingBroadcastGroup(BlockingObject[KeyedStatistics]):
         super().__init__(target, runner)
         self.send = runner.twin(target.send)
         self.recv = runner.twin(target.recv)
+
+    def member(self, rank: int) -> AbstractContextManager[BlockingGroupMember]:
+        block = self._runner.current(self._target.member)(rank)
+        return Block(self._runner, block, lambda member: BlockingGroupMember(member, self._runner))

@@ -177,14 +177,12 @@ class Queue(QueueReader[T, B], Writable):
         count, rows = rules.buffer.check_many(values)
         if not count:
             await writing.pause()
-        elif count > rules.capacity:
-            await self._stream(EnqueueMany(rules, rows, count), timeout)
         elif writing.budget and rules.admits(count):
             writing.budget -= 1
             rules.put_many(rows, 0, count)
             rules.settle()
         else:
-            await writing.run(EnqueueMany(rules, rows, count), timeout)
+            await self._stream(EnqueueMany(rules, rows, count), timeout)
 
     async def _stream(self, write: EnqueueMany, timeout: float | None) -> None:
         clock = self._writing.time

@@ -57,9 +57,12 @@ class EnqueueMany(_Writing):
     def __init__(self, rules: QueueRules, rows: Any, count: int) -> None:
         super().__init__(rules, rows)
         self.count = count
-        self.streams = count > rules.capacity
-        self.want = ALL_ROOM if self.streams else count
         self.done = 0
+        self.refit(rules.capacity)
+
+    def refit(self, capacity: int) -> None:
+        self.streams = self.count > capacity or self.done > 0
+        self.want = ALL_ROOM if self.streams else self.count
 
     def call(self) -> str:
         return f"enqueue_many({self.count} rows)"

@@ -76,6 +76,11 @@ class RetryRules(QueueRules):
         self.watched = True
         super().after_close()
 
+    def delete(self) -> None:
+        if self.dead_letters is not None:
+            self.dead_letters.delete()
+        super().delete()
+
     def reset(self) -> None:
         super().reset()
         if self.dead_letters is not None:

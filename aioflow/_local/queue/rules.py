@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Any
 
 from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._contract.leases import Claim
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import Statistics
@@ -53,10 +54,6 @@ class QueueRules(Rules[Statistics]):
         capacity = arguments.limit("capacity", capacity)
         settings |= {"capacity": capacity, **buffer.schema.settings()}
         super().__init__(names, settings, Line(), CountedLine())
-        self.bound = capacity or _UNBOUNDED
-        """How many rows it keeps."""
-        self.capacity = self.bound if settings.get("overflow", "wait") == "wait" else _UNBOUNDED
-        """Beyond how many rows a writer waits."""
         self.buffer = buffer
         self.size = self.total_in = self.total_out = self.dropped = self.dead = 0
         self.quiet_write_below = self.quiet_read_above = 0
@@ -67,7 +64,29 @@ class QueueRules(Rules[Statistics]):
         self._gathers = buffer.gathers
         self.leased = self.retrying = 0
         self.carried = Carried()
+        self._set_bounds(capacity)
+
+    def _set_bounds(self, capacity: int | None) -> None:
+        self.bound = capacity or _UNBOUNDED
+        """How many rows it keeps."""
+        waits = self.settings.get("overflow", "wait") == "wait"
+        self.capacity = self.bound if waits else _UNBOUNDED
+        """Beyond how many rows a writer waits."""
+        for write in self.writers.waiting:
+            write.refit(self.capacity)
         self.count_leased(0)
+
+    def apply_capacity(self, capacity: int | None) -> None:
+        if capacity is not None and capacity <= self._floor:
+            raise InvalidArgumentError(
+                f"{self.label}: capacity={capacity} must be over min_after_dequeue={self._floor}"
+            )
+        self._set_bounds(capacity)
+
+    def delete(self) -> None:
+        super().delete()
+        self.buffer.lend(self.size)
+        self.size, self._floor = 0, _UNBOUNDED  # nor can a leased row that comes back be read
 
     # Moving rows
 

@@ -54,7 +54,8 @@ class MapRules(Rules[MapStatistics]):
         self.expiry = Expiry(names.label, keys, self._expire, self._forgotten)
         settings = {**parts.schema.settings(), **limits, **keys.settings()}
         readers = KeyedReaders()
-        super().__init__(names, settings, _Stages(bool(limits["capacity"]), readers), readers)
+        may_have_slots = bool(limits["capacity"]) or names.shared_name is not None  # by a resize
+        super().__init__(names, settings, _Stages(may_have_slots, readers), readers)
         self.timers = self.expiry.timers
         self.parts = parts
         self._capacity: float = limits["capacity"] or inf
@@ -67,6 +68,10 @@ class MapRules(Rules[MapStatistics]):
     def adopt_callbacks(self, other: Self) -> None:
         self.expiry.on_expire = self.expiry.on_expire or other.expiry.on_expire
         self.parts.sizeof = self.parts.sizeof or other.parts.sizeof
+
+    def apply_capacity(self, capacity: int | None) -> None:
+        self._capacity = capacity or inf
+        self.settle()
 
     # Writing
 

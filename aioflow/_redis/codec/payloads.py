@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aioflow._base.errors import ResourceExhaustedError
-from aioflow._redis.codec.values import Bytes, check_size
+from aioflow._redis.codec.values import Bytes, Format2Parts, check_size
 
 Piece = list[Any]
 
@@ -30,7 +30,9 @@ class Payload:
         self.pieces: list[Piece] = []
         self.parts: list[Bytes] = []
         self.nbytes = inline = 0
+        self.needs_format_2 = False
         for rows, parts in items:
+            self.needs_format_2 |= type(parts) is Format2Parts
             size = sum(map(len, parts))
             if not size or (size < _INLINE_PIECE and inline < _INLINE_CALL):
                 self.pieces.append([rows, b"".join(parts)])

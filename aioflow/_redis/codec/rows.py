@@ -7,6 +7,7 @@ import numpy as np
 
 from aioflow._elements.casting import Array
 from aioflow._elements.component import Component
+from aioflow._elements.user_types import UserTypes
 from aioflow._redis.codec.payloads import MAX_PIECES, split
 from aioflow._redis.codec.values import MAX_BYTES, Bytes, check_size, decode, encode, raw
 
@@ -14,8 +15,8 @@ from aioflow._redis.codec.values import MAX_BYTES, Bytes, check_size, decode, en
 class Rows:
     """Converts the cells of some components, row by row or as blocks."""
 
-    def __init__(self, label: str, components: Sequence[Component]) -> None:
-        self._label, self._components = label, components
+    def __init__(self, label: str, components: Sequence[Component], types: UserTypes) -> None:
+        self._label, self._components, self._types = label, components, types
         self.is_raw = all(c.fixed and not c.dtype.hasobject for c in components)
         self._widths = [component.row_bytes for component in components]
         self._width = sum(self._widths)
@@ -25,7 +26,7 @@ class Rows:
     def encode(self, cells: Sequence[Any]) -> list[Bytes]:
         """Return the bytes of one row of checked cells."""
         if not self.is_raw:
-            return encode(self._label, cells[0] if len(cells) == 1 else list(cells))
+            return encode(self._label, cells[0] if len(cells) == 1 else list(cells), self._types)
         check_size(self._label, self._width)
         pairs = zip(self._components, cells, strict=True)
         return [raw(np.asarray(cell, component.dtype)) for component, cell in pairs]
@@ -53,7 +54,7 @@ class Rows:
         """Return the reader's own cells of one row."""
         if self.is_raw:
             return [block[0] for block in self.decode_many(data, [len(data)], 1)]
-        cells = decode(data, copy=True)
+        cells = decode(data, self._types, copy=True)
         if len(self._components) == 1 and self._components[0].by_reference:
             return [cells]
         cells = [cells] if len(self._components) == 1 else cells

@@ -19,6 +19,8 @@ from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError, ResourceExhaustedError
 from aioflow._elements.casting import Array
 from aioflow._elements.component import object_array
+from aioflow._elements.user_types import UserTypes
+from aioflow._redis.codec import standard_types
 
 Bytes = bytes | memoryview
 
@@ -29,12 +31,15 @@ _ALIGNMENT = 16
 _LENGTH = struct.Struct("<I")
 _PLAIN = {type(None), bool, float, str, bytes}
 _DTYPE = re.compile(r"[<|][biufcSUMm][1-9]\d{0,9}(\[\w{1,12}\])?")
+_FORMAT_1_TAGS = "tuple", "array", "scalar", "objects", "int", "complex", "set", "frozenset", "dict"
+_FORMAT_2_TAGS = "standard", "user"
 _TAGS = {
-    name: msgpack.ExtType(code, b"")
-    for code, name in enumerate(
-        ("tuple", "array", "scalar", "objects", "int", "complex", "set", "frozenset", "dict")
-    )
+    name: msgpack.ExtType(code, b"") for code, name in enumerate(_FORMAT_1_TAGS + _FORMAT_2_TAGS)
 }
+
+
+class Format2Parts(list[Bytes]):
+    """The bytes of a value that a format 1 client would take for corrupt, and so remove."""
 
 
 def encode_key(label: str, key: Any) -> bytes:
@@ -74,27 +79,37 @@ def raw(array: Array) -> memoryview:
     return plain.reshape(-1).view(np.uint8).data
 
 
-def encode(label: str, value: Any) -> list[Bytes]:
+class _Found:
+    """What tagging a value comes upon."""
+
+    needs_format_2 = False
+
+    def __init__(self, label: str, types: UserTypes) -> None:
+        self.label, self.types = label, types
+        self.arrays: list[Array] = []
+
+
+def encode(label: str, value: Any, types: UserTypes) -> list[Bytes]:
     """Return a value's bytes, in parts that may share memory with its arrays."""
-    arrays: list[Array] = []
+    found = _Found(label, types)
     packer = msgpack.Packer(unicode_errors="surrogatepass", buf_size=256)
-    header = packer.pack(_tagged(label, value, arrays, 0))
+    header = packer.pack(_tagged(found, value, 0))
     size = _LENGTH.size + len(header)
-    check_size(label, size + sum([array.nbytes for array in arrays]))
+    check_size(label, size + sum([array.nbytes for array in found.arrays]))
     parts: list[Bytes] = [_LENGTH.pack(len(header)) + header]
-    for array in arrays:
+    for array in found.arrays:
         padding = -size % _ALIGNMENT
         parts += bytes(padding), raw(array)
         size += padding + array.nbytes
-    return parts
+    return Format2Parts(parts) if found.needs_format_2 else parts
 
 
-def _each_tagged(label: str, arrays: list[Array], depth: int, items: Any) -> list[Any]:
-    return [_tagged(label, item, arrays, depth) for item in items]
+def _each_tagged(found: _Found, depth: int, items: Any) -> list[Any]:
+    return [_tagged(found, item, depth) for item in items]
 
 
-def _tagged(label: str, value: Any, arrays: list[Array], depth: int) -> Any:
-    kind = type(value)
+def _tagged(found: _Found, value: Any, depth: int) -> Any:
+    label, kind = found.label, type(value)
     if kind in _PLAIN:
         if (kind is str or kind is bytes) and len(value) > MAX_BYTES:
             check_size(label, len(value))
@@ -108,7 +123,7 @@ def _tagged(label: str, value: Any, arrays: list[Array], depth: int) -> Any:
             f"{label}: a value nested over {_MAX_DEPTH} deep cannot be stored"
         )
 
-    each = functools.partial(_each_tagged, label, arrays, depth + 1)
+    each = functools.partial(_each_tagged, found, depth + 1)
     if kind is list:
         return each(value)
     if kind is dict:
@@ -128,19 +143,25 @@ def _tagged(label: str, value: Any, arrays: list[Array], depth: int) -> Any:
             return [_TAGS["objects"], value.shape, *each(value.flat)]
         dtype = value.dtype.newbyteorder("<").str
         if _DTYPE.fullmatch(dtype):
-            arrays.append(value)
+            found.arrays.append(value)
             return [
                 _TAGS["scalar" if isinstance(value, np.generic) else "array"],
                 dtype,
                 value.shape,
             ]
+    found.needs_format_2 = True
+    if kind in standard_types.FORMS:
+        return [_TAGS["standard"], kind.__name__, *each(standard_types.FORMS[kind][0](value))]
+    if kind in found.types:
+        return [_TAGS["user"], kind.__name__, *each([found.types.take_apart(value)])]
     raise InvalidArgumentError(
         f"{label}: {brief(value)} of type {kind.__name__} would not come back from Redis as it is; "
-        "use None, numbers, text, bytes, arrays, and lists, tuples, sets and dicts of those"
+        "use None, numbers, text, bytes, arrays, times, the classes given to connect(types=...), "
+        "and lists, tuples, sets and dicts of those"
     )
 
 
-def decode(data: Bytes, *, copy: bool) -> Any:
+def decode(data: Bytes, types: UserTypes, *, copy: bool) -> Any:
     """Return the value in `data`. Without `copy`, its arrays are views of `data`."""
     [length] = _LENGTH.unpack_from(data)
     end = _LENGTH.size + length
@@ -162,7 +183,7 @@ def decode(data: Bytes, *, copy: bool) -> Any:
             array = np.frombuffer(data, rest[0], math.prod(rest[1]), end).reshape(rest[1])
             end += array.nbytes
             return array[()] if tag == "scalar" else array.copy() if copy else array
-        return _BUILDERS[tag](rest)
+        return types.build(*rest) if tag == "user" else _BUILDERS[tag](rest)
 
     value = msgpack.unpackb(header, list_hook=untag, unicode_errors="surrogatepass")
     if end != len(data):
@@ -172,6 +193,7 @@ def decode(data: Bytes, *, copy: bool) -> Any:
 
 _NAMES = {tag: name for name, tag in _TAGS.items()}
 _BUILDERS: dict[str, Any] = {
+    "standard": lambda rest: standard_types.BUILDERS[rest[0]](*rest[1:]),
     "tuple": tuple,
     "set": set,
     "frozenset": frozenset,

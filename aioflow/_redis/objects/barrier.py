@@ -53,7 +53,7 @@ class BarrierKind(KeyedKind):
     def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
         if code is Code.TWICE:
             return given_twice(self.schema, request["component"] - 1, decode_key(detail))
-        return too_many_keys(self.label, detail, self.settings["capacity"])
+        return too_many_keys(self.label, detail, self.capacity or 0)
 
 
 class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier, Writable):

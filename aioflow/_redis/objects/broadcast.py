@@ -1,39 +1,44 @@
 """The group on Redis. `aioflow.BroadcastGroup` has the contract, `lua/broadcast.lua` the rules."""
 
-import asyncio
 import contextlib
-from collections import deque
-from collections.abc import Awaitable, Callable, Hashable
+import copy
+from collections.abc import Hashable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, FlowError
 from aioflow._contract import broadcast
+from aioflow._contract.members import Contribution, GroupMember, check_rank, member_lost
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics
+from aioflow._elements.user_types import UserTypes
 from aioflow._redis.codec.payloads import Payload
 from aioflow._redis.codec.values import Bytes, decode, decode_key, encode, encode_key
 from aioflow._redis.objects.handle import Handle
 from aioflow._redis.objects.kind import Kind
+from aioflow._redis.objects.members import Membership, Seat
+from aioflow._redis.objects.notices import SMALL, Notices
 from aioflow._redis.objects.reads import Decoder, Read
 from aioflow._redis.objects.stored import Stored
-from aioflow._redis.protocol.call import Call
 from aioflow._redis.protocol.messages import Code, Request, Verdict
 from aioflow._redis.transport import shared_memory
 
 V = TypeVar("V")
-_SMALL = 1 << 18
-"""Values below this go to the server with their sender, which saves two round trips."""
 
 
 class GroupKind(Kind):
-    def __init__(self, names: Names, group_size: int, keep_seconds: float) -> None:
+    def __init__(
+        self, names: Names, group_size: int, types: UserTypes, keep_seconds: float
+    ) -> None:
         self.segments = shared_memory.Segments(keep_seconds)
         limits = {"group_size": arguments.count("group_size", group_size, least=1)}
-        super().__init__(names, limits, limits)
+        super().__init__(names, limits, limits, types)
 
     def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
+        if code is Code.LOST:
+            return member_lost(self.label, detail[0], detail[1].decode("utf-8", "replace"))
         return broadcast.round_failed(self.label, decode_key(request["key"]), detail.decode())
 
     def release(self) -> None:
@@ -42,42 +47,8 @@ class GroupKind(Kind):
     def lateness(self, detail: Any) -> str:
         if not isinstance(detail, list):
             return ""
-        return f" [{broadcast.attendance(detail[0], self.settings['group_size'], detail[1])}]"
-
-
-class _Notices(contextlib.AbstractContextManager["_Notices"]):
-    """For a block, answers what the server asks of a member, one notice after another."""
-
-    def __init__(
-        self, stored: Stored, call: Call, answer: Callable[[Any], Awaitable[None]]
-    ) -> None:
-        self._stored, self._call, self._answer = stored, call, answer
-        self._pending: deque[Any] = deque()
-        self._task: asyncio.Task[None] | None = None
-        call.on_notice = self._hear
-
-    def _hear(self, notice: Any) -> None:
-        self._pending.append(notice)
-        if self._task is None or self._task.done():
-            self._task = self._stored.session.network.spawn(self._answer_each())
-
-    async def _answer_each(self) -> None:
-        try:
-            while self._pending:
-                await self._answer(self._pending.popleft())
-        except Exception as error:
-            if self._call.verdict is None:
-                self._call.stop(Verdict(Code.ERROR, error))
-
-    async def update(self, fields: Request, payload: Payload | None = None) -> None:
-        request: Request = {"op": "update", "target": self._call.request["id"], **fields}
-        await self._stored.send(self._stored.call(self._call.what, request), payload, None)
-
-    def __exit__(self, *error: object) -> None:
-        self._call.on_notice = None
-        if self._task is not None:
-            self._task.cancel()
-        del self._answer  # it refers to the value, and to this
+        has_sender = None if detail[1] is False else bool(detail[1])
+        return f" [{broadcast.attendance(detail[0], self.settings['group_size'], has_sender)}]"
 
 
 class _Recv(Read):
@@ -116,18 +87,40 @@ class _Recv(Read):
 
 
 class RedisBroadcastGroup(Handle[KeyedStatistics]):
+    _seat: Seat | None = None
+    """Set in the copy through which a member makes its calls."""
+
     def __init__(self, stored: Stored, kind: GroupKind) -> None:
         super().__init__(stored)
-        self._segments = kind.segments
+        self._segments, self._types = kind.segments, kind.types
+
+    def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]:
+        rank = check_rank(self._label, rank, self._stored.settings["group_size"])
+
+        def seated(seat: Seat) -> GroupMember:
+            group = copy.copy(self)
+            vars(group).update(_seat=seat)
+            return GroupMember(group, rank)
+
+        return Membership(self._stored, self._segments, rank, seated)
+
+    async def __contribute__(
+        self, key: Hashable, given: Contribution, timeout: float | None
+    ) -> Any:
+        assert self._seat is not None
+        return await self._seat.contribute(key, self._join(key, False, given.facts), given, timeout)
 
     def _join(self, key: Hashable, sends: bool, facts: dict[str, Hashable]) -> Request:
-        return {
+        request: Request = {
             "op": "join",
             "key": encode_key(self._label, key),
             "sends": sends,
             "facts": {name: ascii(fact) for name, fact in facts.items()},
             "host": shared_memory.host() or False,
         }
+        if self._seat is not None:
+            request["seat"], request["rank"] = self._seat.id, self._seat.rank
+        return request
 
     async def send(
         self,
@@ -140,10 +133,11 @@ class RedisBroadcastGroup(Handle[KeyedStatistics]):
     ) -> V:
         timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
         hint = broadcast.check_hint(communication_hint)
-        parts = encode(self._label, value)
+        parts = encode(self._label, value, self._types)
         payload = Payload(self._label, [(1, parts)])
         request = self._join(instance_key, True, broadcast.actual(value))
         request["hint"], request["pieces"] = hint, []
+        request["upgrades"] = payload.needs_format_2
         call = self._stored.call(f"send({brief(instance_key)})", request, writes=True)
 
         async def provide(notice: list[Any]) -> None:
@@ -154,8 +148,8 @@ class RedisBroadcastGroup(Handle[KeyedStatistics]):
                     return await notices.update({"segment": segment.address})
             await notices.update({}, payload)
 
-        at_once = payload.nbytes < _SMALL and hint != "shared"
-        with contextlib.ExitStack() as lent, _Notices(self._stored, call, provide) as notices:
+        at_once = payload.nbytes < SMALL and hint != "shared"
+        with contextlib.ExitStack() as lent, Notices(self._stored, call, provide) as notices:
             await self._stored.send(call, payload if at_once else None, timeout)
         return value
 
@@ -184,12 +178,12 @@ class RedisBroadcastGroup(Handle[KeyedStatistics]):
         def unpack(grant: list[Any], data: Bytes, sizes: list[int]) -> Any:
             data = data if grant[0] else read.mapped or b""
             if hint == "copy" or grant[2] == b"copy":
-                return decode(data, copy=isinstance(data, bytes) or data.readonly)
-            return decode(memoryview(data).toreadonly(), copy=False)
+                return decode(data, self._types, copy=isinstance(data, bytes) or data.readonly)
+            return decode(memoryview(data).toreadonly(), self._types, copy=False)
 
         decoder = Decoder(lambda grant: [grant[0]] if grant[0] else [], unpack)
         read = _Recv(self._stored, f"recv({brief(instance_key)})", request, decoder)
-        with _Notices(self._stored, read, attach) as notices:
+        with Notices(self._stored, read, attach) as notices:
             value = await self._stored.driver.run(read, timeout)
         read.mapped = None  # the value alone keeps its segment mapped
         return value

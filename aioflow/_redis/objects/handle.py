@@ -1,10 +1,13 @@
 """What every handle to an object on Redis offers: closing and statistics."""
 
+import contextlib
 from typing import Any, Generic, Self
 
+from aioflow._base.errors import BrokenError
 from aioflow._contract.closing import reason_of
 from aioflow._contract.statistics import S
 from aioflow._redis.objects.stored import Stored
+from aioflow._redis.protocol.messages import Request
 
 
 class Handle(Generic[S]):
@@ -36,7 +39,9 @@ class Handle(Generic[S]):
             closure.reason, closure.cause = reason, error
         cancel = bool(cancel_pending_enqueues) or error is not None
         text: Any = False if reason is None else reason.encode("utf-8", "replace")
-        await self._stored.change({"op": "close", "cancel": cancel, "reason": text}, insists=True)
+        request: Request = {"op": "close", "cancel": cancel, "reason": text}
+        with contextlib.suppress(BrokenError):  # it was deleted, which is as closed as can be
+            await self._stored.change(request, insists=True)
 
     async def __aenter__(self) -> Self:
         self._stored.names.require_ownable()

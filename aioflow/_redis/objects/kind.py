@@ -9,6 +9,7 @@ from aioflow._contract.expiry import KeySettings, OnExpire
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import KeyedStatistics, Statistics
 from aioflow._elements.schema import Schema
+from aioflow._elements.user_types import UserTypes
 from aioflow._redis.codec.payloads import split
 from aioflow._redis.codec.rows import Rows
 from aioflow._redis.codec.values import Bytes
@@ -16,9 +17,14 @@ from aioflow._redis.protocol.messages import Code, Request
 
 _COUNTS = (
     *("size", "closed", "waiting_writers", "waiting_readers", "total_in", "total_out"),
-    *("incomplete", "expired", "nbytes", "leased", "dropped", "dead"),
+    *("incomplete", "expired", "nbytes", "leased", "dropped", "dead", "capacity"),
 )
 _FORMAT_2_SETTINGS = ("max_attempts", "retry_after_ms", "remember_ms")
+
+
+def snapshot(cls: type[Statistics], counts: dict[str, Any]) -> Statistics:
+    wanted = {field.name for field in dataclasses.fields(cls)}
+    return cls(**{name: count for name, count in counts.items() if name in wanted})
 
 
 class Kind:
@@ -27,20 +33,21 @@ class Kind:
     on_expire: OnExpire | None = None
     statistics_type: type[Statistics] = KeyedStatistics
 
-    def __init__(self, names: Names, settings: dict[str, Any], limits: dict[str, Any]) -> None:
-        self.names, self.label = names, names.label
+    def __init__(
+        self, names: Names, settings: dict[str, Any], limits: dict[str, Any], types: UserTypes
+    ) -> None:
+        self.names, self.label, self.types = names, names.label, types
+        self.capacity: int | None = settings.get("capacity")
+        """As last heard: it can be resized."""
         self.settings = {"kind": names.kind, **settings}
         self.limits = limits
         """What the scripts need to know of the settings."""
 
     def statistics(self, counts: list[Any]) -> Statistics:
         """Take those of the scripts' counts that this kind's statistics have."""
-        named = {
-            "capacity": self.settings.get("capacity"),
-            **dict(zip(_COUNTS, counts, strict=False)),
-        }
-        wanted = {field.name for field in dataclasses.fields(self.statistics_type)}
-        return self.statistics_type(**{name: n for name, n in named.items() if name in wanted})
+        named = {"capacity": self.capacity, **dict(zip(_COUNTS, counts, strict=False))}
+        self.capacity = named["capacity"] = named["capacity"] or None
+        return snapshot(self.statistics_type, named)
 
     def format(self) -> int:
         """Return the oldest stored format that has these settings."""
@@ -73,12 +80,13 @@ class KeyedKind(Kind):
         schema: Schema,
         limits: dict[str, Any],
         keys: KeySettings,
+        types: UserTypes,
     ) -> None:
         times = {"ttl": keys.ttl_ms, "remember": keys.remember_ms}
         settings = {**schema.settings(), **limits, **keys.settings()}
-        super().__init__(names, settings, {**limits, **times, "width": schema.width})
+        super().__init__(names, settings, {**limits, **times, "width": schema.width}, types)
         self.schema, self.on_expire = schema, keys.on_expire
-        self.rows = [Rows(names.label, [component]) for component in schema.components]
+        self.rows = [Rows(names.label, [component], types) for component in schema.components]
 
     def cells(self, places: Sequence[int], data: Bytes, sizes: list[int]) -> list[Any]:
         parts = separate(data, sizes)

@@ -10,6 +10,7 @@ from aioflow._contract.queue import DeadLetter, ReadableQueue
 from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
 from aioflow._elements.schema import Schema
+from aioflow._elements.user_types import UserTypes
 from aioflow._redis.codec.payloads import Payload, Piece
 from aioflow._redis.codec.rows import Rows
 from aioflow._redis.codec.values import Bytes
@@ -32,7 +33,12 @@ class QueueKind(Kind):
     statistics_type = Statistics
 
     def __init__(
-        self, names: Names, capacity: int | None, schema: Schema, retries: dict[str, Any]
+        self,
+        names: Names,
+        capacity: int | None,
+        schema: Schema,
+        retries: dict[str, Any],
+        types: UserTypes,
     ) -> None:
         capacity = arguments.limit("capacity", capacity)
         limits = {
@@ -40,8 +46,9 @@ class QueueKind(Kind):
             "max_attempts": retries.get("max_attempts"),
             "retry_after": retries.get("retry_after_ms"),
         }
-        super().__init__(names, {"capacity": capacity, **schema.settings(), **retries}, limits)
-        self.schema, self.rows = schema, Rows(names.label, schema.components)
+        settings = {"capacity": capacity, **schema.settings(), **retries}
+        super().__init__(names, settings, limits, types)
+        self.schema, self.rows = schema, Rows(names.label, schema.components, types)
         self.one, self.many = Decoder(_pieces, self.element), Decoder(_pieces, self.batch)
 
     def element(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
@@ -58,7 +65,7 @@ class DeadLettersKind(QueueKind):
     def __init__(self, queue: QueueKind) -> None:
         names = queue.names
         names = Names("FIFOQueue", f"{names.name} dead letters", names.shared_name, names.container)
-        super().__init__(names, None, Schema(names.label, None, None), {})
+        super().__init__(names, None, Schema(names.label, None, None), {}, queue.types)
         self._queue = queue
 
     def element(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:

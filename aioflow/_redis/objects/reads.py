@@ -5,9 +5,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from aioflow._base.errors import BackendError, FlowError, ResourceExhaustedError
+from aioflow._base.errors import (
+    BackendError,
+    FlowError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
 from aioflow._contract.closing import reason_of
 from aioflow._contract.leases import Claim, RanDry
+from aioflow._elements.user_types import UnreadableError
 from aioflow._redis.codec.payloads import Piece, size_of
 from aioflow._redis.codec.values import MAX_BYTES, Bytes
 from aioflow._redis.objects.stored import Stored
@@ -89,6 +95,9 @@ class Read(Call):
                 raise self._trouble
             assert data is not None
             return self._decoder.value(verdict.value, data, self._sizes)
+        except UnreadableError as error:
+            what = f"{self.stored.label}: a stored value cannot be read here, and stays"
+            raise InvalidArgumentError(f"{what}; {error}") from error.__cause__
         except (BackendError, ResourceExhaustedError, MemoryError):
             raise
         except Exception as error:

@@ -12,6 +12,7 @@ from aioflow._contract.names import Names
 from aioflow._contract.staging_map import Indices, MapParts
 from aioflow._contract.statistics import MapStatistics
 from aioflow._contract.writers import Writable
+from aioflow._elements.user_types import UserTypes
 from aioflow._redis.codec.payloads import Payload
 from aioflow._redis.codec.values import Bytes, decode_key, encode_key
 from aioflow._redis.objects.handle import Handle
@@ -30,8 +31,9 @@ class MapKind(KeyedKind):
         parts: MapParts,
         limits: dict[str, Any],
         keys: KeySettings,
+        types: UserTypes,
     ) -> None:
-        super().__init__(names, parts.schema, limits, keys)
+        super().__init__(names, parts.schema, limits, keys, types)
         self.parts = parts
 
     def adopt_callbacks(self, other: Any) -> None:

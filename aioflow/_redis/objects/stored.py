@@ -8,9 +8,10 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
-from aioflow._base.errors import BackendError, DeadlineExceededError, FlowError
+from aioflow._base.errors import DeadlineExceededError, FlowError
+from aioflow._contract.catalog import deleted
 from aioflow._contract.closing import Closure
 from aioflow._contract.names import Names
 from aioflow._contract.writers import different_count
@@ -27,6 +28,7 @@ from aioflow._redis.transport.jobs import Route
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.task_driver import TaskDriver
 
+T = TypeVar("T")
 _AFTER_RESET = [0, True, 0, 0, 0, 0, 0, 0, 0]
 _UNUSED_SECONDS = 0.25
 """How long it stays without a handle, for a program that opens it for each call."""
@@ -51,7 +53,7 @@ class Stored:
         self.dead_letters: Stored | None = None
         self.handle: Callable[[], Any] = lambda: None
         self._reporter = Reporter(kind, self.session, self.in_background)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[Any]] = set()
         self._unused = False
 
     # Calls
@@ -110,6 +112,8 @@ class Stored:
             return DeadlineExceededError(
                 f"{self.label}: {call.what} timed out; the server is silent"
             )
+        if code is Code.DELETED:
+            return deleted(self.label)
         if code is Code.RESET:
             code = Code.END if not call.writes else Code.CANCELLED if call.client else Code.CLOSED
         detail, reason, counts = verdict.value or (0, False, _AFTER_RESET)
@@ -130,6 +134,7 @@ class Stored:
         elif code is Code.FULL:
             error = session.route.node.full()
         else:
+            self._snapshot(counts)  # it may have been resized
             return self.kind.refusal(call.request, code, detail)
         error.enqueued = detail if isinstance(detail, int) else 0
         return error
@@ -145,10 +150,11 @@ class Stored:
             self.leave()
 
     def session_ended(self, verdict: Verdict) -> None:
-        if verdict.code is Code.RESET:
-            self._note_closed(False)
+        is_gone = verdict.code in (Code.RESET, Code.DELETED)
+        if is_gone:
+            self._note_closed(verdict.code is Code.DELETED and deleted(self.label).reason.encode())
         self.kind.release()
-        if self.dead_letters is not None and verdict.code is Code.RESET:
+        if self.dead_letters is not None and is_gone:
             self.dead_letters.session.end(verdict)
         self.peers.discard(self)
         self.on_end()
@@ -165,7 +171,7 @@ class Stored:
 
     # Its life
 
-    def in_background(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def in_background(self, chore: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run something that must be finished before the client leaves."""
         task = self.session.network.spawn(chore)
         self._chores.add(task)
@@ -200,7 +206,7 @@ class Stored:
         return call
 
     async def finish_chores(self) -> None:
-        with contextlib.suppress(BackendError):
+        with contextlib.suppress(FlowError):
             await self.statistics()  # brings the verdicts that start chores
         while self._chores:
             await asyncio.wait(self._chores)

@@ -2,7 +2,7 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 _KEY = re.compile(rb"(aioflow:\{[^:]*\}:)(?:meta|([^:]*):.*)", re.DOTALL)
 
@@ -14,6 +14,10 @@ def _escaped(text: str) -> bytes:
 
 def prefix_of(container: str, shared_name: str) -> bytes:
     return b"aioflow:{%s/%s}:" % (_escaped(container), _escaped(shared_name))
+
+
+def name_in(prefix: bytes) -> str:
+    return unquote(prefix.partition(b"/")[2].removesuffix(b"}:"), errors="surrogatepass")
 
 
 def container_pattern(container: str) -> bytes:

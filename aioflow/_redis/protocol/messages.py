@@ -27,6 +27,9 @@ class Request(TypedDict, total=False):
         "join",
         "update",
         "give_back",
+        "member",
+        "resize",
+        "requeue",
     ]
     id: int
     now: bool
@@ -35,6 +38,9 @@ class Request(TypedDict, total=False):
     """The id of the earlier call that it is about."""
     cursor: bytes
     """How far the last slice of it got."""
+    upgrades: bool
+    """It needs format 2."""
+    capacity: int | Literal[False]
     # Greeting and closing
     restarted: bool
     listens: bool
@@ -71,6 +77,10 @@ class Request(TypedDict, total=False):
     host: str | Literal[False]
     segment: str
     mapped: Any
+    operation: str
+    rank: int
+    seat: int
+    """The id of the call by which the caller holds its rank."""
 
 
 class FollowUp(enum.StrEnum):
@@ -100,11 +110,13 @@ class Code(enum.Enum):
     ROUND = b"round"
     COUNT = b"count"
     DRY = b"dry"
+    LOST = b"lost"
     # The client's own
     ERROR = b"error"
     """Its value is the exception."""
     SILENT = b"silent"
     RESET = b"reset"
+    DELETED = b"deleted"
 
 
 CODES = {code.value: code for code in Code}

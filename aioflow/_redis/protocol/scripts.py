@@ -10,7 +10,7 @@ _TICK_PARTS = {
     "DeadLetters": ("counted", "queue", "dead_letters"),
     "Barrier": ("counted", "keyed", "barrier"),
     "StagingMap": ("keyed", "map"),
-    "BroadcastGroup": ("broadcast",),
+    "BroadcastGroup": ("members", "broadcast"),
 }
 
 

@@ -163,7 +163,9 @@ class Session(Job):
         if rejection is Rejection.GONE:
             self.machine.in_flight = None
             self._busy = True  # if it was reset, the notice is on its way over another connection
-            lost = BackendError(f"{label} is gone: it was reset, or the server lost its data")
+            lost = BackendError(
+                f"{label} is gone: it was reset or deleted, or the server lost its data"
+            )
             self.network.loop.call_later(_RESET_NOTICE_SECONDS, self.abort, lost)
         elif rejection is Rejection.UNKNOWN_CLIENT and self.pacing.may_be_taken_for_dead():
             self.machine.was_dropped(self._taken_for_dead())
@@ -201,11 +203,11 @@ class Session(Job):
             self._subscription = None
         else:
             self.subscribed.set()
-        if message != b"reset":
+        if message not in (b"reset", b"deleted"):
             self.poke()
         elif self.ended is None:
             # A tick in flight may yet bring verdicts. It, or the next, finds the object gone.
-            self.ended = Verdict(Code.RESET)
+            self.ended = Verdict(Code(message))
             self._poked = True
             if not self._busy or self.machine.in_flight is None:
                 self.end(self.ended)

@@ -66,7 +66,7 @@ class Network:
             self._nodes[address] = Node(Endpoint(seed.url, address), self.spawn, self.grace)
         return self._nodes[address]
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         # Not `create_task`: an eager task would run in the middle of its spawner's step.
         task = asyncio.Task(work, loop=self.loop, name="aioflow redis", context=Context())
         self._tasks.add(task)

@@ -49,6 +49,10 @@ class Runner:
     def twin(self, method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
         return functools.wraps(method)(_to_its_end(method))
 
+    def bound(self, method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
+        """As `twin`, for a method of something that lasts only for a block."""
+        return functools.wraps(method)(functools.partial(self.call, method))
+
     def iterator(self, method: Callable[P, AsyncIterator[R]]) -> Callable[P, Iterator[R]]:
         @functools.wraps(method)
         def blocking(*args: P.args, **options: P.kwargs) -> Iterator[R]:
@@ -75,13 +79,16 @@ class Block(AbstractContextManager[R]):
     """A plain `with` over an `async with`."""
 
     def __init__(
-        self, runner: Runner, block: AbstractAsyncContextManager[Any], gives: R | None = None
+        self,
+        runner: Runner,
+        block: AbstractAsyncContextManager[Any],
+        gives: Callable[[Any], R] | None = None,
     ) -> None:
         self._runner, self._block, self._gives = runner, block, gives
 
     def __enter__(self) -> R:
         value: R = self._runner.call(self._block.__aenter__)
-        return value if self._gives is None else self._gives
+        return value if self._gives is None else self._gives(value)
 
     def __exit__(self, *outcome: Any) -> None:
         self._runner.call(self._block.__aexit__, *outcome)
@@ -120,7 +127,7 @@ class BlockingWritable:
 
     def writer(self, *, of: int = 1, name: str | None = None) -> AbstractContextManager[Self]:
         block = self._runner.current(self._target.writer)(of=of, name=name)
-        return Block(self._runner, block, gives=self)
+        return Block(self._runner, block, gives=lambda _: self)
 
 
 class BlockingReadable(Generic[One]):

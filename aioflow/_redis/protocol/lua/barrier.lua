@@ -60,6 +60,12 @@ function kind.apply(write)
   S.index = S.index + brought_new
 end
 
+function kind.resized()
+  for _, each in ipairs(R('ZRANGE', BASE .. 'needs', (S.capacity or 1e15) + 1, '+inf', 'BYSCORE')) do
+    to_replan[string.sub(each, 17)] = true
+  end
+end
+
 function kind.drop()
   S.incomplete = S.incomplete - 1
 end

@@ -4,6 +4,9 @@
 -- A small value comes with its sender. For a large one, the sender of a full round is asked to
 -- 'share' it in memory or to 'upload' it. Receivers are asked to 'map' shared memory, and the
 -- round commits only once all have, so that no value depends on its sender staying alive.
+--
+-- In a collective round every member brings a value, in either way, and gets them all. 'gathered'
+-- holds their list once, and 'gathered-for' how many members have yet to acknowledge it.
 
 local rounds, changed = {}, {}
 
@@ -24,9 +27,17 @@ local function calls_in(...)
   return calls
 end
 
-local function with_role(calls, sends)
+local function is_receiver(call)
+  return not call.sends and not call.operation
+end
+
+local function is_sender(call)
+  return call.sends
+end
+
+local function first_that(test, calls)
   for _, call in ipairs(calls) do
-    if call.sends == sends then return call end
+    if test(call) then return call end
   end
 end
 
@@ -38,27 +49,57 @@ local function mismatch(one, other)
   end
 end
 
-local function objection(members, new)
-  local sender = with_role(members, true)
-  if sender and new.sends then return 'it has a second sender' end
-  if not sender and not new.sends and #members + 1 == S.group_size then
+local function sum_up(summary, member)
+  summary.count, summary.last = summary.count + 1, member.name
+  summary.operation = member.operation or 'broadcast'
+  summary.has_sender = summary.has_sender or member.sends
+  summary.overdue = summary.overdue or member.overdue
+  for fact, value in pairs(member.facts) do summary.facts[fact] = value end
+  if member.operation then summary.ranks[tostring(member.rank)] = true end
+end
+
+-- What the members have in common, so that a newcomer need not load them all. It is made afresh
+-- once one has left, or a format 1 client has changed them.
+local function summary_of(round)
+  local summary, members = round.summary, round.members
+  if not summary or summary.count ~= #members or summary.last ~= members[#members] then
+    summary = {count = 0, facts = {}, ranks = {}}
+    for _, member in ipairs(calls_in(members)) do sum_up(summary, member) end
+    round.summary = summary
+  end
+  return summary
+end
+
+local function objection(summary, new)
+  local operation = new.operation or 'broadcast'
+  if summary.count > 0 and summary.operation ~= operation then
+    return 'one member called ' .. summary.operation .. ', and another ' .. operation
+  end
+  if new.operation and summary.ranks[tostring(new.rank)] then return 'one rank contributes twice' end
+  if summary.has_sender and new.sends then return 'it has a second sender' end
+  if not summary.has_sender and is_receiver(new) and summary.count + 1 == S.group_size then
     return 'all ' .. S.group_size .. ' members called recv, so it has no sender'
   end
-  for _, member in ipairs(members) do
-    local why = mismatch(member.facts, new.facts)
-    if why then return why end
-  end
+  return mismatch(summary.facts, new.facts)
+end
+
+-- Return the members, and empty the round at once, which spares a search for each.
+local function disband(round)
+  local members = calls_in(round.members)
+  round.members = {}
+  return members
 end
 
 local function let_in(round)
-  local members, new = calls_in(round.members), find(table.remove(round.early, 1))
+  local summary, new = summary_of(round), find(table.remove(round.early, 1))
   if round.late == 0 then
-    round.failure = objection(members, new)
+    round.failure = objection(summary, new)
     if round.failure then round.late = S.group_size end
   end
   table.insert(round.members, new.name)
+  sum_up(summary, new)
   if round.late > 0 then
-    for _, member in ipairs(calls_in(round.members)) do
+    for _, member in ipairs(disband(round)) do
       round.late = round.late - 1
       fail(member, 'round', round.failure)
     end
@@ -73,8 +114,15 @@ local function ask(call, request, detail)
   end
 end
 
-local function try_commit(members)
-  local sender, near, mapped = with_role(members, true), true, true
+local function owes_an_answer(call)
+  local asked = call.asked or ''
+  if string.sub(asked, 1, 3) == 'map' then return call.host and call.mapped ~= string.sub(asked, 4) end
+  if asked == '' or call.pieces[1] then return false end
+  return asked == 'upload' or not call.segment
+end
+
+local function try_broadcast(round, members)
+  local sender, near, mapped = first_that(is_sender, members), true, true
   local piece = sender.pieces[1]
   for _, member in ipairs(members) do
     near = near and sender.host and member.host == sender.host
@@ -83,11 +131,11 @@ local function try_commit(members)
   if piece or mapped then
     S.total_in, S.size = S.total_in + 1, S.size + S.group_size - 1
     refer(piece, S.group_size - 2)
+    round.members = {}
     succeed(sender)
     for _, member in ipairs(members) do
       if not member.sends then grant(member, {piece or false, sender.facts, sender.hint}) end
     end
-    return true
   elseif not near or sender.asked == 'upload' then
     ask(sender, 'upload')
   elseif not sender.segment then
@@ -99,26 +147,79 @@ local function try_commit(members)
   end
 end
 
-local function time_out(call, members)
-  fail(call, 'late', {#members, with_role(members, true) and true or false})
+local function commit_collective(round, members)
+  local sources, id = {}, next_number()
+  for _, member in ipairs(members) do sources[member.rank + 1] = member.pieces[1] or member.segment end
+  R('HSET', BASE .. 'gathered', id, pack(sources))
+  R('HSET', BASE .. 'gathered-for', id, #members)
+  S.total_in, S.size, round.members = S.total_in + 1, S.size + #members, {}
+  for _, member in ipairs(members) do
+    member.committed, member.pieces = true, nil
+    grant(member, id)
+  end
+end
+
+local function try_collective(round, members)
+  local in_memory, addresses, near = {}, {}, true
+  for _, member in ipairs(members) do
+    near = near and member.host and member.host == members[1].host
+    if not member.pieces[1] then
+      table.insert(in_memory, member)
+      table.insert(addresses, member.segment)
+    end
+  end
+  local all = table.concat(addresses, ',')
+  local function has_yet_to_map(member) return member.mapped ~= all end
+  if in_memory[1] and not near then
+    for _, member in ipairs(in_memory) do ask(member, 'upload') end
+  elseif in_memory[1] and first_that(has_yet_to_map, members) then
+    for _, member in ipairs(members) do ask(member, 'map', all) end
+  else
+    commit_collective(round, members)
+  end
+end
+
+-- Look at a full round again only once all that were asked something have answered.
+local function try_commit(round)
+  local summary = summary_of(round)
+  while (summary.answered or summary.count) < summary.count do
+    if owes_an_answer(find(round.members[summary.answered + 1])) then return end
+    summary.answered = summary.answered + 1
+  end
+  summary.answered = 0
+  local try = summary.operation == 'broadcast' and try_broadcast or try_collective
+  try(round, calls_in(round.members))
+end
+
+local function time_out(call, round)
+  fail(call, 'late', {#round.members, not call.operation and (summary_of(round).has_sender and 1 or 0)})
 end
 
 local function review(round)
   while round.shares[1] do
-    local read = with_role(calls_in(round.members, round.early), false)
+    local read = first_that(is_receiver, calls_in(round.members, round.early))
     if not read then break end
     local why = mismatch(round.shares[1][2], read.facts)
     if why then fail(read, 'round', why) else grant(read, table.remove(round.shares, 1)) end
   end
-  local everyone = calls_in(round.members, round.early)
-  if S.closed and not with_role(everyone, true) then
+  local everyone = S.closed and calls_in(round.members, round.early) or {}
+  if not first_that(is_sender, everyone) then
     for _, read in ipairs(everyone) do fail(read, 'end') end
   end
+  for _, call in ipairs(calls_in(round.one_left and round.members or {}, round.early)) do
+    local loss = loss_for(call)
+    if loss then
+      round.late = 0 -- not all of a failed round's members will come now
+      fail(call, 'lost', loss)
+    end
+  end
+  round.one_left = nil
   while round.early[1] and #round.members < S.group_size do let_in(round) end
-  local members = calls_in(round.members)
-  if #members == S.group_size then return try_commit(members) end
-  for _, member in ipairs(members) do
-    if member.overdue then time_out(member, members) end
+  if #round.members == S.group_size then return try_commit(round) end
+  if summary_of(round).overdue then
+    for _, member in ipairs(calls_in(round.members)) do
+      if member.overdue then time_out(member, round) end
+    end
   end
 end
 
@@ -134,6 +235,7 @@ function kind.settle()
       S.incomplete = S.incomplete - R('HDEL', BASE .. 'rounds', key)
     end
   end
+  forget_losses_if_all_left()
 end
 
 function ops.join(call)
@@ -167,14 +269,14 @@ end
 
 -- A member of a full round may stay past its deadline for as long as the round stays full.
 function kind.last_chance(call)
-  local members = calls_in(round_of(call.key).members)
-  for _, member in ipairs(#members == S.group_size and members or {}) do
-    if member == call then
+  local round = round_of(call.key)
+  for _, name in ipairs(#round.members == S.group_size and round.members or {}) do
+    if name == call.name then
       call.overdue = true
       return save(call)
     end
   end
-  time_out(call, members)
+  time_out(call, round)
 end
 
 function kind.left(call)
@@ -186,13 +288,39 @@ function kind.left(call)
   end
 end
 
+local function vacate(seat, failure)
+  leave_seat(seat, failure)
+  for _, key in ipairs(R('HKEYS', BASE .. 'rounds')) do round_of(key).one_left = true end
+end
+
+local function release_gathered(id)
+  S.size = S.size - 1
+  if R('HINCRBY', BASE .. 'gathered-for', id, -1) > 0 then return end
+  for _, source in ipairs(unpack_(R('HGET', BASE .. 'gathered', id))) do
+    if type(source) == 'table' then refer(source, -1) end
+  end
+  R('HDEL', BASE .. 'gathered', id)
+  R('HDEL', BASE .. 'gathered-for', id)
+end
+
 function kind.acknowledge(read)
-  S.size, S.total_out = S.size - 1, S.total_out + 1
+  if read.is_seat then return vacate(read, false) end
+  S.total_out = S.total_out + 1
+  if read.operation then return release_gathered(read.held) end
+  S.size = S.size - 1
   refer(read.held[1], -1)
 end
 
-function kind.restore(read)
-  if read.held[1] then table.insert(round_of(read.key).shares, 1, read.held) else S.size = S.size - 1 end
+function kind.restore(read, failure)
+  if read.is_seat then
+    vacate(read, failure or 'it was cancelled, or its client left')
+  elseif read.operation then
+    release_gathered(read.held)
+  elseif read.held[1] then
+    table.insert(round_of(read.key).shares, 1, read.held)
+  else
+    S.size = S.size - 1
+  end
 end
 
 function kind.review_on_close(read)

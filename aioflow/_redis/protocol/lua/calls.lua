@@ -159,6 +159,7 @@ local function statistics(client)
   }
   if client == me or format == 2 then
     counts[10], counts[11], counts[12] = kind.take and S.held or 0, S.dropped or 0, S.dead or 0
+    if S.resized then counts[13] = S.capacity or false end
   end
   return counts
 end

@@ -123,7 +123,7 @@ end
 -- Name the first blob of one chunk that is granted in these results, if most of it is.
 function kind.preview()
   for _, result in ipairs(results) do
-    local entry = result[2] == 'ok' and result[3] and result[3][1]
+    local entry = result[2] == 'ok' and type(result[3]) == 'table' and result[3][1]
     local piece = type(entry) == 'table' and entry[2]
     if piece and piece[3] and string.sub(piece[2], -2) == '.1' then
       local chunk = chunks_of(piece[2])[1]
@@ -139,7 +139,7 @@ end
 local function serve_writers()
   while S.writers > 0 and not S.cancelled do
     local write = first('writers')
-    local streams = write.rows > (S.capacity or math.huge)
+    local streams = write.enqueued > 0 or write.rows > (S.capacity or math.huge)
     local rows = math.min(room(), write.rows - write.enqueued)
     if rows < (streams and 1 or write.rows) then return end
     for _, entry in ipairs((pop(BASE .. 'staged:' .. write.name, rows))) do append(entry[2]) end

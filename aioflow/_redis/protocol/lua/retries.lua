@@ -29,6 +29,27 @@ function kind.expire()
   end
 end
 
+-- Move a slice of the dead letters, at most `rows`, to the back of the queue. Answer how many.
+function ops.requeue(call)
+  if S.closed then return fail(call, 'closed') end
+  local dead_meta, moved, taken_in = BASE .. 'dead:meta', 0, 0
+  while moved < call.rows and has_time() do
+    spend(1)
+    local entry = R('ZPOPMIN', BASE .. 'dead:letters:rows')[1]
+    local buried = not entry and R('LPOP', BASE .. 'buried')
+    if not (entry or buried) then break end
+    local piece = entry and unpack_(entry)[2] or unpack_(buried)[1]
+    append(piece)
+    moved, taken_in = moved + piece[1], taken_in + (entry and piece[1] or 0)
+  end
+  if taken_in > 0 then
+    local dead = unpack_(R('HGET', dead_meta, 'state2'))
+    dead.size, dead.total_out = dead.size - taken_in, dead.total_out + taken_in
+    R('HSET', dead_meta, 'state2', pack(dead))
+  end
+  succeed(call, moved)
+end
+
 function kind.next_deadline()
   return (S.retrying or 0) > 0 and R('ZRANGE', BASE .. 'retrying', 0, 0, 'WITHSCORES')[2]
 end

@@ -109,6 +109,13 @@ function ops.close(call)
   succeed_unless(call, unfinished and '')
 end
 
+function ops.resize(call)
+  upgrade()
+  S.capacity, S.resized = call.capacity or nil, true
+  if kind.resized then kind.resized() end
+  succeed(call)
+end
+
 function ops.begin_writer(call)
   if S.writers_expected and S.writers_expected ~= call.of then
     return fail(call, 'count', S.writers_expected)
@@ -146,14 +153,20 @@ local function apply(op)
       op.pieces = nil
       return fail(op, 'full')
     end
+    if op.upgrades then upgrade() end
     ops[op.op](op)
     if op.now then time_is_up(op) end
     return
   end
   local call = find(string.format('%s:%d', me, op[2]))
   if not call then return end
-  if op[1] == 'ack' then finish(call, true) elseif op[1] == 'cancel' then cancel(call)
-  else time_is_up(call) end
+  if op[1] == 'ack' then
+    finish(call, true)
+  elseif op[1] == 'expire' then
+    time_is_up(call)
+  elseif not call.committed then -- a collective's result stays until it is acknowledged
+    cancel(call)
+  end
 end
 
 local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me, 'state2')

@@ -1,0 +1,180 @@
+"""The subcommands, and how their failures end."""
+
+import asyncio
+import functools
+import itertools
+import os
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+import click
+
+from aioflow._base.arguments import brief
+from aioflow._base.errors import FlowError
+from aioflow._cli import output
+from aioflow._contract.catalog import ObjectInfo
+from aioflow._elements.user_types import UserTypes
+from aioflow._redis.backend import Client, RedisBackend
+from aioflow._redis.catalog import Catalog, Record
+from aioflow._redis.peeking import Peek
+from aioflow._redis.protocol.keys import ObjectKeys
+
+_GRACE_SECONDS = 5
+
+
+class Server(NamedTuple):
+    backend: RedisBackend
+    catalog: Catalog
+
+
+def _where(command: Callable[..., Any]) -> Callable[..., Any]:
+    """These options may stand before the subcommand, or after it."""
+    url = click.option("--url", help="The Redis server. By default, REDIS_URL.")
+    container = click.option("--container", help="The container. By default, the unnamed one.")
+    return url(container(command))
+
+
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group()
+@_where
+def cli(url: str | None, container: str | None) -> None:
+    """Look at, and repair, aioflow's objects on Redis."""
+
+
+def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
+    async def connected(url: str, container: str, options: dict[str, Any]) -> None:
+        client = Client(url.strip(), container, _GRACE_SECONDS, None, 0, UserTypes())
+        async with client as backend:
+            await body(Server(backend, client.catalog), **options)
+
+    @functools.wraps(body)
+    def command(url: str | None, container: str | None, **options: Any) -> None:
+        before = click.get_current_context().find_root().params
+        url = url or before["url"] or os.environ.get("REDIS_URL")
+        if not url:
+            raise click.UsageError("give --url, or set REDIS_URL")
+        asyncio.run(connected(url, container or before["container"] or "", options))
+
+    return cli.command()(_where(command))
+
+
+@_command
+@_as_json
+async def ls(server: Server, as_json: bool) -> None:
+    """List the objects of a container."""
+    infos = await server.backend.list()
+    text = (
+        output.as_json(infos)
+        if as_json
+        else output.table(output.COLUMNS, map(output.summary, infos))
+    )
+    click.echo(text)
+
+
+@_command
+@click.argument("names", nargs=-1)
+@click.option("--interval", type=click.FloatRange(0.05, 86_400), default=1.0, help="In seconds.")
+@click.option("--count", type=click.IntRange(min=1), help="Stop after this many tables.")
+async def watch(server: Server, names: list[str], interval: float, count: int | None) -> None:
+    """Show all objects, or those named, with their rates, until Ctrl-C."""
+    earlier: dict[ObjectKeys, ObjectInfo] = {}
+    then = time.monotonic()
+    for number in itertools.islice(itertools.count(), count):
+        await asyncio.sleep(interval if number else 0)
+        catalog = server.catalog
+        records = [await catalog.find(name) for name in names] or await catalog.records()
+        now, infos = time.monotonic(), {record.keys: record.info() for record in records}
+        rows = [
+            [*output.summary(info), *_rates(earlier.get(keys), info, now - then)]
+            for keys, info in infos.items()
+        ]
+        click.clear()
+        click.echo(output.table([*output.COLUMNS, "in/s", "out/s"], rows) + "\n")
+        earlier, then = infos, now
+
+
+def _rates(earlier: ObjectInfo | None, info: ObjectInfo, seconds: float) -> list[str | None]:
+    if earlier is None:
+        return [None, None]
+    old, new = earlier.statistics, info.statistics
+    moved = new.total_in - old.total_in, new.total_out - old.total_out
+    return [f"{count / seconds:.1f}" for count in moved]
+
+
+@_command
+@click.argument("name")
+@click.option("-n", "--limit", type=click.IntRange(min=1), default=10, help="How many to show.")
+@click.option("--dead", is_flag=True, help="Show a queue's dead letters.")
+@click.option("--incomplete", is_flag=True, help="Show the keys that lack a part.")
+@_as_json
+async def peek(
+    server: Server, name: str, limit: int, dead: bool, incomplete: bool, as_json: bool
+) -> None:
+    """Show an object's first elements, and leave them there."""
+    record = await server.catalog.find(name)
+    _require_kind(record, "elements to show", "FIFOQueue", "Barrier", "StagingMap")
+    look = Peek(server.catalog, record)
+    found = look.elements(limit)
+    if dead:
+        _require_kind(record, "dead letters", "FIFOQueue")
+        found = look.dead_letters(limit)
+    if incomplete:
+        _require_kind(record, "incomplete keys", "Barrier", "StagingMap")
+        found = look.incomplete()
+    rows = []
+    async with aclosing(found):
+        async for row in found:
+            rows.append(row)
+            if len(rows) == limit:
+                break
+    headers = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [[output.shown(row[h]) if h in row else None for h in headers] for row in rows]
+    click.echo(output.as_json(rows) if as_json else output.table(headers, cells) or "nothing")
+
+
+def _require_kind(record: Record, what: str, *kinds: str) -> None:
+    if record.keys.kind not in kinds:
+        raise click.ClickException(f"{record.keys.kind} {brief(record.shared_name)} has no {what}")
+
+
+@_command
+@click.argument("name")
+async def requeue(server: Server, name: str) -> None:
+    """Move a queue's dead letters to its back, with fresh attempts."""
+    record = await server.catalog.find(name)
+    _require_kind(record, "dead letters", "FIFOQueue")
+    queue = await server.backend.open(name)
+    total, most = 0, await Peek(server.catalog, record).count_dead_letters()
+    while moved := await queue.__port__().change({"op": "requeue", "rows": most - total}):
+        total += moved
+    click.echo(f"requeued {total}")
+
+
+@_command
+@click.argument("name")
+@click.option("--yes", is_flag=True, help="Even if it holds data.")
+async def delete(server: Server, name: str, yes: bool) -> None:
+    """Remove an object and its data. Its clients get BrokenError."""
+    record = await server.catalog.find(name)
+    holds_data = any(map(record.state.get, ("size", "held", "retrying", "incomplete", "writers")))
+    if not yes and (holds_data or await Peek(server.catalog, record).count_dead_letters()):
+        raise click.ClickException(f"{brief(name)} holds data: add --yes to delete it")
+    await server.backend.delete(name)
+    click.echo(output.escaped(f"deleted {name}"))
+
+
+def run() -> None:
+    try:
+        cli(sys.argv[1:] or ["--help"], prog_name="aioflow", standalone_mode=False)
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        click.echo(output.error_line(error.format_message()), err=True)
+        sys.exit(error.exit_code)
+    except FlowError as error:
+        sys.exit(output.error_line(str(error)))

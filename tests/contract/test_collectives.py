@@ -1,0 +1,171 @@
+"""Members, `all_reduce` and `all_gather`, in-process and on Redis."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import cancel, until, waiting
+
+import aioflow
+from aioflow import InvalidArgumentError, MemberLostError
+from aioflow._redis.transport import shared_memory
+from aioflow.testing import explore_cancellation
+
+pytestmark = pytest.mark.real_loops
+
+
+@pytest.fixture
+async def groups(both):
+    near, far = await both("broadcast_group", 3, "g")
+    return near, far, near
+
+
+@pytest.fixture
+async def members(groups):
+    async with contextlib.AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(g.member(rank)) for rank, g in enumerate(groups)]
+
+
+def together(members, call):
+    return asyncio.gather(*map(call, members), return_exceptions=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"), [("sum", 9), ("mean", 3.0), ("min", 2), ("max", 4), ("prod", 24)]
+)
+async def test_operations_keep_structure_and_dtype(members, op, expected):
+    def call(me):
+        n = me.rank + 2
+        parts = [("w", (np.full(2, n, "float16"), [n])), ("n", np.int8(n))]
+        return me.all_reduce(dict(parts[:: -1 if me.rank else 1]), "step", op=op)
+
+    results = await together(members, call)
+    for result in results:
+        halves, listed = result["w"]
+        assert [*halves, *listed, result["n"]] == [expected] * 4 and halves.dtype == "float16"
+        assert result["n"].dtype == ("float64" if op == "mean" else "int8")
+        halves += 1  # it is this member's own
+
+
+@pytest.mark.parametrize(("size", "near"), [(5, True), (400_000, True), (400_000, False)])
+async def test_same_bits_in_any_order_by_any_way(members, groups, size, near, monkeypatch):
+    if not near:
+        monkeypatch.setattr(shared_memory, "attach", lambda address: open("/"))  # noqa: SIM115
+    values = np.random.default_rng(0).normal(size=(3, size)).astype("float32")
+    for step, order in enumerate((members, members[::-1])):
+        results = await together(order, lambda me, key=step: me.all_reduce(values[me.rank], key))
+        assert {each.tobytes() for each in results} == {
+            (values[0] + values[1] + values[2]).tobytes()
+        }
+    await until(groups[0], size=0, incomplete=0, total_in=2, total_out=6)
+
+
+async def test_gather_and_broadcast(members):
+    values = ["text", np.arange(100_000), {"a": None}]
+    for first, second, third in await together(members, lambda m: m.all_gather(values[m.rank], 0)):
+        assert (first, third) == (values[0], values[2]) and (second == values[1]).all()
+    assert await together(members, lambda me: me.recv(1) if me.rank else me.send(7, 1)) == [7] * 3
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda me: me.all_reduce(1.0, 0, op="max"),
+        lambda me: me.all_reduce([1.0, 2.0], 0),
+        lambda me: me.all_gather(1.0, 0),
+        lambda me: me.recv(0),
+    ],
+)
+async def test_a_mismatch_fails_the_round_for_all(members, odd):
+    errors = await together(members, lambda me: odd(me) if me.rank == 1 else me.all_reduce(1.0, 0))
+    assert [type(error) for error in errors] == [InvalidArgumentError] * 3
+
+
+async def test_one_who_gives_up_has_contributed_nothing(members, groups):
+    with pytest.raises(aioflow.DeadlineExceededError, match=r"1 of 3 have arrived\]"):
+        await members[0].all_reduce(100, 0, timeout_ms=1)
+    await cancel(await waiting(groups[1], members[1].all_reduce(100, 0)))
+    await until(groups[0], waiting_readers=0)
+    assert await together(members, lambda me: me.all_reduce(1, 0)) == [3] * 3
+
+
+async def test_bad_input(members, groups):
+    for group, rank, cause in (
+        (groups[0], 0, "in use"),
+        (groups[0], 1, "in use"),
+        (groups[0], 3, "0 to 2"),
+    ):
+        with pytest.raises(InvalidArgumentError, match=cause):
+            await group.member(rank).__aenter__()
+    for call in (members[0].all_reduce("x", 0), members[0].all_reduce(1, 0, op="median")):
+        with pytest.raises(InvalidArgumentError):
+            await call
+    read = await waiting(groups[0], members[0].all_gather(1, 0))
+    await groups[1].close()
+    with pytest.raises(aioflow.OutOfRangeError):
+        await read
+
+
+@pytest.mark.parametrize("failure", [KeyError("boom"), None])
+async def test_a_lost_member_fails_rounds_until_it_is_back(groups, failure):
+    async with groups[0].member(0) as first, groups[2].member(2) as third:
+        with contextlib.suppress(KeyError):
+            async with groups[1].member(1) as second:
+                call = await waiting(groups[0], first.all_reduce(1, 0))
+                if failure:
+                    raise failure
+        for each in (call, third.all_gather(1, 1), third.recv(2), second.all_gather(1, 3)):
+            with pytest.raises(MemberLostError) as caught:
+                await each
+            assert caught.value.rank == 1
+        async with groups[1].member(1) as second:
+            assert await together([first, second, third], lambda me: me.all_reduce(1, 0)) == [3] * 3
+
+
+async def test_one_block_for_each_epoch(groups):
+    async def work(rank):
+        totals = []
+        for epoch in range(6):
+            async with groups[rank].member(rank) as me:
+                totals.append(await me.all_reduce(epoch, epoch))
+            await asyncio.sleep(0.002 * ((rank + epoch) % 3))
+        return totals
+
+    assert await together(range(3), work) == [[0, 3, 6, 9, 12, 15]] * 3
+
+
+def test_threads(url, aioflow_container):
+    def work(rank):
+        with group.member(rank) as me:
+            return [me.all_reduce(rank + step, step) for step in range(20)]
+
+    with (
+        aioflow.connect(url, container=aioflow_container) as backend,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        group = backend.broadcast_group(3, "g")
+        assert list(pool.map(work, range(3))) == [[3 + 3 * step for step in range(20)]] * 3
+        backend.reset()
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_wherever_a_call_is_cancelled_all_get_the_same_result(delay):
+    async def scenario(interrupt):
+        group = aioflow.BroadcastGroup(2)
+
+        async def other():
+            async with group.member(1) as me:
+                await asyncio.sleep(1)
+                return await me.all_reduce(1, 0)
+
+        async with group.member(0) as me:
+            peer = asyncio.create_task(other())
+            await asyncio.sleep(delay)
+            task = await interrupt(me.all_reduce(10, 0))
+            mine = await me.all_reduce(20, 0) if task.cancelled() else task.result()
+            assert mine == await peer and mine in (11, 21)
+        assert (await group.statistics()).size == 0
+
+    assert explore_cancellation(scenario) >= 3
