@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import os
+import re
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -23,6 +24,7 @@ from aioflow._redis.peeking import Peek
 from aioflow._redis.protocol.keys import ObjectKeys
 
 _GRACE_SECONDS = 5
+_CUT_PASSWORD = re.compile(r"rediss?://[^/?#]*[/?#][^=]*@")
 
 
 class Server(NamedTuple):
@@ -58,6 +60,8 @@ def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
         url = url or before["url"] or os.environ.get("REDIS_URL")
         if not url:
             raise click.UsageError("give --url, or set REDIS_URL")
+        if _CUT_PASSWORD.match(url.strip()):  # a part of it would be taken for the host, and shown
+            raise click.UsageError("in the URL's password, write / as %2F, ? as %3F and # as %23")
         asyncio.run(connected(url, container or before["container"] or "", options))
 
     return cli.command()(_where(command))

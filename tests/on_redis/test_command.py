@@ -125,9 +125,11 @@ async def test_watch_shows_rates_until_ctrl_c(connect, spawn):
         ["ls", "--url", "redis://user:secret@127.0.0.1:{port}"],
         ["ls", "--url", "http://:secret@127.0.0.1:{port}"],
         ["ls", "redis://:secret@127.0.0.1:{port}"],
+        ["ls", "--url", "redis://127.0.0.1:{port}/secret@127.0.0.1"],
         ["peek", "missing"],
     ],
 )
 async def test_a_mistake_is_one_line_without_the_password(command, args):
     line = await command(*(arg.format(port=free_port()) for arg in args), fails=True)
     assert line.startswith("aioflow: ") and "secret" not in line
+    assert ("%2F" in line) == ("/secret@" in args[-1])
