@@ -45,14 +45,22 @@ class Segment:
         os.ftruncate(self._fd, size)
         fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         self.size, self.address = size, f"{os.getpid()} {self._fd} {token}"
+        self._mapping: mmap.mmap | None = None
+        self._has_pages = False
 
     async def fill(self, parts: Sequence[bytes | memoryview]) -> None:
-        os.lseek(self._fd, 0, os.SEEK_SET)
+        """New pages are quicker to write to as a file, and those that exist through a mapping."""
+        if self._has_pages and self._mapping is None:
+            self._mapping = mmap.mmap(self._fd, self.size)
+        if self._mapping is not None:
+            self._mapping.seek(0)
+        write = self._mapping.write if self._mapping else functools.partial(os.write, self._fd)
         for whole in parts:
             part = memoryview(whole)
             while part:
-                part = part[os.write(self._fd, part[:_STEP]) :]
+                part = part[write(part[:_STEP]) :]
                 await asyncio.sleep(0)
+        self._has_pages = True
 
     def is_mapped(self) -> bool:
         try:
@@ -63,6 +71,8 @@ class Segment:
         return False
 
     def close(self) -> None:
+        if self._mapping is not None:
+            self._mapping.close()
         os.close(self._fd)
 
 
