@@ -16,7 +16,7 @@ from typing import Any
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.extras import library
 from aioflow._flow.daemon_pool import DaemonPool
-from aioflow._flow.pipeline.lanes import Function, Lane, call_for_a_future, finish_in
+from aioflow._flow.pipeline.lanes import GRACE_SECONDS, Function, Lane, call_for_a_future, finish_in
 from aioflow._flow.pipeline.report import Stopwatch
 
 
@@ -72,9 +72,17 @@ class ProcessLane(Lane):
 
     async def close(self) -> None:
         if self._pool is not None:
-            stop = functools.partial(self._pool.shutdown, kill_workers=not self._usable)
+            stop = functools.partial(_shut_down, self._pool, kill=not self._usable)
             await finish_in(DaemonPool(1, f"aioflow {self._label}"), stop, None)
             self._pool = None
+
+
+def _shut_down(pool: Any, kill: bool) -> None:
+    """loky tells the thread that feeds its queue to end, and does not wait for it."""
+    feeder = getattr(getattr(pool, "_call_queue", None), "_thread", None)
+    pool.shutdown(kill_workers=kill)
+    if feeder is not None:
+        feeder.join(GRACE_SECONDS)
 
 
 @contextlib.contextmanager
