@@ -1,7 +1,9 @@
 """The released client, running beside today's on the same objects."""
 
+from uuid import UUID
+
 import pytest
-from helpers import drain
+from helpers import drain, waiting
 from released import released
 from replay import SCENARIOS
 from test_redis_conformance import OPENERS, replay_on
@@ -53,3 +55,13 @@ async def test_it_cannot_open_an_object_with_a_new_setting(server, backend):
         for call in (old.fifo_queue("q"), old.staging_map("m")):
             with pytest.raises(released().BackendError, match="upgrade it"):
                 await call
+
+
+async def test_it_never_gets_to_read_a_value_of_a_new_type(server, backend):
+    async with released().connect(server.url, lease_ms=300) as old_backend:
+        old, q = await old_backend.fifo_queue("q"), await backend.fifo_queue("q")
+        read = await waiting(q, old.dequeue())
+        await q.enqueue(UUID(int=1))
+        with pytest.raises(released().BackendError, match="nil value"):
+            await read
+    assert await q.dequeue() == UUID(int=1)

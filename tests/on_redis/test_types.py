@@ -12,8 +12,6 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pydantic
 import pytest
-from helpers import waiting
-from released import released
 
 import aioflow
 from aioflow import InvalidArgumentError
@@ -89,13 +87,3 @@ async def test_an_element_stays_until_a_reader_has_its_type(connect):
 def test_bad_types(types):
     with pytest.raises(InvalidArgumentError, match="types"):
         aioflow.connect(types=types)
-
-
-async def test_the_released_client_never_gets_to_read_such_a_value(server, backend):
-    async with released().connect(server.url, lease_ms=300) as old_backend:
-        old, q = await old_backend.fifo_queue("q"), await backend.fifo_queue("q")
-        read = await waiting(q, old.dequeue())
-        await q.enqueue(UUID(int=1))
-        with pytest.raises(released().BackendError, match="nil value"):
-            await read
-    assert await q.dequeue() == UUID(int=1)
