@@ -110,6 +110,10 @@ def is_generator(function: Any) -> bool:
     return any(is_kind(each) for is_kind in kinds for each in (function, type(function).__call__))
 
 
+def is_async_generator(function: Any) -> bool:
+    return any(map(inspect.isasyncgenfunction, (function, type(function).__call__)))
+
+
 def is_async(function: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 

@@ -21,6 +21,14 @@ def ordinary(error: BaseException) -> Exception:
     return wrapper
 
 
+def call_for_a_future(fn: Callable[[Any], Any], argument: Any) -> Any:
+    """Call a function whose exception goes into a future."""
+    try:
+        return fn(argument)
+    except (StopIteration, asyncio.CancelledError) as error:
+        raise ordinary(error) from error
+
+
 def is_our_cancellation(error: BaseException) -> bool:
     """Not by `task.cancelling()`: on Python 3.11 a failed TaskGroup leaves that raised for good."""
     cancelled = isinstance(error, asyncio.CancelledError)
@@ -42,7 +50,7 @@ class UserFunction:
     ) -> None:
         if not callable(fn):
             raise InvalidArgumentError(f"fn must be callable; got {arguments.brief(fn)}")
-        if any(map(inspect.isasyncgenfunction, (fn, type(fn).__call__))):
+        if arguments.is_async_generator(fn):
             raise _never_runs(fn)
         self._fn = fn
         self._is_async = arguments.is_async(fn) if is_async is None else is_async
@@ -57,7 +65,7 @@ class UserFunction:
             # Its own limiter: anyio's default one is shared, and allows 40 threads.
             self._limiter = self._limiter or anyio.CapacityLimiter(self._threads)
             result = await anyio.to_thread.run_sync(
-                self._in_thread, argument, abandon_on_cancel=True, limiter=self._limiter
+                call_for_a_future, self._fn, argument, abandon_on_cancel=True, limiter=self._limiter
             )
             if inspect.isasyncgen(result):
                 raise _never_runs(result)
@@ -65,10 +73,4 @@ class UserFunction:
         except asyncio.CancelledError as error:
             if is_our_cancellation(error):
                 raise
-            raise ordinary(error) from error
-
-    def _in_thread(self, argument: Any) -> Any:
-        try:
-            return self._fn(argument)
-        except (StopIteration, asyncio.CancelledError) as error:
             raise ordinary(error) from error

@@ -1,6 +1,5 @@
 """A batcher without its block: its checked settings, its requests, and running `fn` on them."""
 
-import inspect
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypedDict
@@ -57,9 +56,7 @@ class Setup:
             raise InvalidArgumentError(f"fn must be callable; got {arguments.brief(fn)}")
         self.names = Names("Batcher", name)
         self.streams = arguments.is_generator(fn)
-        self.is_async = arguments.is_async(fn) or any(
-            map(inspect.isasyncgenfunction, (fn, type(fn).__call__))
-        )
+        self.is_async = arguments.is_async(fn) or arguments.is_async_generator(fn)
         if self.streams and isolate_errors:
             raise InvalidArgumentError("isolate_errors would run a generator's steps twice")
         arguments.callback("weight", weight)

@@ -10,19 +10,11 @@ from typing import Any
 
 from aioflow._flow.daemon_pool import DaemonPool
 from aioflow._flow.pipeline.report import Stopwatch
-from aioflow._flow.user_function import ordinary
+from aioflow._flow.user_function import call_for_a_future
 
 Function = Callable[[Any], Any]
 GRACE_SECONDS = 1.0
 """How long the end of a run waits for a call in a thread, which nothing can stop."""
-
-
-def call_for_a_future(fn: Function, argument: Any) -> Any:
-    """Call a function whose exception goes into a future."""
-    try:
-        return fn(argument)
-    except (StopIteration, asyncio.CancelledError) as error:
-        raise ordinary(error) from error
 
 
 class Lane:

@@ -16,8 +16,9 @@ from typing import Any
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.extras import library
 from aioflow._flow.daemon_pool import DaemonPool
-from aioflow._flow.pipeline.lanes import GRACE_SECONDS, Function, Lane, call_for_a_future, finish_in
+from aioflow._flow.pipeline.lanes import GRACE_SECONDS, Function, Lane, finish_in
 from aioflow._flow.pipeline.report import Stopwatch
+from aioflow._flow.user_function import call_for_a_future
 
 
 def pickled(label: str, fn: Function) -> bytes:

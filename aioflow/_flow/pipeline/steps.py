@@ -1,7 +1,6 @@
 """The steps of a pipeline as descriptions, with their settings checked."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
@@ -137,19 +136,15 @@ def _interval(label: str, rate: Any) -> float:
     return 1 / per_second
 
 
-def _is_async_generator(fn: Function) -> bool:
-    return any(map(inspect.isasyncgenfunction, (fn, type(fn).__call__)))
-
-
 def needs_the_loop(fn: Function) -> bool:
-    return arguments.is_async(fn) or _is_async_generator(fn)
+    return arguments.is_async(fn) or arguments.is_async_generator(fn)
 
 
 def _runnable(label: str, kind: Kind, fn: Function, executor: Where) -> Function:
     """Check a function, and return what the workers call."""
     if not callable(fn):
         raise InvalidArgumentError(f"{label}: fn must be callable; got {brief(fn)}")
-    if kind != "flat_map" and _is_async_generator(fn):
+    if kind != "flat_map" and arguments.is_async_generator(fn):
         raise InvalidArgumentError(f"{label}: an async generator needs flat_map, not {kind}")
     if executor in (None, "inline"):
         return fn
