@@ -179,3 +179,20 @@ async def test_leak_check_knows_dead_letters_and_subscriptions():
                 raise KeyError
         await wait_until_idle()
     assert await subscription == 1
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.parametrize("room", [1, 2])
+async def test_a_woken_publisher_that_is_cancelled_passes_its_turn_on(room, thread_safe):
+    topic = Topic(thread_safe=thread_safe)
+    subscriptions = [topic.subscribe(room) for _ in range(2)]
+    for _ in range(room):
+        await topic.publish("old")
+    first, *others = [await start(topic.publish(number)) for number in range(room + 1)]
+    for subscription in subscriptions * room:
+        assert subscription.dequeue_nowait() == "old"
+    await cancel(first)
+    await wait_until_idle()
+    assert [each.done() for each in others] == [True] * room
+    for subscription in subscriptions:
+        assert await drain(subscription) == list(range(1, room + 1))

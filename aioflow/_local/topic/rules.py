@@ -3,6 +3,7 @@
 Invariants:
 - A publisher waits only if it is not first, or if a subscription that makes it wait is full.
 - While one waits, each such subscription is in `_full`, and tells of every change.
+- Room that is held for woken publishers counts as taken, so `_full` is stale once one has left.
 - The subscriptions are closed once the topic is, and no publisher is left.
 """
 
@@ -49,6 +50,7 @@ class TopicRules(Rules[Statistics]):
         self._named = schema.named
         self._subscriptions: dict[SubscriptionRules, None] = {}
         self._full: set[SubscriptionRules] = set()
+        self._held_when_full = 0
         self._published = self._handed_over = self._dropped = 0
 
     def subscribe(self, subscription: SubscriptionRules) -> None:
@@ -106,7 +108,10 @@ class TopicRules(Rules[Statistics]):
 
     def serve(self, line: Line[Any]) -> None:
         writers = self.writers
+        if writers.held < self._held_when_full:
+            self._full.clear()
         while writers.waiting and not self._full:
+            self._held_when_full = writers.held
             self._full = {each for each in self._subscriptions if each.room() <= writers.held}
             for each in self._full:
                 self._watch(each)
