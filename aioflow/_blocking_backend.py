@@ -1,12 +1,11 @@
 """What a plain `with connect(...)` gives: the same objects, with calls that block."""
 
-import atexit
 import builtins
-import functools
 import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aioflow import abc
@@ -17,8 +16,10 @@ from aioflow._local.broadcast.api import BlockingBroadcastGroup
 from aioflow._local.queue.api import BlockingQueue
 from aioflow._local.staging_map.api import BlockingStagingMap
 from aioflow._local.topic.api import BlockingTopic
-from aioflow._waiting.threads.blocking import Runner
-from aioflow._waiting.threads.portal import PrivateLoop
+from aioflow._waiting.threads.blocking import Runner, to_its_end
+from aioflow._workers.blocks import PrivateLoopBlock
+from aioflow._workers.errands import uninterrupted
+from aioflow._workers.portal import Portal, PrivateLoop, Start
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,19 +38,21 @@ class LocalClient:
     """Its objects are thread-safe, and need no loop."""
 
     def __init__(self, backend: abc.Backend) -> None:
-        self._backend, self._runner = backend, Runner(may_block_a_loop=True)
+        self._backend = backend
         self._ended = False
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         if self._ended:
             raise _block_has_ended()
-        return self._runner.call(getattr(self._backend, method), *args, **options)
+        start = partial(getattr(self._backend, method), *args, **options)
+        return uninterrupted(lambda: to_its_end(start))
 
     def open(self, method: str, *args: Any, **settings: Any) -> tuple[Any, Runner]:
         if method != "open":
             settings["thread_safe"] = True
         opened = self.call(method, *args, **settings)
-        return opened.__for_threads__(may_block_a_loop=True), self._runner
+        found: tuple[Any, Runner] = opened.__for_threads__(may_block_a_loop=True)
+        return found
 
     def close(self) -> None:
         self._ended = True
@@ -63,30 +66,25 @@ class RedisClient:
         self._locks: dict[int, threading.Lock] = {}
         self._ended = False
         self._start()
-        atexit.register(self.close)
 
     def _start(self) -> None:
-        loop, block = PrivateLoop("aioflow redis", _block_has_ended), self._connect()
-        try:
-            self._backend = loop.call(block.__aenter__)
-        except BaseException:
-            loop.stop()
-            raise
-        self._block, self._loop = block, loop
+        loop = PrivateLoop("aioflow redis", _block_has_ended)
+        block = PrivateLoopBlock(self._connect(), loop, ends_at_exit=True)
+        self._backend, self._block = block.enter(), block
 
-    def loop(self) -> PrivateLoop:
+    def loop(self) -> Portal:
         if self._ended:
             raise _block_has_ended()
-        if self._loop.process != (process := os.getpid()):
+        if self._block.portal.process != (process := os.getpid()):
             with self._locks.setdefault(process, threading.Lock()):
-                if self._loop.process != process:
-                    _inherited.append((self._loop, self._block))
+                if self._block.portal.process != process:
+                    _inherited.append(self._block)
                     self._start()
-        return self._loop
+        return self._block.portal
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         loop = self.loop()
-        return loop.call(getattr(self._backend, method), *args, **options)
+        return loop.call(partial(getattr(self._backend, method), *args, **options), f"{method}()")
 
     def open(self, method: str, *args: Any, **settings: Any) -> tuple[Any, Runner]:
         settings.pop("thread_safe", None)
@@ -94,13 +92,8 @@ class RedisClient:
         return runner.handle(), runner
 
     def close(self) -> None:
-        ended, self._ended = self._ended, True
-        atexit.unregister(self.close)
-        if not ended and self._loop.process == os.getpid():
-            try:
-                self._loop.call(self._block.__aexit__, None, None, None)
-            finally:
-                self._loop.stop()
+        self._ended = True
+        self._block.leave(None)
 
 
 _inherited: list[object] = []
@@ -115,11 +108,10 @@ class _Reopening(Runner):
     """Runs one object's calls, and opens it afresh in a forked child."""
 
     def __init__(self, client: RedisClient, open_: Callable[[], Any]) -> None:
-        super().__init__(may_block_a_loop=True)
         self._client, self._open = client, open_
-        self._opened: tuple[PrivateLoop | None, Any] = None, None
+        self._opened: tuple[Portal | None, Any] = None, None
 
-    def home(self, target: Any) -> tuple[Any, Runner]:
+    def home(self) -> tuple[Any, Portal]:
         return self.handle(), self._client.loop()
 
     def handle(self) -> Any:
@@ -128,22 +120,17 @@ class _Reopening(Runner):
             self._opened = loop, self._open()
         return self._opened[1]
 
-    def call(self, method: Any, *args: Any, **options: Any) -> Any:
-        return self._client.loop().call(method, *args, **options)
+    def call(self, start: Start[R], what: str = "this call") -> R:
+        return self._client.loop().call(start, what)
 
     def current(self, method: Any) -> Any:
         return getattr(self.handle(), method.__name__)
 
-    def twin(self, method: Any) -> Any:
-        return functools.wraps(method)(
-            lambda *args, **options: self.call(self.current(method), *args, **options)
-        )
-
-    def attribute(self, target: Any, name: str) -> tuple[Any, Runner]:
+    def attribute(self, name: str) -> tuple[Any, Runner]:
         async def look_up(handle: Any) -> Any:
             return getattr(handle, name)
 
-        runner = _Reopening(self._client, lambda: self.call(look_up, self.handle()))
+        runner = _Reopening(self._client, lambda: self.call(partial(look_up, self.handle())))
         return runner.handle(), runner
 
 

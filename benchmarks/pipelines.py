@@ -1,16 +1,21 @@
-"""`Pipeline` beside its peers: two steps of 4 workers and a batch of 64, and an image loader."""
+"""`Pipeline` beside its peers. By default: two steps of 4 workers, batches of 64."""
 
+import asyncio
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from unittest import mock
 
 import numpy as np
 import training_data
 
 import aioflow
+from aioflow._workers.process.launch import MALLOC_VARIABLES
 
+from .functions import large_array, nothing
 from .harness import compare, installed, on_loop
 
 
@@ -18,7 +23,8 @@ async def nothing_on_the_loop(item):
     return item
 
 
-def nothing(item):
+async def one_turn(item):
+    await asyncio.sleep(0)
     return item
 
 
@@ -26,10 +32,34 @@ async def count(batches):
     return sum([len(batch) async for batch in batches])
 
 
-async def ours(fn, items):
-    pipeline = aioflow.Pipeline(range(items)).map(fn, workers=4).map(fn, workers=4).batch(64)
+async def ours(fn, items, **options):
+    pipeline = aioflow.Pipeline(range(items))
+    pipeline = pipeline.map(fn, workers=4, **options).map(fn, workers=4, **options).batch(64)
     async with pipeline.open() as run:
         return await count(run)
+
+
+async def by_hand(fn, items):
+    """A chain of `asyncio.Queue`s. It keeps no order, and has no timeouts or error handling."""
+    first, second, last = (asyncio.Queue(16) for _ in range(3))
+
+    async def feed():
+        for item in range(items):
+            await first.put(item)
+
+    async def work(source, sink):
+        while True:
+            await sink.put(await fn(await source.get()))
+
+    steps = [work(*ends) for ends in [(first, second), (second, last)] for _ in range(4)]
+    tasks = list(map(asyncio.create_task, [feed(), *steps]))
+    total = 0
+    while total < items:
+        total += len([await last.get() for _ in range(min(64, items - total))])
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    return total
 
 
 async def with_streamable(fn, items):
@@ -62,6 +92,40 @@ async def with_aiostream(fn, items):
         return await count(batches)
 
 
+def per_second(items):
+    began = time.perf_counter()
+    return sum(1 for _ in items()) / (time.perf_counter() - began)
+
+
+def our_plain_loop():
+    return aioflow.Pipeline(n for n in range(5000)).map(nothing, workers=4)
+
+
+def streamable_plain_loop():
+    from streamable import stream
+
+    return stream(n for n in range(5000)).map(nothing, concurrency=4)
+
+
+def processes():
+    return ProcessPoolExecutor(2, mp_context=get_context("spawn"))
+
+
+def in_our_processes(fn, items):
+    yield from aioflow.Pipeline(range(items)).map(fn, workers=2, executor="process")
+
+
+def in_a_process_pool(fn, items):
+    with processes() as pool:
+        yield from pool.map(fn, range(items))
+
+
+def arrays_per_second(run):
+    """The clock runs from the 20th array to the last, to leave the start and the end out."""
+    times = [time.perf_counter() for _ in run(large_array, 100)][19:]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
 # The loader decodes in 2 processes, and stacks batches of 64. Starting the processes is timed.
 
 
@@ -71,10 +135,6 @@ def stacked(rows):
 
 def our_images(paths):
     return (batch["image"] for batch in training_data.loader(paths))
-
-
-def processes():
-    return ProcessPoolExecutor(2, mp_context=get_context("spawn"))
 
 
 def streamable_images(paths):
@@ -96,33 +156,57 @@ def images_per_second(loader, paths):
     return sum(map(len, loader(paths))) / (time.perf_counter() - began)
 
 
+def work(run, fn, items, module="aioflow", **options):
+    return installed(module) and on_loop(partial(run, fn, items, **options))
+
+
 def table(paths):
-    for where, fn, items, floor in (
-        ("on the loop", nothing_on_the_loop, 5000, 1.2),
-        ("in threads", nothing, 2000, 0.8),
-    ):
+    fn = nothing_on_the_loop
+    peers = [
+        ("streamable", work(with_streamable, fn, 5000, "streamable"), 1.2),
+        ("SPDL", work(with_spdl, fn, 5000, "spdl"), None),
+        ("aiostream", work(with_aiostream, fn, 5000, "aiostream"), None),
+    ]
+    yield "Async steps that do nothing", work(ours, fn, 5000), peers
 
-        def work(run, module="aioflow", shape=(fn, items)):
-            return installed(module) and on_loop(partial(run, *shape))
+    chain, title = work(by_hand, one_turn, 10_000), "Async steps that `await asyncio.sleep(0)`"
+    yield title, work(ours, one_turn, 10_000), [("a chain of `asyncio.Queue`", chain, 0.9)]
+    timed = work(ours, one_turn, 10_000, timeout_ms=10_000)
+    yield f"{title}, with `timeout_ms`", timed, [("the chain, with no timeout", chain, 0.8)]
 
-        peers = [
-            ("streamable", work(with_streamable, "streamable"), floor),
-            ("SPDL", work(with_spdl, "spdl"), None),
-        ]
-        if fn is not nothing:  # aiostream has no threads
-            peers.append(("aiostream", work(with_aiostream, "aiostream"), None))
-        yield f"Functions that do nothing, {where}", work(ours), peers
+    streamable = "streamable", work(with_streamable, nothing, 5000, "streamable"), 2
+    spdl, title = ("SPDL", work(with_spdl, nothing, 5000, "spdl"), None), "Thread steps"
+    yield f"{title} that do nothing", work(ours, nothing, 5000), [streamable, spdl]
+    careful = work(ours, nothing, 5000, retries=1, timeout_ms=10_000)
+    yield f"{title} with `retries` and `timeout_ms`", careful, [streamable]
+
+    peer = installed("streamable") and partial(per_second, streamable_plain_loop)
+    title = "A plain `for` over a generator and one thread step"
+    yield title, partial(per_second, our_plain_loop), [("streamable", peer, 1)]
+
+    mine, pool = in_our_processes, "`ProcessPoolExecutor.map`"
+    yield (
+        "One step of 2 processes, 5,000 tiny items, start included",
+        partial(per_second, partial(mine, nothing, 5000)),
+        [(pool, partial(per_second, partial(in_a_process_pool, nothing, 5000)), 2.5)],
+    )
+    yield (
+        "One step of 2 processes, 8 MB arrays as results, once started",
+        partial(arrays_per_second, mine),
+        [(pool, partial(arrays_per_second, in_a_process_pool), 4)],
+    )
 
     def load(loader, module="aioflow"):
         return installed(module) and partial(images_per_second, loader, paths)
 
     peers = [
-        ("streamable", load(streamable_images, "streamable"), 0.95),
+        ("streamable", load(streamable_images, "streamable"), 1.1),
         ("SPDL", load(spdl_images, "spdl"), 0.95),
     ]
     yield "The image loader, 1,000 files", load(our_images), peers
 
 
 def main(args):
-    with tempfile.TemporaryDirectory() as folder:
+    # The peers' processes get the settings for glibc's allocator that ours have.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MALLOC_VARIABLES):
         compare(table(training_data.make_images(folder, 1000, corrupt_every=1)), args.only)

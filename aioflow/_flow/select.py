@@ -41,22 +41,27 @@ def merge(*sources: Any) -> AsyncIterator[tuple[Any, Any]]:
         It holds no element between steps, and can go on after a step was cancelled.
     """
     _check("merge", sources, takes_events=False)
-    return _Merge(list(sources))
+    return Merge(list(sources))
 
 
-class _Merge(AsyncIterator[tuple[Any, Any]]):
+class Merge(AsyncIterator[tuple[Any, Any]]):
     def __init__(self, sources: list[Any]) -> None:
-        self._sources = sources
+        self.sources = sources
+        """Those that have not ended, in the order of their turns."""
 
     async def __anext__(self) -> tuple[Any, Any]:
-        sources = self._sources.copy()
+        sources = self.sources.copy()
         try:
             source, value = _without_waiting(sources) or await _first(sources, None)
         except OutOfRangeError:
             raise StopAsyncIteration from None
-        after = sources.index(source) + 1
-        self._sources = sources[after:] + sources[:after]
+        self.sources = sources
+        self.move_past(source)
         return source, value
+
+    def move_past(self, source: Any) -> None:
+        after = self.sources.index(source) + 1
+        self.sources = self.sources[after:] + self.sources[:after]
 
 
 def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from aioflow._contract.catalog import deleted
 from aioflow._contract.statistics import S
@@ -11,7 +11,8 @@ from aioflow._waiting.nowait_driver import run_now
 from aioflow._waiting.rules import Rules, Waiter
 from aioflow._waiting.seam import Driver, Operation
 from aioflow._waiting.task_driver import TaskDriver
-from aioflow._waiting.threads.drivers import Locked, SharedTaskDriver, ThreadDriver
+from aioflow._waiting.threads.blocking import LocalRunner, Runner
+from aioflow._waiting.threads.drivers import Locked, SharedTaskDriver, ThreadDriver, put_off
 from aioflow._waiting.threads.sharing import Sharing
 
 T = TypeVar("T")
@@ -47,8 +48,8 @@ class Primitive(Generic[S], metaclass=_Registered):
         else:
             self._writing = self._reading = SharedTaskDriver(rules.sharing)
 
-    def __for_threads__(self, may_block_a_loop: bool = False) -> Self:
-        """Return the same object, with drivers that block in place of suspending."""
+    def __for_threads__(self, may_block_a_loop: bool = False) -> tuple[Self, Runner]:
+        """Return the same object with drivers that block, and what runs its methods."""
         sharing = self._rules.sharing
         if sharing is None:
             raise RuntimeError(
@@ -56,9 +57,13 @@ class Primitive(Generic[S], metaclass=_Registered):
             )
         twin, driver = copy.copy(self), ThreadDriver(sharing, may_block_a_loop)
         vars(twin).update(_writing=driver, _reading=driver)
-        return twin
+        return twin, LocalRunner(self, sharing, may_block_a_loop)
 
     def _now(self, operation: Waiter[T]) -> T:
+        sharing = self._rules.sharing
+        if sharing is not None and sharing.is_in_a_step():
+            put_off(operation, sharing)
+            return cast(T, None)
         result: T = self._rules.exclusively(run_now, operation)
         return result
 
@@ -108,7 +113,7 @@ class Primitive(Generic[S], metaclass=_Registered):
             raise deleted(self._rules.label)
         for deadlines in self._rules.timers:
             deadlines.follow_loop()
-        return self._rules.exclusively(self._rules.statistics)
+        return self._rules.look(self._rules.statistics)
 
     async def __aenter__(self) -> Self:
         self._rules.names.require_ownable()

@@ -1,20 +1,15 @@
 """One timer for many keys that all live equally long."""
 
-from asyncio import AbstractEventLoop, get_running_loop
+from asyncio import AbstractEventLoop
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import Context
 from typing import Any, Protocol
 from weakref import WeakMethod
 
+from aioflow._workers.portal import running_loop
+
 OnDue = Callable[[list[Any]], None]
-
-
-def running_loop() -> AbstractEventLoop | None:
-    try:
-        return get_running_loop()
-    except RuntimeError:
-        return None
 
 
 class Cancellable(Protocol):

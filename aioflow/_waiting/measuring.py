@@ -34,6 +34,6 @@ def snapshots() -> list[tuple[Names, Any]]:
     named = [each for each in tracking.live() if each.names.name is not None]
     others = filter(None, [ref() for ref in _others.valuerefs()])
     return [
-        *((each.names, each.exclusively(each.statistics)) for each in named),
+        *((each.names, each.look(each.statistics)) for each in named),
         *((each.names, each.statistics()) for each in others),
     ]

@@ -1,9 +1,10 @@
 """Remembering the running loop, since asking for it is a system call on Python 3.11."""
 
-import os
 import weakref
 from asyncio import get_running_loop
 from threading import get_ident
+
+from aioflow._workers.forks import after_fork
 
 
 class Place:
@@ -24,5 +25,4 @@ def _after_fork() -> None:
         place.thread, place.is_inherited = 0, True
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError
+from aioflow._contract.leases import RanDry
 from aioflow._waiting.seam import NOT_YET, Caller, Operation
 
 
 class Race:
     """Commits the first of its operations that succeeds, and gives its place and its result.
 
-    It gives None if some have only `ended`, or if a grant was revoked: then race again.
+    It gives None if some have only `ended` or run `dry`, or a grant was revoked: then race again.
     """
 
     remote = False
@@ -19,6 +20,8 @@ class Race:
         self._starts = starts
         self._running: list[Operation[Any]] = []
         self.ended: set[int] = set()
+        self.dry: set[int] = set()
+        """The places of a pipeline's claims that raised `RanDry`."""
         self.timed_out = False
 
     def enlist(self, caller: Caller) -> None:
@@ -61,6 +64,8 @@ class Race:
                     result = operation.commit()
                 except OutOfRangeError:
                     self.ended.add(place)
+                except RanDry:
+                    self.dry.add(place)
                 except DeadlineExceededError:
                     pass
                 else:

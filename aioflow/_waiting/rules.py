@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
 from aioflow._contract import catalog
-from aioflow._contract.closing import Closure
+from aioflow._contract.closing import Closure, reason_of
 from aioflow._contract.names import Names
 from aioflow._contract.statistics import S
 from aioflow._contract.writers import different_count
@@ -90,6 +90,17 @@ class Rules(Generic[S]):
     def exclusively(self, step: Callable[..., T], *args: Any) -> T:
         return step(*args) if self.sharing is None else self.sharing.run(step, *args)
 
+    def look(self, step: Callable[[], T]) -> T:
+        """As `exclusively`, for a step that changes nothing."""
+        return step() if self.sharing is None else self.sharing.look(step)
+
+    def exclusively_soon(self, step: Callable[..., object], *args: Any) -> None:
+        """As `exclusively`, for a step that a signal handler or a finaliser may put off."""
+        if self.sharing is None:
+            step(*args)
+        else:
+            self.sharing.run_soon(step, *args)
+
     def call_back(self, callback: Callable[[], object]) -> None:
         """Run users' code, once the object has settled: now, or when its lock is released."""
         if self.sharing is None:
@@ -98,10 +109,13 @@ class Rules(Generic[S]):
             self.sharing.afterwards.append(callback)
 
     def close(self, cancel: bool, error: BaseException | None) -> None:
-        if not self.deleted:
-            self.exclusively(self._close, cancel, error)
+        reason_of(error)  # so that a close that is put off cannot fail
+        self.exclusively_soon(self.close_now, cancel, error)
 
-    def _close(self, cancel: bool, error: BaseException | None) -> None:
+    def close_now(self, cancel: bool, error: BaseException | None) -> None:
+        """Close as a part of another step."""
+        if self.deleted:
+            return
         self.guard()
         self.closure.close(cancel, error)
         if self.closure.cancelled:
@@ -123,14 +137,14 @@ class Rules(Generic[S]):
         for line in (self.writers, self.readers):
             line.fail_all(lambda: catalog.deleted(self.label))
         self.closure.reason = catalog.deleted(self.label).reason
-        self._close(cancel=True, error=None)
+        self.close_now(cancel=True, error=None)
         self.deleted, self.thread = True, 0
 
     async def begin_writer(self, of: int) -> None:
         self.exclusively(self._begin_writer, of)
 
     async def finish_writer(self, name: str | None) -> None:
-        self.exclusively(self._finish_writer, name)
+        self.exclusively_soon(self._finish_writer, name)
 
     def _begin_writer(self, of: int) -> None:
         self.guard()
@@ -143,7 +157,7 @@ class Rules(Generic[S]):
         if not self.closure.closed:
             self._writers_finished.add(object() if name is None else name)
             if len(self._writers_finished) == self._writers_expected:
-                self.close(cancel=False, error=None)
+                self.close_now(cancel=False, error=None)
 
     def counts(
         self, size: int, total_in: int, total_out: int
@@ -180,14 +194,14 @@ class Rules(Generic[S]):
         """Take a step that must not be refused: now, or soon in the thread of the waiters."""
         loop = self.loop
         if self.sharing is not None:
-            self.sharing.run(step)
+            self.sharing.run_soon(step)
         elif self.thread != get_ident() and self.has_waiters() and loop and not loop.is_closed():
             loop.call_soon_threadsafe(self.run_in_own_thread, step)
         else:
             step()
 
     def __repr__(self) -> str:
-        return f"<{self.label}: {self.exclusively(self.state)}>"
+        return f"<{self.label}: {self.look(self.state)}>"
 
 
 class Waiter(Member, Generic[T]):
@@ -197,6 +211,8 @@ class Waiter(Member, Generic[T]):
     rules: Rules[Any]
     line: Line[Any]
     remote = False
+    can_be_put_off = False
+    """Whether it is one write with no result, which a signal handler may leave for later."""
 
     def guard(self) -> None:
         self.rules.guard()

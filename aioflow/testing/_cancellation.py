@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._base.notes import add_note
+from aioflow._base.exceptions import add_note
 from aioflow.testing._diagnosis import place_of
 from aioflow.testing._virtual_time import run
 

@@ -11,9 +11,10 @@ from textwrap import indent
 from types import FrameType
 from typing import Any
 
-from aioflow._waiting.deadlines import running_loop
 from aioflow._waiting.rules import Rules
 from aioflow._waiting.task_driver import TaskDriver
+from aioflow._workers.cancelling import Canceller
+from aioflow._workers.portal import running_loop
 
 _LIBRARIES = {"aioflow", "anyio", "asyncio", "contextlib", "pytest_asyncio"}
 _MOST = 50
@@ -31,7 +32,10 @@ def _frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
         frame = getattr(step, f"{prefix}_frame")
         if frame is not None:
             yield frame
-        step = getattr(step, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
+        if frame is not None and frame.f_code is Canceller.run.__code__:  # which steps it by hand
+            step = frame.f_locals.get("coroutine")
+        else:
+            step = getattr(step, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
 
 
 def _source_line(frames: list[FrameType]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from aioflow._base.errors import FlowError
-from aioflow._flow.pipeline.crew import CrewThread
+from aioflow._workers.worker import is_waiting_outside
 from aioflow.testing._diagnosis import describe_death, describe_tasks
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ class _Selector(selectors.DefaultSelector):
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
     """An event loop whose clock starts at 0 and jumps to the next timer when every task waits.
 
-    The clock stands still while a worker thread of asyncio's or anyio's runs. Other threads are
-    not seen. With nothing left to wake any task, running the loop raises `DeadlockError`.
+    The clock stands still while a worker of aioflow's, asyncio's or anyio's runs. Other threads
+    are not seen. With nothing left to wake any task, running the loop raises `DeadlockError`.
     """
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         if timeout == 0:
             return self.__selector.poll(0)
         # Threads before sockets: one that ends in between has by then written to the loop's own.
-        if self.__jobs or self.__anyio_is_working() or self.__a_pipeline_is_working():
+        if self.__jobs or self.__anyio_is_working() or is_waiting_outside(self):
             return self.__selector.poll(_THREAD_CHECK_SECONDS)
         if events := self.__selector.poll(0):
             return events
@@ -89,10 +89,6 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
             and getattr(getattr(thread, "queue", None), "unfinished_tasks", 0)
             for thread in threading.enumerate()
         )
-
-    def __a_pipeline_is_working(self) -> bool:
-        crews = (each.crew for each in threading.enumerate() if isinstance(each, CrewThread))
-        return any(crew.loop is self and crew.unfinished for crew in crews)
 
     def __diagnosis(self) -> str:
         deaths = self.__deaths + [

@@ -1,10 +1,9 @@
 """`Batcher`: its settings, its block and its methods."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, Self, Unpack, overload
 
 import anyio
@@ -15,11 +14,13 @@ from aioflow._contract.statistics import BatcherStatistics
 from aioflow._flow.batcher.engine import Engine, Settings, Setup
 from aioflow._flow.batcher.requests import DEFAULT_PRIORITY, Request
 from aioflow._flow.batcher.streams import Done, Stream
-from aioflow._waiting.threads.blocking import Block
-from aioflow._waiting.threads.portal import Portal, PrivateLoop
+from aioflow._flow.batcher.threads import deadline_check
+from aioflow._waiting.threads.blocking import PortalRunner
+from aioflow._workers.blocks import PlainWith, PrivateLoopBlock
+from aioflow._workers.portal import Portal, PrivateLoop
 
 
-class Batcher(Generic[In, Out]):
+class Batcher(PlainWith, Generic[In, Out]):
     """Runs `fn` on batches of the values that callers `submit`, inside a `with` or `async with`.
 
     `fn` is async, or plain and run in a worker thread. It takes a batch and returns one result
@@ -118,7 +119,7 @@ class Batcher(Generic[In, Out]):
 
     async def __aenter__(self) -> Self:
         if self._is_running:
-            raise RuntimeError(f"{self._requests.label} is already running")
+            raise self._already_running()
         self._engine.start()
         self._is_running = True
         self._portal = Portal(asyncio.get_running_loop(), self._not_running, may_block_a_loop=False)
@@ -144,23 +145,13 @@ class Batcher(Generic[In, Out]):
 
     def __enter__(self) -> "BlockingBatcher[In, Out]":
         """Run on a private loop in a thread, for a program that has none."""
+        if self._is_running:
+            raise self._already_running()
         loop = PrivateLoop(f"aioflow {self._requests.label}", self._not_running)
-        try:
-            loop.call(self.__aenter__)
-        except BaseException:
-            loop.stop()
-            raise
+        self._block = PrivateLoopBlock(self, loop, ends_at_exit=False)
+        self._block.enter()
         self._portal = loop
         return BlockingBatcher(self, lambda: loop)
-
-    def __exit__(self, *outcome: Any) -> None:
-        loop = self._portal
-        assert isinstance(loop, PrivateLoop)
-        if loop.process == os.getpid():
-            try:
-                loop.call(self.__aexit__, *outcome)
-            finally:
-                loop.stop()
 
     @cached_property
     def blocking(self) -> "BlockingBatcher[In, Out]":
@@ -171,6 +162,9 @@ class Batcher(Generic[In, Out]):
         if self._portal is None or self.closed:
             raise self._not_running()
         return self._portal
+
+    def _already_running(self) -> Exception:
+        return RuntimeError(f"{self._requests.label} is already running")
 
     def _not_running(self) -> Exception:
         return self._requests.not_running()
@@ -244,9 +238,8 @@ class BlockingBatcher(Generic[In, Out]):
 
     def submit(self, value: In, *, priority: float = 0, timeout_ms: float | None = None) -> Out:
         """As `Batcher.submit`, but it blocks."""
-        return self._portal().call(
-            self._batcher.submit, value, priority=priority, timeout_ms=timeout_ms
-        )
+        submit = partial(self._batcher.submit, value, priority=priority, timeout_ms=timeout_ms)
+        return self._portal().call(submit, "submit()", deadline_check("submit()", timeout_ms))
 
     def stream(
         self, value: In, *, priority: float = 0, timeout_ms: float | None = None
@@ -254,8 +247,8 @@ class BlockingBatcher(Generic[In, Out]):
         """As `Batcher.stream`, for a plain `with` and `for`."""
         stream = self._batcher.stream(value, priority=priority, timeout_ms=timeout_ms)
         assert isinstance(stream, Stream)
-        portal = self._portal()
-        return Block(portal, stream, gives=lambda _: portal.iterator(lambda: stream)())
+        runner = PortalRunner(self._portal())
+        return runner.block(stream, gives=lambda _: runner.iterator(lambda: stream)())
 
     def statistics(self) -> BatcherStatistics:
         """As `Batcher.statistics`."""

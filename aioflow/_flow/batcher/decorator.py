@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import threading
+import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -18,10 +20,9 @@ from aioflow._contract.statistics import BatcherStatistics
 from aioflow._flow.batcher.engine import Engine, Settings, Setup
 from aioflow._flow.batcher.requests import DEFAULT_PRIORITY, Request
 from aioflow._flow.batcher.streams import Done, Stream
-from aioflow._waiting.deadlines import running_loop
+from aioflow._flow.batcher.threads import deadline_check
 from aioflow._waiting.place import Place
-from aioflow._waiting.threads.drivers import would_block_a_loop
-from aioflow._waiting.threads.portal import Portal, PrivateLoop
+from aioflow._workers.portal import Portal, PrivateLoop, running_loop, would_block_a_loop
 
 
 class _LoopEndedError(ClosedError):
@@ -31,7 +32,9 @@ class _LoopEndedError(ClosedError):
 @functools.cache
 def _private_loop(process: int) -> PrivateLoop:
     """For blocking calls while no loop uses the function. A forked child gets its own."""
-    return PrivateLoop("aioflow batch", _LoopEndedError)
+    loop = PrivateLoop("aioflow batch", _LoopEndedError)
+    loop.start()
+    return loop
 
 
 class _Home(Place):
@@ -44,6 +47,10 @@ class _Home(Place):
 
     def is_active(self) -> bool:
         return not self.is_inherited and self.loop.is_running()
+
+    def check_active(self) -> None:
+        if not self.is_active():
+            raise _LoopEndedError
 
     def can_move(self) -> bool:
         abandoned = self.loop.is_closed() or self.is_inherited
@@ -70,6 +77,8 @@ class _Engines:
 
 
 _moving = threading.Lock()
+_NOT_GIVEN = object()
+_SIGNATURE = inspect.signature(lambda value, *, priority=0, timeout_ms=None: None)
 
 
 class Batched(Generic[In, Out]):
@@ -78,11 +87,27 @@ class Batched(Generic[In, Out]):
     def __init__(self, fn: Any, engines: _Engines, instance: object = None) -> None:
         self._fn, self._engines = fn, engines
         self._instance = instance  # a call keeps it alive, as a bound method does
+        self.__signature__ = _SIGNATURE
 
+    @overload
     async def __call__(
         self, value: In, *, priority: float = 0, timeout_ms: float | None = None
+    ) -> Out: ...
+    @overload
+    async def __call__(
+        self, instance: Any, /, value: In, *, priority: float = 0, timeout_ms: float | None = None
+    ) -> Out: ...
+    async def __call__(
+        self, *given: Any, value: Any = _NOT_GIVEN, priority: float = 0, timeout_ms: Any = None
     ) -> Out:
-        """As `Batcher.submit`."""
+        """As `Batcher.submit`. A method also takes its instance first, as any function does."""
+        if value is not _NOT_GIVEN:
+            given = (*given, value)
+        if len(given) != 1:
+            if len(given) != 2 or self._instance is not None:
+                raise TypeError(f"{self._engines.setup.names.label} takes one value")
+            return await self.__get__(given[0])(given[1], priority=priority, timeout_ms=timeout_ms)
+        value = given[0]
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
         homes = self._engines.homes
         if homes and (home := homes[0]).thread == threading.get_ident() and home.loop.is_running():
@@ -107,13 +132,23 @@ class Batched(Generic[In, Out]):
         """The same call for a plain thread. It joins the batches of a loop that is running."""
         if running_loop() is not None:
             raise would_block_a_loop(f"{self._engines.setup.names.label}: a call")
-        call = functools.partial(self.__call__, value, priority=priority, timeout_ms=timeout_ms)
+        call = functools.partial(self.__call__, value, priority=priority)
+        timeout, began = arguments.timeout(timeout_ms), time.monotonic()
+        check_deadline = deadline_check(f"{self._engines.setup.names.label}: a call", timeout_ms)
         if home := next((each for each in self._engines.homes if each.is_active()), None):
+
+            def check() -> None:
+                check_deadline()
+                home.check_active()
+
+            portal = Portal(home.loop, _LoopEndedError, may_block_a_loop=False)
             with contextlib.suppress(_LoopEndedError):
-                return Portal(home.loop, _LoopEndedError, may_block_a_loop=False).call(call)
+                return portal.call(lambda: call(timeout_ms=timeout_ms), check=check)
+            if timeout is not None:
+                timeout_ms = 1000 * max(0, timeout - (time.monotonic() - began))
         with _moving:
             loop = _private_loop(os.getpid())
-        return loop.call(call)
+        return loop.call(lambda: call(timeout_ms=timeout_ms), check=check_deadline)
 
     def statistics_nowait(self) -> BatcherStatistics:
         """As `Batcher.statistics_nowait`, over all the loops that have used it."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from contextvars import Context
 from typing import Any, TypedDict
 
 from aioflow._base import arguments
@@ -10,12 +11,14 @@ from aioflow._contract.names import Names
 from aioflow._elements.schema import Schema
 from aioflow._flow.batcher.choosing import Limits
 from aioflow._flow.batcher.requests import Request, Requests
-from aioflow._flow.batcher.results import split, with_own_errors
+from aioflow._flow.batcher.results import is_the_batchs_own, split, with_own_errors
 from aioflow._flow.batcher.streams import StreamRequest, run_streams
 from aioflow._flow.batcher.workers import Workers
-from aioflow._flow.user_function import UserFunction
 from aioflow._waiting.task_driver import TaskDriver
 from aioflow._waiting.tracking import track
+from aioflow._workers.functions import for_one_result
+from aioflow._workers.pool import Pool
+from aioflow._workers.worker import Worker, WorkerSettings
 
 
 class Settings(TypedDict, total=False):
@@ -85,7 +88,7 @@ class Engine:
     workers: Workers
 
     def __init__(self, setup: Setup, fn: Callable[[Any], Any]) -> None:
-        self._setup, self._fn = setup, fn
+        self._setup, self._fn = setup, fn if setup.streams else for_one_result(fn)
         self.requests = Requests(setup.names, setup.limits)
         self.driver = TaskDriver()
         self.takes_bare_values = not (
@@ -97,9 +100,15 @@ class Engine:
     def start(self) -> None:
         """Begin on the running loop."""
         setup = self._setup
-        if not setup.streams:
-            self._call = UserFunction(self._fn, setup.limits.concurrency, setup.is_async)
-        self.workers = Workers(self.requests, self._stream if setup.streams else self._compute)
+        compute = self._stream if setup.streams else self._compute
+        self.workers = Workers(self.requests, compute, self._make_worker)
+
+    def _make_worker(self) -> Worker:
+        """Each has a pool of its own, since one batch's failure holds no other back."""
+        settings = WorkerSettings(
+            self.requests.label, Context(), waits_for_threads=False, thread_name="aioflow batch"
+        )
+        return Pool(settings).make_worker(self._fn, on_the_loop=self._setup.is_async)
 
     def request(self, value: Any, priority: float, streams: bool = False) -> Request:
         setup, label = self._setup, self.requests.label
@@ -125,19 +134,20 @@ class Engine:
     def _stack(self, batch: list[Request]) -> Any:
         return self._setup.schema.stack([request.value for request in batch])
 
-    async def _stream(self, batch: list[Request]) -> None:
-        await run_streams(
-            self.requests, batch, lambda: self._fn(self._stack(batch)), self._setup.is_async
-        )
+    async def _stream(self, worker: Worker, batch: list[Request]) -> None:
+        await run_streams(self.requests, batch, worker, lambda _: self._fn(self._stack(batch)))
 
-    async def _compute(self, batch: list[Request]) -> None:
+    async def _compute(self, worker: Worker, batch: list[Request]) -> None:
         try:
-            results = split(self.requests.label, await self._call(self._stack(batch)), len(batch))
-        except Exception as error:
+            output = await worker.call(self._fn, self._stack(batch))
+            results = split(self.requests.label, output, len(batch))
+        except BaseException as error:
+            if not is_the_batchs_own(error):
+                raise
             results = [] if self._setup.isolate_errors and len(batch) > 1 else [error] * len(batch)
         if results:
             self.requests.answer(batch, with_own_errors(results))
             return
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
             if wanted := [request for request in half if request.is_wanted()]:
-                await self._compute(wanted)
+                await self._compute(worker, wanted)

@@ -1,8 +1,8 @@
 """Turning what `fn` returns or raises into an answer for each caller that is that caller's own."""
 
-import contextlib
+import asyncio
 import copy
-import types
+import threading
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 
 from aioflow._base.arguments import brief, is_table
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._flow.user_function import ordinary
+from aioflow._base.exceptions import attributes_of, rebuild, set_attributes
+from aioflow._workers.functions import ordinary
+from aioflow._workers.worker import Stopped
 
 
 def split(label: str, output: Any, rows: int) -> list[Any]:
@@ -63,6 +65,13 @@ def _is_view(cell: Any) -> bool:
     return isinstance(cell, np.ndarray | np.void) and cell.base is not None
 
 
+def is_the_batchs_own(error: BaseException) -> bool:
+    """Whether it only fails its batch, as even `SystemExit` does, and leaves its worker running."""
+    if isinstance(error, KeyboardInterrupt):
+        return threading.current_thread() is not threading.main_thread()
+    return not isinstance(error, Stopped | asyncio.CancelledError | GeneratorExit)
+
+
 def with_own_errors(results: list[Any]) -> list[Any]:
     """Make every exception an ordinary one, and copy each that goes to several callers."""
     if not any(issubclass(kind, BaseException) for kind in set(map(type, results))):
@@ -78,33 +87,19 @@ def with_own_errors(results: list[Any]) -> list[Any]:
 
 def _copy(error: BaseException) -> BaseException:
     """Return an equal exception, whose traceback and notes can grow without touching `error`."""
+    args, attributes = error.args, attributes_of(error)
+    if isinstance(error, BaseExceptionGroup):
+        args = error.message, [_copy(member) for member in error.exceptions]
+    if "__notes__" in attributes:
+        attributes["__notes__"] = list(error.__notes__)
     try:
-        twin = _blank(error)
+        twin = rebuild(type(error), args, {})
     except TypeError:  # a type from an extension module, which only it can make
         try:
             twin = copy.copy(error)
         except Exception:
             return error
-    vars(twin).update(vars(error))
-    if "__notes__" in vars(twin):
-        vars(twin)["__notes__"] = list(error.__notes__)
     for name in ("args", "__cause__", "__context__", "__traceback__"):
         object.__setattr__(twin, name, getattr(error, name))  # a frozen class refuses `setattr`
-    for cls in type(error).__mro__:
-        for slot in vars(cls).values():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # it is empty, or read-only
-                    if (value := slot.__get__(error)) is not None or cls.__module__ != "builtins":
-                        slot.__set__(twin, value)
+    set_attributes(twin, attributes)
     return twin
-
-
-def _blank(error: BaseException) -> BaseException:
-    """Make one without its class's constructor, whose arguments need not be its `args`."""
-    kind = type(error)
-    if isinstance(error, BaseExceptionGroup):
-        members = [_copy(member) for member in error.exceptions]
-        return BaseExceptionGroup.__new__(type(error), error.message, members)
-    builtin: Any = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
-    blank: BaseException = builtin.__new__(kind)
-    return blank

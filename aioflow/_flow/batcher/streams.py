@@ -4,19 +4,18 @@ import asyncio
 import enum
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
+from contextvars import Context
 from typing import Any, Final
-
-import anyio
 
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError, OverloadedError
 from aioflow._base.variables import Out
 from aioflow._flow.batcher.requests import Request, Requests
-from aioflow._flow.batcher.results import split, with_own_errors
-from aioflow._flow.daemon_pool import IteratedInAThread
-from aioflow._flow.user_function import is_our_cancellation
+from aioflow._flow.batcher.results import is_the_batchs_own, split, with_own_errors
 from aioflow._local.queue.kinds import FIFOQueue
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.tracking import untracked
+from aioflow._workers.reader import Reader
+from aioflow._workers.worker import Stopped, Worker
 
 MOST_CHUNKS_BEHIND = 1024
 
@@ -46,7 +45,7 @@ class _Reader(Caller):
 class StreamRequest(Request):
     chunks: FIFOQueue[Any]
     behind = 0
-    on_leaving: Callable[[], None] | None = None
+    on_leaving: Callable[["StreamRequest"], None] | None = None
 
     def call(self) -> str:
         return "stream()"
@@ -84,63 +83,71 @@ class Stream(AbstractAsyncContextManager[AsyncIterator[Out]], AsyncIterator[Out]
         request.withdraw()
         request.chunks.close_nowait()
         if request.on_leaving is not None:
-            request.on_leaving()
+            request.on_leaving(request)
 
 
 async def run_streams(
-    requests: Requests, batch: list[Any], start: Callable[[], Any], is_async: bool
+    requests: Requests, batch: list[Any], worker: Worker, start: Callable[[None], Any]
 ) -> None:
     """Run the generator that `start` makes, until it ends or every caller has."""
+    listeners: set[StreamRequest] = set(batch)
 
-    def stop_if_all_have_left() -> None:
-        if not any(request.is_wanted() for request in batch):
-            scope.cancel()
+    def on_leaving(request: StreamRequest) -> None:
+        if request in listeners:
+            listeners.remove(request)
+            if not listeners:
+                worker.interrupt()
 
-    steps, ending = None, None
-    with anyio.CancelScope() as scope:
-        try:
-            for request in batch:
-                request.on_leaving = stop_if_all_have_left
-            steps = start() if is_async else IteratedInAThread(start, f"aioflow {requests.label}")
-            async for step in steps:
-                if not _deliver(requests, batch, split(requests.label, step, len(batch))):
-                    break
-                await asyncio.sleep(0)  # so that readers keep up with a generator that never waits
-        except (Exception, asyncio.CancelledError) as error:
-            if is_our_cancellation(error):
-                raise
-            ending = error
-        finally:
-            for request in batch:
-                request.on_leaving = None
-            if steps is not None:
-                with anyio.CancelScope(shield=True):
-                    ending = await _close(steps) or ending
+    context, reader, ending = Context(), None, None
+    for request in batch:
+        request.on_leaving = on_leaving
+    try:
+        reader = Reader(await worker.call(start, None, context=context), worker, context)
+        while listeners:
+            await reader.read_one()
+            if not (steps := reader.collect()):
+                break
+            _deliver(requests, batch, split(requests.label, steps[0], len(batch)), listeners)
+            if listeners:  # so that they keep up with a generator that never waits
+                await worker.wait_for_ours(asyncio.sleep(0))
+    except Stopped:
+        pass
+    except BaseException as error:
+        if not is_the_batchs_own(error):
+            raise
+        ending = error
+    finally:
+        for request in batch:
+            request.on_leaving = None
+        if reader is not None:
+            ending = await _close(reader) or ending
     _end(requests, batch, with_own_errors([ending] * len(batch)))
 
 
-async def _close(steps: Any) -> Exception | None:
+async def _close(reader: Reader) -> Exception | None:
     try:
-        await steps.aclose()
+        await reader.close()
     except Exception as error:
         return error
     return None
 
 
-def _deliver(requests: Requests, batch: list[StreamRequest], step: list[Any]) -> bool:
-    """Return whether any caller is left."""
+def _deliver(
+    requests: Requests, batch: list[StreamRequest], step: list[Any], listeners: set[StreamRequest]
+) -> None:
     for request, chunk in zip(batch, with_own_errors(step), strict=True):
-        if not request.is_wanted():
+        if request not in listeners or not request.is_wanted():
+            listeners.discard(request)
             continue
-        if chunk is DONE or isinstance(chunk, Exception):
-            _end(requests, [request], [chunk])
-        elif request.behind < MOST_CHUNKS_BEHIND:
-            request.behind += 1
-            request.chunks.enqueue_nowait(chunk)
-        else:
+        if chunk is not DONE and not isinstance(chunk, Exception):
+            if request.behind < MOST_CHUNKS_BEHIND:
+                request.behind += 1
+                request.chunks.enqueue_nowait(chunk)
+                continue
             text = f"{requests.label}: this stream was left {MOST_CHUNKS_BEHIND} chunks behind"
-            _end(requests, [request], [OverloadedError(text)])
-    return any(request.is_wanted() for request in batch)
+            chunk = OverloadedError(text)
+        listeners.remove(request)
+        _end(requests, [request], [chunk])
 
 
 def _end(requests: Requests, batch: list[Any], outcomes: list[Any]) -> None:

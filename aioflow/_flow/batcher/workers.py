@@ -1,27 +1,30 @@
 """Running a batcher's batches: tasks that start when one is due, and end when none is."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 
-import anyio
-
 from aioflow._flow.batcher.requests import Request, Requests
+from aioflow._flow.batcher.results import with_own_errors
 from aioflow._waiting.measuring import observe, observers
 from aioflow._waiting.task_driver import TaskDriver
+from aioflow._workers.worker import Stopped, Worker
 
-Compute = Callable[[list[Request]], Awaitable[None]]
+Compute = Callable[[Worker, list[Request]], Awaitable[None]]
 
 
 class Workers:
     """Starts a task whenever a batch is due and fewer than `concurrency` are running."""
 
-    def __init__(self, requests: Requests, compute: Compute) -> None:
-        self._requests, self._compute = requests, compute
+    def __init__(
+        self, requests: Requests, compute: Compute, make_worker: Callable[[], Worker]
+    ) -> None:
+        self._requests, self._compute, self._make_worker = requests, compute, make_worker
         self._loop = asyncio.get_running_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._scopes: set[anyio.CancelScope] = set()
+        self._tasks: dict[asyncio.Task[None], Worker] = {}
+        self._idle: list[Worker] = []
         self._starting: asyncio.Task[None] | None = None
         """The task that has yet to choose its first batch."""
         self._timer: asyncio.TimerHandle | None = None
@@ -49,32 +52,31 @@ class Workers:
         self._review()
 
     def _start(self) -> None:
-        # Not `create_task`: an eager task would choose its batch before the others have submitted.
-        name = f"{self._requests.label} worker"
-        task = asyncio.Task(self._work(), loop=self._loop, name=name, context=Context())
-        self._starting = task
-        self._tasks.add(task)
+        """The task runs a turn later, so it chooses its batch once the others have submitted."""
+        worker = self._idle.pop() if self._idle else self._make_worker()
+        self._starting = task = worker.start(self._work(worker), f"{self._requests.label} worker")
+        self._tasks[task] = worker
         task.add_done_callback(self._finished, context=Context())
 
-    async def _work(self) -> None:
+    async def _work(self, worker: Worker) -> None:
         requests, pace = self._requests, TaskDriver()
-        with anyio.CancelScope() as scope:
-            self._scopes.add(scope)
-            try:
-                while batch := requests.start_batch(self._now()):
-                    if self._starting is asyncio.current_task(self._loop):
-                        self._starting = None
-                        self._review()
-                    began = self._loop.time()
-                    try:
-                        await self._compute(batch)
-                    finally:
-                        requests.end_batch()
-                    if observers and requests.names.name is not None:
-                        self._observe(batch, began)
-                    await pace.pause()
-            finally:
-                self._scopes.remove(scope)
+        with contextlib.suppress(Stopped):
+            while batch := requests.start_batch(self._now()):
+                if self._starting is asyncio.current_task(self._loop):
+                    self._starting = None
+                    self._review()
+                began = self._loop.time()
+                try:
+                    await self._compute(worker, batch)
+                    await worker.recover()
+                except BaseException as error:  # the run's end, or Ctrl-C: no caller may wait on
+                    requests.answer(batch, with_own_errors([error] * len(batch)))
+                    raise
+                finally:
+                    requests.end_batch()
+                if observers and requests.names.name is not None:
+                    self._observe(batch, began)
+                await pace.pause()
 
     def _observe(self, batch: list[Request], began: float) -> None:
         names = self._requests.names
@@ -87,20 +89,24 @@ class Workers:
         return not (self._tasks or self._requests.has_waiters())
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
+        worker = self._tasks.pop(task)
+        worker.rest()
+        self._idle.append(worker)
         if task is self._starting:  # it found no batch, or was cancelled before it ran
             self._starting = None
-        if not task.cancelled() and task.exception() is not None:  # such as SystemExit
-            self.abort(task.exception())
+        if not task.cancelled():
+            task.exception()  # its callers have had it
         self._review()
 
     def abort(self, error: BaseException | None) -> None:
         """Fail every call that has no answer yet, and cancel the running batches."""
         self._requests.close(cancel=True, error=error)
-        for scope in self._scopes:
-            scope.cancel()
+        for worker in self._tasks.values():
+            worker.stop()
 
     async def finish(self) -> None:
-        """Wait until the closed batcher has nothing left to run."""
+        """Wait until the closed batcher has nothing left to run, and end its threads."""
         while self._tasks:
             await asyncio.wait(self._tasks)
+        while self._idle:
+            await self._idle.pop().close()

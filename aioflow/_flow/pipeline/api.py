@@ -2,21 +2,36 @@
 
 import copy
 import itertools
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, Unpack, overload
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.pipeline import steps
+from aioflow._flow.pipeline.borrowing import counts_attempts
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.report import Report
 from aioflow._flow.pipeline.run import Opening, unblocked
-from aioflow._flow.pipeline.source import check_source, counts_attempts
+from aioflow._flow.pipeline.source import check_source
 from aioflow._flow.pipeline.steps import Options
+from aioflow._workers.reader import as_iterable
 
 T = TypeVar("T", covariant=True)
 R = TypeVar("R")
 K = TypeVar("K")
+
+
+class _Indexed(Protocol[T]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> T: ...
 
 
 class Pipeline(Generic[T]):
@@ -34,11 +49,12 @@ class Pipeline(Generic[T]):
       "process" or an `Executor` put a plain one elsewhere.
     - `retries=0`, `timeout_ms=None`, `rate_per_s=None`: more tries, a limit for each try, and how
       many may start in a second.
-    - `on_error="raise"`: or "skip", "release", or a function of `(item, error)`.
+    - `on_error="raise"`: or "skip", "release", exception classes to skip, or a function of
+      `(item, error)`.
     - `name=None`: for reports and metrics; by default the function's.
     """
 
-    def __init__(self, source: Iterable[T] | AsyncIterable[T]) -> None:
+    def __init__(self, source: Iterable[T] | AsyncIterable[T] | _Indexed[T]) -> None:
         check_source(source)
         if isinstance(source, Pipeline):
             raise InvalidArgumentError("source is a Pipeline: add the steps to that one")
@@ -141,7 +157,7 @@ class Pipeline(Generic[T]):
         check_sink(sink)
         opening = self.open(progress=progress)
         async with opening as run:
-            await Delivery(opening.engine, sink).run()
+            await Delivery(opening.consumer, sink).run()
         return run.report()
 
     def __iter__(self) -> Iterator[T]:
@@ -179,3 +195,16 @@ class Pipeline(Generic[T]):
         longer = copy.copy(self)
         vars(longer).update(_steps=(*self._steps, step))
         return longer
+
+
+@as_iterable.register(Pipeline)
+def _run_of(pipeline: Pipeline[T]) -> Iterable[T] | AsyncIterator[T]:
+    """For a `flat_map` whose function returns a pipeline."""
+
+    async def results() -> AsyncIterator[T]:
+        async with opening as run:
+            async for result in run:
+                yield result
+
+    opening = pipeline.open()
+    return iter(pipeline) if opening.needs_a_plain_with else results()

@@ -1,24 +1,18 @@
 """Writing a run's items to a sink, and noticing when someone closes that."""
 
+import asyncio
+import contextvars
 from typing import Any, Protocol
 
-import anyio
-
 from aioflow._base import arguments
-from aioflow._base.errors import (
-    BackendError,
-    BrokenError,
-    ClosedError,
-    EnqueueCancelledError,
-    InvalidArgumentError,
-)
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._contract.closing import Closure
-from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.window import END
-from aioflow._waiting.deadlines import running_loop
+from aioflow._flow.pipeline.consumer import TaskConsumer
+from aioflow._flow.pipeline.item import END
 from aioflow._waiting.seam import HasPort
-
-_NOT_THE_ITEMS_FAULT = BackendError, BrokenError, ClosedError, EnqueueCancelledError
+from aioflow._workers.calls import call_on_the_loop
+from aioflow._workers.cancelling import Canceller
+from aioflow._workers.portal import running_loop
 
 
 class Sink(Protocol):
@@ -32,53 +26,52 @@ def check_sink(sink: Any) -> None:
         raise InvalidArgumentError(f"sink must be the async queue; got {arguments.brief(sink)}")
 
 
-def charge_consumer(engine: Engine, error: BaseException) -> None:
-    engine.halt()
-    if isinstance(error, Exception) and not isinstance(error, _NOT_THE_ITEMS_FAULT):
-        engine.refused(error)
-
-
 class Delivery:
-    def __init__(self, engine: Engine, sink: Sink | None) -> None:
-        self._engine, self._sink = engine, sink
+    """With `bears_a_plain_close`, that ends the run only once there is something more to write."""
+
+    def __init__(
+        self, consumer: TaskConsumer, sink: Sink | None, *, bears_a_plain_close: bool = False
+    ) -> None:
+        self._consumer, self._engine, self._sink = consumer, consumer.engine, sink
+        self._bears_a_plain_close = bears_a_plain_close
         self._closure = sink.__port__().closure if isinstance(sink, HasPort) else Closure("")
-        self._writing = False
+        self._is_writing = False
 
     async def run(self) -> None:
-        engine = self._engine
+        engine, canceller, task = self._engine, Canceller(), asyncio.current_task()
+        assert task is not None
+        canceller.attach(task)
+        cancellations = task.cancelling()
         self._closure.watchers.append(self._check_sink)
         try:
-            with anyio.CancelScope() as scope:
-                engine.on_failure, engine.source.on_read = scope.cancel, self._check_sink
-                self._check_sink()
-                await self._write_all()
+            engine.on_failure, engine.on_move = canceller.stop, self._check_sink
+            self._check_sink()
+            await canceller.run(self._write_all(), contextvars.copy_context())
+        except asyncio.CancelledError:
+            if not canceller.has_cancelled or task.cancelling() > cancellations:
+                raise
         finally:
             self._closure.watchers.remove(self._check_sink)
         if engine.failure is not None:
             raise engine.failure
 
     async def _write_all(self) -> None:
-        engine = self._engine
-        while (item := await engine.next()) is not END:
+        while (item := await self._consumer.next()) is not END:
             if self._sink is not None:
-                self._writing = True
-                await self._sink.enqueue(item[0])
-                self._writing = False
-            self.written()
+                self._is_writing = True
+                await self._sink.enqueue(item.value)
+                self._is_writing = False
 
-    def written(self) -> None:
-        self._engine.taken()
-
-    def minds_a_plain_close(self) -> bool:
-        return True
+    def _has_more_to_write(self) -> bool:
+        read, written = self._consumer.source.tally.done, self._consumer.tally.done
+        return read > written + self._is_writing
 
     def _check_sink(self) -> None:
         closure, engine = self._closure, self._engine
         if not closure.closed or self._check_sink not in closure.watchers:
             return
         if running_loop() is not engine.loop:
-            engine.loop.call_soon_threadsafe(self._check_sink)
-            return
-        if closure.reason is not None or self.minds_a_plain_close():
-            cut_short = self._writing and closure.cancelled
+            call_on_the_loop(engine.loop, self._check_sink)
+        elif closure.reason or not self._bears_a_plain_close or self._has_more_to_write():
+            cut_short = self._is_writing and closure.cancelled
             engine.fail(closure.cancelled_write() if cut_short else closure.refused_write())

@@ -1,118 +1,135 @@
-"""One run: its tasks, the item in the consumer's hands, and its end."""
+"""One run: what moves its items, its tasks, and its end.
+
+A run is a row of *parts*: the source, a stage for each step, and the consumer. None of them waits.
+Each has a `fill`, in which it takes what it has room for from the part before it, and `_move_items`
+calls them all. Whatever may have made a move possible rings the `doorbell` for that: a call that is
+done, an item that is taken, a timer. Only the workers, which call users' code, have tasks.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextvars
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
 
 import anyio
 
-from aioflow._flow.pipeline.ledger import Loans
+from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.pipeline.report import Report, Tally
-from aioflow._flow.pipeline.source import Source
-from aioflow._flow.pipeline.stage import Job, Stage
-from aioflow._flow.pipeline.trying import CannotWork
-from aioflow._flow.pipeline.window import END, FLUSH, Item
+from aioflow._workers.calls import Doorbell, resolve
+from aioflow._workers.worker import CannotWork, Stopped, Worker
+
+_MOST_PASSES = 4
+"""After so many in a row, other tasks get a turn."""
+
+
+class Part(Protocol):
+    tally: Tally
+
+    def fill(self) -> bool:
+        """Move what can move, and return whether that may let the parts before it go on."""
+
+    def halt(self) -> None:
+        """Stop its workers and timers, and start nothing more."""
+
+    def close(self) -> None:
+        """Free what it holds, once the run's tasks have ended."""
 
 
 class Engine:
-    """Call `start`, then `next` and `taken` in turn, then `stop` and `wait_for_tasks`."""
+    """Add the parts, and call `start`. In the end call `stop`, and then `close`."""
 
-    def __init__(self, source: Source, stages: Sequence[Stage]) -> None:
-        self.source, self._stages = source, stages
-        self._output = (stages[-1] if stages else source).window
-        self.consumer = Tally("consumer")
-        self.tallies = [source.tally, *(stage.tally for stage in stages), self.consumer]
+    def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.context = contextvars.copy_context()
+        self.ledger = Ledger()
+        self.doorbell = Doorbell(self._move_items)
+        self.parts: list[Part] = []
         self.failure: BaseException | None = None
+        self.is_halted = False
+        self.on_move: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
-        self._tasks: dict[asyncio.Task[None], anyio.CancelScope] = {}
-        self._halted = False
-        self._in_hand: Loans | None = None
-        self._began = self._handed_at = self.loop.time()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._halted = self.loop.create_future()
+        self._began = self.loop.time()
         self._ended: float | None = None
 
     def start(self) -> None:
-        self._spawn(self.source.feed, "source")
-        for stage in self._stages:
-            stage.end_run = self.fail
-            for job in stage.jobs():
-                self._spawn(job, stage.label)
+        self._witness = asyncio.Task(self._watch(), loop=self.loop, name="pipeline")
+        self._tasks.append(self._witness)
+        self.doorbell.ring()
 
-    def _spawn(self, job: Job, name: str) -> None:
-        # Not `create_task`: an eager task could fail before the others are known.
-        scope = anyio.CancelScope()
-        task = asyncio.Task(self._guarded(job, scope), loop=self.loop, name=f"pipeline {name}")
-        self._tasks[task] = scope
-
-    async def _guarded(self, job: Job, scope: anyio.CancelScope) -> None:
+    def _move_items(self) -> None:
         try:
-            with scope:
-                await job()
+            for _ in range(_MOST_PASSES):
+                has_moved = False
+                for part in self.parts:
+                    if not self.is_halted and part.fill():
+                        has_moved = True
+                if not has_moved:
+                    break
+            else:
+                self.doorbell.ring()
+            self.on_move()
         except BaseException as error:
             self.fail(error)
-            if isinstance(error, asyncio.CancelledError | GeneratorExit):
-                raise
 
-    # The consumer's side
+    def employ(self, worker: Worker, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Start a worker's task. Whatever `work` raises ends the run."""
 
-    async def next(self) -> Item:
-        """Return an item or `END`, or raise what ended the run."""
-        item = FLUSH
-        while item is FLUSH:
-            item = await self._output.get()
-        if self.failure is not None:
-            raise self.failure
-        if item is not END:
-            self._in_hand, self._handed_at = item[1], self.loop.time()
-            return item
-        if self.source.error is not None and not self._halted:
-            raise self.source.error
-        return END
+        async def guarded() -> None:
+            try:
+                await work()
+            except Stopped:
+                pass
+            except BaseException as error:
+                if self.loop.is_closed():  # the task is being collected
+                    raise
+                self.fail(error)
+            await worker.close()
 
-    def taken(self) -> None:
-        if self._in_hand is not None:
-            self.consumer.done += 1
-            self.consumer.stopwatches[0].seconds += self.loop.time() - self._handed_at
-            self.source.ledger.settle(self._in_hand)
-            self._in_hand = None
-
-    def refused(self, error: Exception) -> None:
-        """The consumer failed on the item in its hands, if it has one."""
-        if self._in_hand is not None:
-            self.consumer.failed += 1
-            self.source.ledger.charge(self._in_hand, error)
-            self._in_hand = None
+        self._tasks.append(worker.start(guarded(), f"pipeline {worker.settings.label}"))
 
     def report(self) -> Report:
         seconds = (self.loop.time() if self._ended is None else self._ended) - self._began
-        source, *steps, consumer = (tally.report(seconds) for tally in self.tallies)
+        source, *steps, consumer = (part.tally.report(seconds) for part in self.parts)
         return Report(tuple(steps), source, consumer, seconds)
 
     # The end
 
+    async def _watch(self) -> None:
+        """Run no code of the user's, so that a cancellation can only be the loop's shutdown."""
+        try:
+            await self._halted
+        except asyncio.CancelledError as error:
+            self.fail(error)
+
+    def is_ending(self) -> bool:
+        """Whether an error may come from the run's own end, and so is no item's fault."""
+        if self._witness.cancelling():
+            self.fail(asyncio.CancelledError())
+        return self.is_halted
+
     def fail(self, error: BaseException) -> None:
-        if not self._halted:
+        if not self.is_halted:
             self.failure = _for_the_consumer(error)
             self.halt()
             self.on_failure()
 
     def halt(self) -> None:
-        """Cancel every task, and wake the consumer."""
-        if not self._halted:
-            self._halted, self._ended = True, self.loop.time()
-            self.source.stop()
-            for scope in self._tasks.values():
-                scope.cancel()
-            self.source.window.abandon()
-            for stage in self._stages:
-                stage.window.abandon()
+        """Stop every worker, and wake the consumer."""
+        if not self.is_halted:
+            self.is_halted, self._ended = True, self.loop.time()
+            resolve(self._halted)
+            for part in self.parts:
+                part.halt()
 
     def stop(self) -> None:
         """Halt, and give back whatever is still borrowed."""
         self.halt()
-        self.source.ledger.close()
+        self.ledger.close()
 
-    async def wait_for_tasks(self) -> None:
-        """A cancellation is put off until they have ended."""
+    async def close(self) -> None:
+        """Wait for the tasks. A cancellation is put off until they have ended."""
         cancellation = None
         with anyio.CancelScope(shield=True):
             while running := [task for task in self._tasks if not task.done()]:
@@ -120,11 +137,13 @@ class Engine:
                     await asyncio.wait(running)
                 except asyncio.CancelledError as error:
                     cancellation = error
+        for part in self.parts:
+            part.close()
         if cancellation is not None:
             raise cancellation
 
 
 def _for_the_consumer(error: BaseException) -> BaseException:
-    if isinstance(error, asyncio.CancelledError | GeneratorExit):
+    if isinstance(error, asyncio.CancelledError):
         return RuntimeError("a task of the pipeline was cancelled from outside")
-    return (error.__cause__ or error) if isinstance(error, CannotWork) else error
+    return error.error if isinstance(error, CannotWork) else error

@@ -2,122 +2,152 @@
 
 import asyncio
 import random
+from collections import deque
 from itertools import chain
 
-import anyio
-
-from aioflow._flow.pipeline.ledger import Ledger, Loans
+from aioflow._flow.pipeline.engine import Engine
+from aioflow._flow.pipeline.item import END, FLUSH, PARTIAL_FLUSH, Item, Loans, Marker
 from aioflow._flow.pipeline.report import Tally
-from aioflow._flow.pipeline.stage import Job, Stage
+from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, ShuffleStep
-from aioflow._flow.pipeline.window import END, FLUSH, Item, Window
 
 _SHUFFLED_AHEAD, _BATCHES_AHEAD = 16, 2
 
 
-class ShuffleStage(Stage):
-    def __init__(self, step: ShuffleStep, upstream: Window, ledger: Ledger) -> None:
-        super().__init__(upstream, ledger, Tally(step.name), _SHUFFLED_AHEAD)
+class _KeepingStage(Stage):
+    """It takes items for as long as no more than `most_ahead` of its results wait."""
+
+    def __init__(self, engine: Engine, name: str, upstream: Stage, most_ahead: int) -> None:
+        super().__init__(engine, Tally(name))
+        self._upstream, self._most_ahead = upstream, most_ahead
+        self._ready: deque[Item] = deque()
+        self._has_input_ended = False
+
+    def fill(self) -> bool:
+        has_taken, ready, most = False, self._ready, self._most_ahead - self.handed_ahead
+        while len(ready) <= most and not self._has_input_ended:
+            item = self._upstream.take()
+            if item is None:
+                self.on_waiting()
+                break
+            has_taken = True
+            if type(item) is not Marker:
+                self.add(item)
+                continue
+            self.flush(item)
+            if item is END:
+                self._has_input_ended = True
+            else:
+                ready.append(item)
+        return has_taken
+
+    def take(self) -> Item | None:
+        if self._ready:
+            return self._ready.popleft()
+        return END if self._has_input_ended else None
+
+    def add(self, item: Item) -> None:
+        raise NotImplementedError
+
+    def flush(self, marker: Item) -> None:
+        """Pass on what it keeps."""
+        raise NotImplementedError
+
+    def on_waiting(self) -> None:
+        """Hear that it has room, and that no item is there."""
+
+
+class ShuffleStage(_KeepingStage):
+    def __init__(self, engine: Engine, step: ShuffleStep, upstream: Stage) -> None:
+        super().__init__(engine, step.name, upstream, _SHUFFLED_AHEAD)
         self._size, self._draw = step.size, random.Random(step.seed).randrange
         self._items: list[Item] = []
 
-    def jobs(self) -> list[Job]:
-        return [self._shuffle]
+    def add(self, item: Item) -> None:
+        self._items.append(item)
+        if len(self._items) == self._size:
+            self._pass_one_on()
 
-    async def _shuffle(self) -> None:
-        while (item := await self.upstream.get()) is not END:
-            if item is FLUSH:
-                await self._send_all_but(0)
-                await self.window.send(FLUSH)
-            else:
-                self._items.append(item)
-                await self._send_all_but(self._size - 1)
-        await self._send_all_but(0)
-        self.window.close()
+    def flush(self, marker: Item) -> None:
+        while self._items:
+            self._pass_one_on()
 
-    async def _send_all_but(self, kept: int) -> None:
+    def _pass_one_on(self) -> None:
         items = self._items
-        while len(items) > kept:
-            place = self._draw(len(items))
-            items[place], items[-1] = items[-1], items[place]
-            self.tally.done += 1
-            await self.window.send(items.pop())
+        place = self._draw(len(items))
+        items[place], items[-1] = items[-1], items[place]
+        self.tally.done += 1
+        self._ready.append(items.pop())
 
 
-class BatchStage(Stage):
-    def __init__(self, step: BatchStep, upstream: Window, ledger: Ledger) -> None:
-        super().__init__(upstream, ledger, Tally(step.name), _BATCHES_AHEAD)
-        self._step = step
+class BatchStage(_KeepingStage):
+    def __init__(self, engine: Engine, step: BatchStep, upstream: Stage) -> None:
+        super().__init__(engine, step.name, upstream, _BATCHES_AHEAD)
+        self._step, self._now = step, engine.loop.time
+        self._stopwatch = self.tally.new_stopwatch()
         self._rows: list[Item] = []
-        self._deadline: float | None = None
-        self._now = asyncio.get_running_loop().time
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_lingered = False
 
-    def jobs(self) -> list[Job]:
-        return [self._batch]
-
-    async def _batch(self) -> None:
-        while (item := await self._next()) is not END:
-            if item is FLUSH:
-                self.ledger.settle(_loans(await self._send_remainder()))
-                await self.window.send(FLUSH)
-            else:
-                await self._add(item)
-        # A source that lends ends with a flush. So what is cut here was drained, and goes back.
-        await self._send_remainder()
-        self.window.close()
-
-    async def _next(self) -> Item:
-        if self._deadline is not None:
-            with anyio.CancelScope(deadline=self._deadline):
-                return await self.upstream.get()
-            await self._send(self._take_rows())
-        return await self.upstream.get()
-
-    async def _add(self, item: Item) -> None:
+    def add(self, item: Item) -> None:
         step = self._step
         if step.schema.typed:
             item = self._checked(item)
-        if item[1] and any(loan.failed_before for loan in item[1]):
-            await self._send([item])
+        if item.loans and any(loan.failed_before for loan in item.loans):
+            self._pass_on([item])
             return
         if step.linger is not None and not self._rows:
-            self._deadline = self._now() + step.linger
+            self._timer = self.engine.loop.call_later(step.linger, self._lingered)
         self._rows.append(item)
         if len(self._rows) == step.size:
-            await self._send(self._take_rows())
+            self._pass_on(self._take_rows())
+
+    def _lingered(self) -> None:
+        self._has_lingered = True
+        self.engine.doorbell.ring()
+
+    def on_waiting(self) -> None:
+        if self._has_lingered:
+            self._pass_on(self._take_rows())
+
+    def flush(self, marker: Item) -> None:
+        if not self._step.drop_remainder:
+            if self._rows:
+                self._pass_on(self._take_rows())
+        elif marker is not PARTIAL_FLUSH:
+            rows = self._take_rows()
+            self.tally.failed += len(rows)
+            # A source that lends ends with a flush. So what `END` cuts was drained, and goes back.
+            if marker is FLUSH:
+                self.ledger.settle(_loans(rows))
+
+    def halt(self) -> None:
+        self._take_rows()
 
     def _checked(self, item: Item) -> Item:
         schema, began = self._step.schema, self._now()
         try:
-            return schema.pack(schema.check(item[0])), item[1]
+            return Item(schema.pack(schema.check(item.value)), item.loans)
         except Exception as error:
             self.tally.failed += 1
             self.blame(item, error)
             raise
         finally:
-            self.tally.stopwatches[0].seconds += self._now() - began
+            self._stopwatch.seconds += self._now() - began
 
     def _take_rows(self) -> list[Item]:
-        rows, self._rows, self._deadline = self._rows, [], None
+        if self._timer is not None:
+            self._timer.cancel()
+        rows, self._rows, self._timer, self._has_lingered = self._rows, [], None, False
         return rows
 
-    async def _send_remainder(self) -> list[Item]:
-        """Return the rows that were cut."""
-        rows = self._take_rows()
-        if self._step.drop_remainder:
-            self.tally.failed += len(rows)
-            return rows
-        if rows:
-            await self._send(rows)
-        return []
-
-    async def _send(self, rows: list[Item]) -> None:
+    def _pass_on(self, rows: list[Item]) -> None:
         began = self._now()
-        batch = self._step.schema.stack([value for value, _ in rows])
-        self.tally.stopwatches[0].seconds += self._now() - began
+        batch = self._step.schema.stack([row.value for row in rows])
+        self._stopwatch.seconds += self._now() - began
         self.tally.done += len(rows)
-        await self.window.send((batch, _loans(rows)))
+        self._ready.append(Item(batch, _loans(rows)))
 
 
 def _loans(rows: list[Item]) -> Loans:
-    return tuple(chain.from_iterable(loans for _, loans in rows))
+    return tuple(chain.from_iterable([row.loans for row in rows]))

@@ -2,10 +2,8 @@
 
 from typing import Any
 
+from aioflow._flow.pipeline.item import Loans
 from aioflow._waiting.seam import Loan
-
-Loans = tuple[Loan[Any], ...]
-"""The elements that an item was made from. There are none if the source does not lend."""
 
 
 class Ledger:

@@ -1,9 +1,10 @@
 """What a run counts, and the report that is made of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from aioflow._contract.names import Names
+from aioflow._workers.worker import Abandoned, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class StepReport:
     """Tries that were repeated."""
     busy: float
     """The share of the run, from 0 to 1, that its workers spent on items."""
+    abandoned: int = field(default=0, kw_only=True)
+    """Calls that `timeout_ms` gave up, and left to finish in their threads."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,6 @@ class Report:
         return "\n".join([*lines, f"{self.seconds:.2f} s; the bottleneck is {self.bottleneck}"])
 
 
-class Stopwatch:
-    seconds = 0.0
-
-
 class _Series(NamedTuple):
     """In the names of `aioflow.metrics`."""
 
@@ -65,18 +64,25 @@ class _Series(NamedTuple):
 
 
 class Tally:
-    """A stage's counts. It has a stopwatch for each of the functions that run side by side."""
+    """A stage's counts."""
 
     def __init__(self, name: str, workers: int = 1, functions: int = 1) -> None:
         self.name, self.names = name, Names("PipelineStep", name)
         self.done = self.failed = self.retried = 0
-        self.stopwatches = [Stopwatch() for _ in range(functions)]
+        self.abandoned = Abandoned()
+        self.stopwatches: list[list[Stopwatch]] = [[] for _ in range(functions)]
+        """For each of the functions that run side by side, those of its workers."""
         self._workers = workers
 
+    def new_stopwatch(self) -> Stopwatch:
+        self.stopwatches[0].append(stopwatch := Stopwatch())
+        return stopwatch
+
     def statistics(self) -> _Series:
-        busy = max(stopwatch.seconds for stopwatch in self.stopwatches)
+        busy = max(sum(each.seconds for each in of_one) for of_one in self.stopwatches)
         return _Series(self.done, self.failed, self.retried, busy)
 
     def report(self, seconds: float) -> StepReport:
         share = self.statistics().busy_seconds / self._workers / seconds if seconds else 0.0
-        return StepReport(self.name, self.done, self.failed, self.retried, min(share, 1.0))
+        counts = self.done, self.failed, self.retried
+        return StepReport(self.name, *counts, min(share, 1.0), abandoned=self.abandoned.total)

@@ -1,122 +1,121 @@
-"""The first stage of a run: it borrows from a queue or a barrier, and iterates over the rest."""
+"""The first part of a run: it borrows from what lends, and iterates over the rest."""
 
-import asyncio
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+import math
+from collections import deque
+from collections.abc import AsyncIterable
+from dataclasses import dataclass
 from typing import Any
 
-import anyio
-
-from aioflow._base import arguments
-from aioflow._base.errors import InvalidArgumentError, OutOfRangeError
-from aioflow._contract.iteration import Reads
-from aioflow._contract.leases import Claim, RanDry
-from aioflow._flow.pipeline.cursors import Cursor
-from aioflow._flow.pipeline.lanes import Lane, ThreadLane
-from aioflow._flow.pipeline.ledger import Ledger
-from aioflow._flow.pipeline.report import Stopwatch, Tally
-from aioflow._flow.pipeline.window import END, FLUSH, Item, Window
-from aioflow._waiting.seam import HasPort
-from aioflow._waiting.task_driver import this_thread
+from aioflow._flow.pipeline.borrowing import Borrower, MergedBorrower, is_thread_safe, lends
+from aioflow._flow.pipeline.engine import Engine
+from aioflow._flow.pipeline.item import END, Item, Marker
+from aioflow._flow.pipeline.report import Tally
+from aioflow._flow.pipeline.stage import Stage
+from aioflow._flow.select import Merge
+from aioflow._workers.functions import iterable
+from aioflow._workers.pool import Pool
+from aioflow._workers.reader import NEVER_BLOCK, Reader
+from aioflow._workers.worker import Stopped, WorkerSettings
 
 _READ_AHEAD, _BORROW_AHEAD = 16, 2
 
 
-def check_source(source: Any) -> None:
-    if not isinstance(source, AsyncIterable | Iterable):
-        raise InvalidArgumentError(f"source must be iterable; got {arguments.brief(source)}")
-    arguments.refuse_table("source", source)
+def check_source(source: Any) -> Any:
+    """Return it, as an iterable of either kind."""
+    if isinstance(source, AsyncIterable):
+        return source
+    return iterable("source", source, "source must be iterable")
 
 
-def origin_of(source: Any) -> Any:
-    """Return the object behind `batches()`, or else the source itself."""
-    return source.source if isinstance(source, Reads) else source
+@dataclass(frozen=True)
+class SourceOptions:
+    flushes: bool = False
+    """Whether a step keeps items, and so must be told when a queue has run dry."""
+    delays_end: bool = True
+    """Whether a queue's other readers get their clean end only once the run holds nothing."""
+    is_in_another_thread: bool = False
+    """Whether the run's loop is not the one that its objects may belong to."""
+
+    # What `pipe` does in its own way
+
+    reads_on_the_loop: bool = False
+    closes_generator: bool = True
+    most_unconsumed: float = math.inf
+    """A limit on the items between the source and the end of the run."""
 
 
-def counts_attempts(source: Any) -> bool:
-    origin = origin_of(source)
-    return isinstance(origin, HasPort) and bool(origin.__port__().settings.get("max_attempts"))
+class Source(Stage):
+    def __init__(self, engine: Engine, source: Any, options: SourceOptions) -> None:
+        super().__init__(engine, Tally("source"))
+        self._options = options
+        borrower = self._borrower(source)
+        self._borrows = borrower is not None
+        self._most_ahead = _BORROW_AHEAD if self._borrows else _READ_AHEAD
+        values = check_source(source) if borrower is None else borrower
+        never_blocks = isinstance(values, AsyncIterable) or type(values) in NEVER_BLOCK
+        pool = Pool(WorkerSettings("source", engine.context))
+        self._worker = pool.make_worker(next, never_blocks or options.reads_on_the_loop)
+        self.tally.stopwatches[0].append(self._worker.stopwatch)
+        self._reader = Reader(values, self._worker, engine.context.copy(), engine.doorbell)
+        self._ready: deque[Item] = deque()
+        self._asked = self._taken = 0
+        self._has_ended = False
+        self.error: BaseException | None = None
+        """What it raised. That comes out after the items that were read before it."""
+        engine.employ(self._worker, self._read)
 
+    def _borrower(self, source: Any) -> AsyncIterable[Item] | None:
+        options = self._options
+        how = {"flushes": options.flushes, "delays_end": options.delays_end}
+        if isinstance(source, Merge):
+            can_borrow = is_thread_safe if options.is_in_another_thread else lambda _: True
+            return MergedBorrower(source, self.ledger, can_borrow=can_borrow, **how)
+        return Borrower(source, self.ledger, **how) if lends(source) else None
 
-class Source:
-    """With `flushes`, it tells the steps that keep items when its queue has run dry. With
-    `delays_end`, the queue's other readers get their clean end only once it holds nothing.
-    """
-
-    def __init__(self, source: Any, *, flushes: bool, delays_end: bool) -> None:
-        self._source, self._origin = source, origin_of(source)
-        self._lends = hasattr(self._origin, "__claim__")
-        self._is_ours = isinstance(self._origin, HasPort)
-        claim = source.claim if isinstance(source, Reads) else Claim()
-        self._claim = claim._replace(delays_end=delays_end)
-        self._flushes = flushes
-        self.ledger, self.tally = Ledger(), Tally("source")
-        self.window = Window(_BORROW_AHEAD if self._lends else _READ_AHEAD)
-        self.error: Exception | None = None
-        self.on_read: Callable[[], None] = lambda: None
-        self._scope = anyio.CancelScope()
-        self._taker: asyncio.Task[Any] | None = None
-        self._unflushed = False
-
-    async def feed(self) -> None:
-        lane = self.make_lane(self.tally.stopwatches[0])
-        self._cursor = Cursor(self._source, lane)
+    async def _read(self) -> None:
         try:
-            with self._scope:
-                await self._pass_on_everything()
-        except Exception as error:
+            await self._reader.run()
+        except Stopped:
+            pass
+        except BaseException as error:
+            if self.engine.is_ending():
+                raise
             self.error = error
         finally:
-            self.window.close()
-            with anyio.CancelScope(shield=True):
-                await self.close_iterable()
-                await lane.close()
+            self._collect()
+            self._has_ended = True
+            self.engine.doorbell.ring()
+            if self._options.closes_generator:
+                await self._reader.close()
 
-    def make_lane(self, stopwatch: Stopwatch) -> Lane:
-        return ThreadLane(stopwatch, "source")
+    def fill(self) -> bool:
+        if not self._has_ended:
+            wanted = self._most_ahead - (self._asked - self._taken) - self.handed_ahead
+            unconsumed = self._asked - self.engine.parts[-1].tally.done
+            if unconsumed + wanted > self._options.most_unconsumed:
+                wanted = int(self._options.most_unconsumed) - unconsumed
+            if wanted > 0:
+                self._asked += wanted
+                self._reader.ask(wanted)
+            self._collect()
+        return False
 
-    def wait_for_room(self) -> Awaitable[None]:
-        return self.window.room.acquire()
+    def _collect(self) -> None:
+        values = self._reader.collect()
+        if self._borrows:
+            self._ready.extend(values)
+            self.tally.done += sum(type(item) is not Marker for item in values)
+        else:
+            self._ready.extend(map(Item, values))
+            self.tally.done += len(values)
 
-    async def close_iterable(self) -> None:
-        await self._cursor.close()
+    def take(self) -> Item | None:
+        if self._ready:
+            self._taken += 1
+            return self._ready.popleft()
+        return END if self._has_ended else None
 
-    async def _pass_on_everything(self) -> None:
-        window, read = self.window, self._borrow if self._lends else self._take
-        while True:
-            await self.wait_for_room()
-            if self._scope.cancel_called or (item := await read()) is END:
-                return
-            self.tally.done += item is not FLUSH
-            window.put((item, window.room))
-            self.on_read()
-
-    async def _take(self) -> Item:
-        self._taker = asyncio.current_task() if self._is_ours else None
-        try:
-            values = await self._cursor.read()
-        finally:
-            self._taker = None
-        return (values[0], ()) if values else END
-
-    async def _borrow(self) -> Item:
-        driver = this_thread.driver
-        claim, began = self._claim._replace(flushes=self._unflushed), driver.time()
-        try:
-            loan = await driver.run(self._origin.__claim__(claim), None)
-        except OutOfRangeError:
-            return END
-        except RanDry:
-            self._unflushed = False
-            return FLUSH
-        self.ledger.add(loan)
-        self._unflushed = self._flushes
-        self.tally.stopwatches[0].seconds += driver.time() - began
-        return loan.value, (loan,)
-
-    def drain(self) -> None:
-        self._scope.cancel()
-
-    def stop(self) -> None:
-        if self._taker is not None:
-            self._taker.cancel()  # anyio would let a map's read that is woken take its item
-        self.drain()
+    def halt(self) -> None:
+        """Read no more. What was read is still passed on, unless the whole run has halted."""
+        self._reader.stop()
+        self._worker.stop()

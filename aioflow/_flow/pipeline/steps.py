@@ -1,22 +1,24 @@
 """The steps of a pipeline as descriptions, with their settings checked."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._elements.schema import Schema
-from aioflow._flow.pipeline.lanes import Function
-from aioflow._flow.pipeline.processes import pickled
+from aioflow._workers.calls import Function
+from aioflow._workers.functions import call_for_a_list, call_for_truth
+from aioflow._workers.pool import Where, check_sendable, needs_the_loop
 
 Kind = Literal["map", "filter", "flat_map", "branch"]
-Where = Literal["inline", "process"] | Executor | None
-OnError = Literal["raise", "skip", "release"] | Callable[[Any, Exception], object]
+Errors = type[BaseException] | tuple[type[BaseException], ...]
+OnError = Literal["raise", "skip", "release"] | Errors | Callable[[Any, Exception], object]
 
 
 class Options(TypedDict, total=False):
@@ -46,14 +48,17 @@ class CallStep:
     interval: float = 0
     """The least time between two starts."""
     on_error: OnError = "raise"
+    """Exception classes are always in a tuple here."""
+    runs: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers its runs."""
 
-    @property
-    def calls_may_queue(self) -> bool:
-        """Whether its calls run in threads, and nothing depends on when or in which they start."""
-        if self.executor is not None or self.kind not in ("map", "filter"):
-            return False
-        is_timed = self.timeout is not None or self.interval or self.retries
-        return not is_timed and not needs_the_loop(self.functions[None])
+    # What `pipe` does in its own way
+
+    notes_errors: bool = True
+    """Whether an error that ends the run gets a note with the step and the item."""
+    consumes_failed_item: bool = False
+    """Whether the item whose error ends the run is removed from its source all the same."""
+    waits_for_threads: bool = True
 
 
 @dataclass(frozen=True)
@@ -96,10 +101,12 @@ def call_step(name: str, kind: Kind, functions: dict[Any, Function], options: Op
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{label}: {error}") from None
     executor = _executor(label, options.get("executor"))
+    for fn in functions.values():
+        _check_function(label, kind, fn, executor)
     return CallStep(
         name,
         kind,
-        {key: _runnable(label, kind, fn, executor) for key, fn in functions.items()},
+        functions,
         workers,
         4 * workers if window is None else arguments.count(f"{label}: window", window, least=1),
         bool(options.get("ordered", True)),
@@ -122,10 +129,14 @@ def _executor(label: str, executor: Any) -> Any:
 
 def _on_error(label: str, policy: Any) -> Any:
     words = "raise", "skip", "release"
+    classes = policy if isinstance(policy, tuple) else (policy,)
+    if all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        return classes
     if callable(policy) or (isinstance(policy, str) and policy in words):
         return policy
     raise InvalidArgumentError(
-        f"{label}: on_error must be a function or in {words}; got {brief(policy)}"
+        f"{label}: on_error must be a function, an exception class, a tuple of those classes, "
+        f"or in {words}; got {brief(policy)}"
     )
 
 
@@ -136,27 +147,26 @@ def _interval(label: str, rate: Any) -> float:
     return 1 / per_second
 
 
-def needs_the_loop(fn: Function) -> bool:
-    return arguments.is_async(fn) or arguments.is_async_generator(fn)
-
-
-def _runnable(label: str, kind: Kind, fn: Function, executor: Where) -> Function:
-    """Check a function, and return what the workers call."""
+def _check_function(label: str, kind: Kind, fn: Function, executor: Where) -> None:
     if not callable(fn):
         raise InvalidArgumentError(f"{label}: fn must be callable; got {brief(fn)}")
     if kind != "flat_map" and arguments.is_async_generator(fn):
         raise InvalidArgumentError(f"{label}: an async generator needs flat_map, not {kind}")
     if executor in (None, "inline"):
-        return fn
+        return
     if needs_the_loop(fn):
         raise InvalidArgumentError(f"{label}: an async function runs on the loop, in no executor")
     if executor == "process":
-        pickled(label, fn)
-    return functools.partial(_listed, fn) if kind == "flat_map" else fn
+        check_sendable(label, fn)
 
 
-def _listed(fn: Function, item: Any) -> list[Any]:
-    return list(fn(item))
+def as_called(step: CallStep, fn: Function) -> Function:
+    """Return what a step's workers call for a user's function."""
+    if step.kind == "filter":
+        return functools.partial(call_for_truth, fn)
+    if step.kind == "flat_map" and step.executor not in (None, "inline"):
+        return functools.partial(call_for_a_list, fn)
+    return fn
 
 
 def branches(functions: Any) -> dict[Any, Function]:

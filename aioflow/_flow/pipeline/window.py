@@ -1,136 +1,94 @@
-"""What a stage holds: its items, from when it takes them until the next stage takes the results.
+"""What a step holds: a slot for each item, from when it takes it until its results are taken."""
 
-A stage takes one place in its `room` for each item. An entry names the room that gets a place back
-when the entry is taken.
-
-A stage's workers are all alike, so waiting here is not fair, as it is in a queue or a semaphore:
-a worker that is running goes ahead of one that was woken. That saves a task switch for each item.
-"""
-
-import asyncio
 from collections import OrderedDict, deque
-from typing import Any
+from collections.abc import Callable
 
-from aioflow._flow.pipeline.ledger import Loans
-
-
-class Sleepers:
-    """Tasks that look again when woken. Where several wait, only the run's end cancels one."""
-
-    def __init__(self) -> None:
-        self.futures: deque[asyncio.Future[None]] = deque()
-
-    async def sleep(self) -> None:
-        future = asyncio.get_running_loop().create_future()
-        self.futures.append(future)
-        try:
-            await future
-        except asyncio.CancelledError:
-            if future in self.futures:
-                self.futures.remove(future)
-            raise
-
-    def wake_one(self) -> None:
-        while self.futures:
-            if not (future := self.futures.popleft()).done():
-                future.set_result(None)
-                return
+from aioflow._flow.pipeline.item import Item, Marker
+from aioflow._workers.calls import Call
 
 
-class Room(Sleepers):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self._free = size
+class Slot(Call):
+    """An item's place in a step, and the step's first call for it."""
 
-    async def acquire(self) -> None:
-        while not self._free:
-            await self.sleep()
-        self._free -= 1
+    __slots__ = ("is_finished", "item", "results")
 
-    def release(self) -> None:
-        self._free += 1
-        if self.futures:
-            self.wake_one()
-
-
-Item = tuple[Any, Loans]
-Entry = tuple[Item, Room]
-
-END: Item = ("the end", ())
-FLUSH: Item = ("pass on whatever came before this", ())
-NOTHING: Item = ("only gives its room back", ())
-
-
-class Turn:
-    """An item's place in the order."""
-
-    __slots__ = ("finished", "withheld")
-
-    def __init__(self) -> None:
-        self.finished = False
-        self.withheld: list[Entry] = []
+    def __init__(self, item: Item) -> None:
+        self.argument, self.context, self.error, self.is_awaitable = item.value, None, None, False
+        self.item = item
+        self.results: list[Item] = []
+        """Those that wait to be taken: at most one, or for a `flat_map` a few."""
+        self.is_finished = False
 
 
 class Window:
-    def __init__(self, size: int) -> None:
-        self.room = Room(size)
-        self._ready: deque[Entry] = deque()
-        self._readers = Sleepers()
-        self._turns: OrderedDict[Turn, None] = OrderedDict()
-        self._closed = self._abandoned = False
+    """Gives results in the order of the items. `on_room` hears of a slot that gave none."""
 
-    async def get(self) -> Item:
-        """Return the next item, `FLUSH` or `END`. A call that is cancelled takes nothing."""
-        while True:
-            if self._ready and not self._abandoned:
-                item, room = self._ready.popleft()
-                room.release()
-                if item is not NOTHING:
-                    return item
-            elif self._closed:
-                return END
-            else:
-                await self._readers.sleep()
+    def __init__(self, on_room: Callable[[], None]) -> None:
+        self.slots: OrderedDict[Slot, None] = OrderedDict()
+        self.last_taken_from: Slot | None = None
+        self._on_room = on_room
 
-    def put(self, entry: Entry, turn: Turn | None = None) -> None:
-        """Pass an entry on: now, or with `turn`, once all earlier turns are finished."""
-        if turn is not None and turn is not next(iter(self._turns)):
-            turn.withheld.append(entry)
-            return
-        self._ready.append(entry)
-        if self._readers.futures:
-            self._readers.wake_one()
+    def add(self, slot: Slot) -> None:
+        self.slots[slot] = None
 
-    async def send(self, item: Item) -> None:
-        """Wait for room, and pass an item on."""
-        await self.room.acquire()
-        self.put((item, self.room))
+    def add_marker(self, marker: Item) -> None:
+        slot = Slot(marker)
+        slot.results.append(marker)
+        slot.is_finished = True
+        self.slots[slot] = None
 
-    def begin(self) -> Turn:
-        turn = Turn()
-        self._turns[turn] = None
-        return turn
+    def give(self, slot: Slot, result: Item) -> None:
+        slot.results.append(result)
 
-    def finish(self, turn: Turn) -> None:
-        turn.finished = True
-        turns = self._turns
-        if not turn.withheld:
-            del turns[turn]
-        while turns:
-            first = next(iter(turns))
-            for entry in first.withheld:
-                self.put(entry)
-            first.withheld.clear()
-            if not first.finished:
-                return
-            del turns[first]
+    def finish(self, slot: Slot) -> None:
+        slot.is_finished = True
 
-    def abandon(self) -> None:
-        """End it here, so that no worker starts on another item."""
-        self._abandoned = True
-        self.close()
+    def take(self) -> Item | None:
+        while self.slots:
+            slot = next(iter(self.slots))
+            if slot.results:
+                return self._take_from(slot)
+            if not slot.is_finished:
+                return None
+            self._drop(slot)
+        return None
 
-    def close(self) -> None:
-        self._closed = True
-        while self._readers.futures:
-            self._readers.wake_one()
+    def _take_from(self, slot: Slot) -> Item:
+        self.last_taken_from = slot
+        result = slot.results.pop(0)
+        if slot.is_finished and not slot.results:
+            del self.slots[slot]
+        return result
+
+    def _drop(self, slot: Slot) -> None:
+        del self.slots[slot]
+        self._on_room()
+
+
+class UnorderedWindow(Window):
+    """Gives results as they come. A marker still waits for all that came before it."""
+
+    def __init__(self, on_room: Callable[[], None]) -> None:
+        super().__init__(on_room)
+        self._ready: deque[Slot] = deque()
+        """A slot for each result."""
+        self._markers = 0
+
+    def add_marker(self, marker: Item) -> None:
+        super().add_marker(marker)
+        self._markers += 1
+
+    def give(self, slot: Slot, result: Item) -> None:
+        slot.results.append(result)
+        self._ready.append(slot)
+
+    def finish(self, slot: Slot) -> None:
+        slot.is_finished = True
+        if not slot.results:
+            self._drop(slot)
+
+    def take(self) -> Item | None:
+        if self._markers and type((oldest := next(iter(self.slots))).item) is Marker:
+            self._markers -= 1
+            return self._take_from(oldest)
+        return self._take_from(self._ready.popleft()) if self._ready else None

@@ -185,7 +185,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
     @cached_property
     def blocking(self) -> "BlockingBarrier[K, V]":
         """The same calls for plain threads. It needs `thread_safe=True`."""
-        return BlockingBarrier(self.__for_threads__(), Runner())
+        return BlockingBarrier(*self.__for_threads__())
 
 
 class BlockingBarrier(
@@ -201,7 +201,7 @@ class BlockingBarrier(
         super().__init__(target, runner)
         self.insert = runner.twin(target.insert)
         self.insert_many = runner.twin(target.insert_many)
-        self.discard = runner.twin(target.discard)
+        self.discard = runner.twin(target.discard, waits=False)
         self.take = runner.twin(target.take)
         self.take_many = runner.twin(target.take_many)
         self.ready_size = runner.twin(target.ready_size)

@@ -15,6 +15,7 @@ from aioflow._waiting.seam import Caller
 
 class Insert(WaitingInsert, Waiter[None]):
     rules: BarrierRules
+    can_be_put_off = True
 
     def __init__(self, rules: BarrierRules, place: int, keys: list[Hashable], values: Any) -> None:
         self.rules, self.line = rules, rules.writers

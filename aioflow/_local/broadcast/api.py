@@ -16,7 +16,7 @@ from aioflow._local.broadcast.operations import Contribute, Recv, Send
 from aioflow._local.broadcast.roster import Seat
 from aioflow._local.broadcast.rules import GroupRules
 from aioflow._local.primitive import Primitive
-from aioflow._waiting.threads.blocking import Block, BlockingObject, Runner
+from aioflow._waiting.threads.blocking import BlockingObject, Runner
 
 V = TypeVar("V")
 
@@ -133,7 +133,7 @@ class BroadcastGroup(Primitive[KeyedStatistics]):
     @cached_property
     def blocking(self) -> "BlockingBroadcastGroup":
         """The same calls for plain threads. It needs `thread_safe=True`."""
-        return BlockingBroadcastGroup(self.__for_threads__(), Runner())
+        return BlockingBroadcastGroup(*self.__for_threads__())
 
 
 class _Membership(AbstractAsyncContextManager[GroupMember]):
@@ -170,4 +170,4 @@ class BlockingBroadcastGroup(BlockingObject[KeyedStatistics]):
 
     def member(self, rank: int) -> AbstractContextManager[BlockingGroupMember]:
         block = self._runner.current(self._target.member)(rank)
-        return Block(self._runner, block, lambda member: BlockingGroupMember(member, self._runner))
+        return self._runner.block(block, partial(BlockingGroupMember, runner=self._runner))

@@ -4,19 +4,19 @@ A call takes the first of three ways that is open to it: a quiet one goes straig
 one that need not wait goes through the rules, and any other becomes an operation.
 """
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aioflow._base import arguments
 from aioflow._base.errors import FlowError
 from aioflow._base.variables import B, T
-from aioflow._contract.iteration import Poll
+from aioflow._contract.iteration import Poll, Reads
 from aioflow._contract.leases import Claim
 from aioflow._contract.queue import DeadLetter, ReadableQueue
 from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
 from aioflow._local.primitive import Primitive
+from aioflow._local.queue.for_threads import fast_dequeue, fast_enqueue, has_fast_path
 from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany, Join
 from aioflow._local.queue.rules import QueueRules
 from aioflow._waiting.lease import Lease
@@ -120,7 +120,7 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
 
     async def size(self) -> int:
         """Count the elements, less those that a waiting reader has gathered. Never suspends."""
-        return self._rules.exclusively(self._rules.counted)
+        return self._rules.look(self._rules.counted)
 
 
 class Queue(QueueReader[T, B], Writable):
@@ -159,10 +159,12 @@ class Queue(QueueReader[T, B], Writable):
         if self._check is not None:
             value = self._check(value)
         rules = self._rules
-        if rules.sharing is not None or not rules.put_if_quiet(value):
-            write = Enqueue(rules, value)
-            if rules.exclusively(write.go_ahead) is NOT_YET:
-                self._now(write)
+        sharing = rules.sharing
+        if sharing is None and rules.put_if_quiet(value):
+            return
+        write = Enqueue(rules, value)
+        if (sharing and sharing.is_in_a_step()) or rules.exclusively(write.go_ahead) is NOT_YET:
+            self._now(write)
 
     async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
         """Wait for room for a whole batch, then add it.
@@ -195,8 +197,10 @@ class Queue(QueueReader[T, B], Writable):
         clock = self._writing.time
         deadline = None if timeout is None else clock() + timeout
         try:
-            while write.done < write.count:
+            while True:
                 await self._writing.run(write, timeout)
+                if write.done == write.count:
+                    return
                 timeout = None if deadline is None else max(0, deadline - clock())
         except FlowError as error:
             error.enqueued = write.done
@@ -228,8 +232,17 @@ class BlockingSubscription(BlockingObject[Statistics], BlockingLeasable[T, B]):
         self.dequeue_up_to = runner.twin(target.dequeue_up_to)
         self.size = runner.twin(target.size)
         self.batches = runner.iterator(target.batches)
-        if isinstance(target, QueueReader):
-            self.dequeue = _quiet_read_first(target.__port__(), self.dequeue)
+        if isinstance(target, QueueReader) and has_fast_path(target.__port__()):
+            self.dequeue = fast_dequeue(target.__port__(), self.dequeue)
+
+    def __iter__(self) -> Iterator[T]:
+        if not isinstance(self._target, QueueReader):
+            return super().__iter__()
+
+        async def dequeue() -> T:  # so that a `for` has the fast path too
+            return self.dequeue()
+
+        return self._runner.iterator(lambda: Reads(self._target, dequeue))()
 
 
 class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
@@ -244,40 +257,9 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
         self.enqueue = runner.twin(target.enqueue)
         self.enqueue_many = runner.twin(target.enqueue_many)
         self.join = runner.twin(target.join)
-        if isinstance(target, Queue) and target.__port__().buffer.check is None:
-            self.enqueue = _quiet_write_first(target.__port__(), self.enqueue)
+        if isinstance(target, Queue) and has_fast_path(target.__port__()):
+            self.enqueue = fast_enqueue(target.__port__(), self.enqueue)
 
     @property
     def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
-        return BlockingQueue(*self._runner.attribute(self._target, "dead_letters"))
-
-
-# A coroutine and an operation take three times as long as a quiet call, so threads try that first.
-
-
-def _quiet_read_first(rules: QueueRules, twin: Any) -> Any:
-    assert rules.sharing is not None
-    run, take = rules.sharing.run, rules.take_if_quiet
-
-    @wraps(twin)
-    def dequeue(*, timeout_ms: float | None = None) -> Any:
-        if timeout_ms is not None:
-            arguments.timeout(timeout_ms)
-        element = run(take)
-        return twin(timeout_ms=timeout_ms) if element is NOT_YET else element
-
-    return dequeue
-
-
-def _quiet_write_first(rules: QueueRules, twin: Any) -> Any:
-    assert rules.sharing is not None
-    run, put = rules.sharing.run, rules.put_if_quiet
-
-    @wraps(twin)
-    def enqueue(value: Any, *, timeout_ms: float | None = None) -> None:
-        if timeout_ms is not None:
-            arguments.timeout(timeout_ms)
-        if not run(put, value):
-            twin(value, timeout_ms=timeout_ms)
-
-    return enqueue
+        return BlockingQueue(*self._runner.attribute("dead_letters"))

@@ -147,14 +147,14 @@ class DequeBuffer(Buffer):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
-        self._rows: deque[Any] = deque()
-        self.push, self.pop = self._rows.append, self._unpacking(self._rows.popleft)
+        self.rows: deque[Any] = deque()
+        self.push, self.pop = self.rows.append, self._unpacking(self.rows.popleft)
 
     def extend(self, rows: Any, start: int, stop: int) -> None:
-        self._rows.extend(rows[start:stop])
+        self.rows.extend(rows[start:stop])
 
     def take(self, count: int) -> Any:
-        pop = self._rows.popleft
+        pop = self.rows.popleft
         return [pop() for _ in range(count)]
 
 
@@ -163,7 +163,7 @@ class SharedElementBuffer(DequeBuffer):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
-        self.pop = self._rows.popleft
+        self.pop = self.rows.popleft
 
     def elements(self, taken: Any) -> list[Any]:
         return list(taken)

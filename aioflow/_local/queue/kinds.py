@@ -15,7 +15,6 @@ from aioflow._local.queue.columns import fifo_buffer
 from aioflow._local.queue.dropping import DroppingRules
 from aioflow._local.queue.reordering import HeapBuffer, ShuffleBuffer
 from aioflow._local.queue.retries import RetryRules
-from aioflow._waiting.threads.blocking import Runner
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -51,7 +50,7 @@ class _Queue(Queue[T, B]):
     @cached_property
     def blocking(self) -> "BlockingQueue[T, B]":
         """The same calls for plain threads. It needs `thread_safe=True`."""
-        return BlockingQueue(self.__for_threads__(), Runner())
+        return BlockingQueue(*self.__for_threads__())
 
     def _open_dead_letters(self) -> "FIFOQueue[DeadLetter[T]]":
         rules = self._rules

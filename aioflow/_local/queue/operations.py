@@ -32,6 +32,7 @@ class _Writing(Waiter[None]):
 
 class Enqueue(_Writing):
     __slots__ = ("error", "held", "row", "want")
+    can_be_put_off = True
 
     def __init__(self, rules: QueueRules, row: Any) -> None:
         self.rules = rules

@@ -67,9 +67,9 @@ class RetryRules(QueueRules):
         if letters is None or not self.closure.closed:
             return
         if self.closure.reason is not None and letters.closure.reason is None:
-            letters.close(cancel=True, error=self.closure.cause)
+            letters.close_now(cancel=True, error=self.closure.cause)
         elif self.is_drained() and not letters.closure.closed:
-            letters.close(cancel=False, error=None)
+            letters.close_now(cancel=False, error=None)
         self.watched = self.watched or not letters.closure.closed
 
     def after_close(self) -> None:

@@ -233,7 +233,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
     @cached_property
     def blocking(self) -> "BlockingStagingMap[K, V]":
         """The same calls for plain threads. It needs `thread_safe=True`."""
-        return BlockingStagingMap(self.__for_threads__(), Runner())
+        return BlockingStagingMap(*self.__for_threads__())
 
 
 _Key = TypeVar("_Key", contravariant=True)
@@ -261,8 +261,8 @@ class BlockingStagingMap(
     def __init__(self, target: StagingMap[K, V], runner: Runner) -> None:
         super().__init__(target, runner)
         self.stage = runner.twin(target.stage)
-        self.discard = runner.twin(target.discard)
-        self.clear = runner.twin(target.clear)
+        self.discard = runner.twin(target.discard, waits=False)
+        self.clear = runner.twin(target.clear, waits=False)
         self.size = runner.twin(target.size)
         self.incomplete_size = runner.twin(target.incomplete_size)
         # A twin would keep only the first of a method's overloads.

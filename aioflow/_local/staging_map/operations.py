@@ -14,6 +14,7 @@ from aioflow._waiting.seam import NOT_YET, Caller
 
 class Stage(WaitingStage, Waiter[None]):
     rules: MapRules
+    can_be_put_off = True
 
     def __init__(self, rules: MapRules, entry: Entry) -> None:
         self.rules, self.line = rules, rules.writers

@@ -36,7 +36,7 @@ class Subscription(QueueReader[T, B]):
     @cached_property
     def blocking(self) -> "BlockingSubscription[T, B]":
         """The same calls for plain threads. It needs `thread_safe=True`."""
-        return BlockingSubscription(self.__for_threads__(), Runner())
+        return BlockingSubscription(*self.__for_threads__())
 
 
 class Topic(Primitive[Statistics], Writable, Generic[T]):
@@ -119,7 +119,7 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
     @cached_property
     def blocking(self) -> "BlockingTopic[T]":
         """The same calls for plain threads. It needs `thread_safe=True`."""
-        return BlockingTopic(self.__for_threads__(), Runner())
+        return BlockingTopic(*self.__for_threads__())
 
 
 class BlockingTopic(BlockingObject[Statistics], BlockingWritable, Generic[T]):
@@ -132,5 +132,8 @@ class BlockingTopic(BlockingObject[Statistics], BlockingWritable, Generic[T]):
     def subscribe(
         self, capacity: int | None = None, overflow: Overflow = "wait"
     ) -> BlockingSubscription[T, Any]:
-        subscription: Subscription[T, Any] = self._target.subscribe(capacity, overflow)
-        return subscription.blocking
+        async def subscribe() -> BlockingSubscription[T, Any]:
+            subscription: Subscription[T, Any] = self._target.subscribe(capacity, overflow)
+            return subscription.blocking
+
+        return self._runner.call_whole(subscribe)

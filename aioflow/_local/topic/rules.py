@@ -125,7 +125,7 @@ class TopicRules(Rules[Statistics]):
         if self.closure.closed and not self.writers.count():
             for each in self._subscriptions:
                 each.topic = None
-                each.close(self.closure.cancelled, self.closure.cause)
+                each.close_now(self.closure.cancelled, self.closure.cause)
 
     def leftovers(self) -> int:
         return 0  # each subscription answers for its own
@@ -138,6 +138,7 @@ class TopicRules(Rules[Statistics]):
 
 class Publish(Waiter[None]):
     rules: TopicRules
+    can_be_put_off = True
 
     def __init__(self, rules: TopicRules, value: Any) -> None:
         self.rules, self.line, self.value = rules, rules.writers, value

@@ -1,7 +1,6 @@
 """The servers behind one URL, and the loop and process that the connections to them belong to."""
 
 import asyncio
-import os
 import weakref
 from collections.abc import Callable, Coroutine
 from contextvars import Context
@@ -12,7 +11,8 @@ from aioflow._redis.transport.connections import Address, Endpoint, disown
 from aioflow._redis.transport.link import Link, Spawn
 from aioflow._redis.transport.replies import Refusal
 from aioflow._redis.transport.subscriber import Subscriber
-from aioflow._waiting.deadlines import running_loop
+from aioflow._workers.forks import after_fork
+from aioflow._workers.portal import running_loop
 
 
 class MisplacedError(BackendError, RuntimeError):
@@ -127,5 +127,4 @@ def _after_fork() -> None:
         network.after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -4,23 +4,31 @@ Both take the same operations through the same steps as the plain task driver, e
 object's lock. Their `budget` is 0, so no call takes a shortcut past the lock.
 """
 
+import logging
 import os
-import sys
 import threading
 import time
 from asyncio import get_running_loop
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
-from aioflow._waiting.deadlines import running_loop
 from aioflow._waiting.seam import NOT_YET, Caller, Operation
 from aioflow._waiting.task_driver import this_thread
-from aioflow._waiting.threads.sharing import Sharing
+from aioflow._waiting.threads.sharing import Sharing, inside_a_step
+from aioflow._workers.errands import LONGEST_SLEEP, in_the_background
+from aioflow._workers.portal import running_loop, would_block_a_loop
 
 T = TypeVar("T")
-LONGEST_SLEEP = 0.1 if sys.platform == "win32" else threading.TIMEOUT_MAX
-"""On Windows, Ctrl-C does not interrupt the wait for a lock."""
 _A_TURN = 0.001
 """A thread's shortest sleep, in seconds, which stands for a turn of the loop."""
+
+
+class LocalOperation(Operation[Any], Protocol):
+    """What these drivers use of a `Waiter`."""
+
+    can_be_put_off: bool
+
+    def go_ahead(self) -> Any: ...
 
 
 class _Relay(Caller):
@@ -52,7 +60,7 @@ class Locked(Generic[T]):
     remote = False
 
     def __init__(self, operation: Operation[T], sharing: Sharing) -> None:
-        self._operation, self._run = operation, sharing.run
+        self._operation, self._sharing, self._run = operation, sharing, sharing.run
         self._relay: _Relay | None = None
 
     def enlist(self, caller: Caller) -> None:
@@ -75,10 +83,10 @@ class Locked(Generic[T]):
         return self._run(_commit_if_ready, self._operation)
 
     def withdraw(self) -> None:
-        self._run(self._operation.withdraw)
+        self._sharing.run_soon(self._operation.withdraw)  # its task may have been collected
 
     def describe(self) -> str:
-        return self._run(self._operation.describe)
+        return self._sharing.look(self._operation.describe)
 
 
 def _commit_if_ready(operation: Operation[Any]) -> Any:
@@ -126,44 +134,35 @@ class _Thread(Caller):
         return self._process != os.getpid()
 
 
-def would_block_a_loop(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"{what} would have to wait, and so stop this thread's event loop: await the "
-        "object's own method in place of .blocking, or call it from another thread"
-    )
-
-
 class _ThreadOfALoop(_Thread):
     def out_of_time(self, call: str, state: str) -> Exception:
         return would_block_a_loop(call)
 
 
 class ThreadDriver:
-    """Its `run` is a coroutine that never suspends, so that the async methods can use it."""
+    """Its `run` is a coroutine that never suspends, so that the async methods can use it.
+
+    Between the step that commits and the return there is no point at which Ctrl-C can land.
+    """
 
     budget = 0
 
     def __init__(self, sharing: Sharing, may_block_a_loop: bool) -> None:
-        self._run, self._may_block_a_loop = sharing.run, may_block_a_loop
+        self._sharing, self._may_block_a_loop = sharing, may_block_a_loop
 
     async def run(self, operation: Any, timeout: float | None) -> Any:
-        result = self._run(operation.go_ahead)
-        return self._wait(operation, timeout) if result is NOT_YET else result
-
-    def _wait(self, operation: Operation[Any], timeout: float | None) -> Any:
+        if self._sharing.is_in_a_step():
+            put_off(operation, self._sharing)
+            return None
         refuse = timeout != 0 and not self._may_block_a_loop and running_loop() is not None
         caller = _ThreadOfALoop(patient=False) if refuse else _Thread(patient=timeout != 0)
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            result = self._run(_begin, operation, caller)
-            while result is NOT_YET:
-                left = LONGEST_SLEEP if deadline is None else deadline - time.monotonic()
-                woken = caller.asleep.acquire(timeout=max(_A_TURN, min(left, LONGEST_SLEEP)))
-                if not woken and deadline is not None and time.monotonic() >= deadline:
-                    self._run(operation.last_chance)
-                result = self._run(_commit_if_ready, operation)
+            result = self._sharing.run_whole(_begin, operation, caller)
+            if result is NOT_YET:
+                result = _wait(operation, self._sharing, caller, deadline)
         except BaseException:
-            self._run(operation.withdraw)
+            self._sharing.run_whole(operation.withdraw)
             raise
         return result
 
@@ -174,8 +173,46 @@ class ThreadDriver:
         return time.monotonic()
 
 
-def _begin(operation: Operation[Any], caller: Caller) -> Any:
+def _begin(operation: LocalOperation, caller: Caller) -> Any:
+    if (result := operation.go_ahead()) is not NOT_YET:
+        return result
     operation.enlist(caller)
-    if not caller.patient:
+    return _look_again(operation, is_late=not caller.patient)
+
+
+def _look_again(operation: LocalOperation, is_late: bool) -> Any:
+    if is_late:
         operation.last_chance()
-    return _commit_if_ready(operation)
+    try:
+        return _commit_if_ready(operation)
+    except BaseException:
+        operation.withdraw()  # in this step, since Ctrl-C could prevent another
+        raise
+
+
+def _wait(operation: LocalOperation, sharing: Sharing, caller: _Thread, deadline: float | None) -> Any:
+    while True:
+        left = LONGEST_SLEEP if deadline is None else deadline - time.monotonic()
+        woken = caller.asleep.acquire(timeout=max(_A_TURN, min(left, LONGEST_SLEEP)))
+        is_late = not woken and deadline is not None and time.monotonic() >= deadline
+        if (result := sharing.run_whole(_look_again, operation, is_late)) is not NOT_YET:
+            return result
+
+
+def put_off(operation: LocalOperation, sharing: Sharing) -> None:
+    """Make the call of a signal handler or a finaliser that has interrupted a step.
+
+    A write begins at that step's end. If it must then wait, it does so in a thread of ours.
+    """
+    if not operation.can_be_put_off:
+        raise inside_a_step()
+
+    def begin() -> None:
+        caller = _Thread(patient=True)
+        try:
+            if sharing.run(_begin, operation, caller) is NOT_YET:
+                in_the_background(partial(_wait, operation, sharing, caller, None))
+        except Exception:  # it must not come out of the call that was interrupted
+            logging.getLogger("aioflow").exception("a write that was put off has failed")
+
+    sharing.afterwards.append(begin)

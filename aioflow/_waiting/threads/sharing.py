@@ -2,42 +2,82 @@
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from aioflow._waiting.threads.timer import Timer, start_timer
+from aioflow._base.errors import WouldBlockError
+from aioflow._workers.errands import uninterrupted
+from aioflow._workers.timer import Timer, start_timer
 
 T = TypeVar("T")
 _TRIES = 20
 
 
+def inside_a_step() -> WouldBlockError:
+    return WouldBlockError(
+        "a signal handler or a finaliser interrupted another call on this object, and cannot wait "
+        "for that to end; nothing was changed"
+    )
+
+
 class Sharing:
-    """Objects that change each other, such as a topic and its subscriptions, have the same one."""
+    """Objects that change each other, such as a topic and its subscriptions, have the same one.
+
+    Steps do not nest. A thread that is in one can only get here again through a signal handler or
+    a finaliser, which would find the object half changed.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self.afterwards: deque[Callable[[], object]] = deque()
-        """Users' callbacks, which must not run under the lock."""
+        self.afterwards: list[Callable[[], object]] = []
+        """What must not run under the lock: users' callbacks, and calls that were put off."""
         self._holder = 0
 
     def run(self, step: Callable[..., T], *args: Any) -> T:
         """Take a step under the lock, and then call whatever it has left for afterwards."""
         me = threading.get_ident()
-        if self._holder and self._holder != me:
+        if self._holder == me:
+            raise inside_a_step()
+        if self._holder:
             self._let_the_holder_finish()
-        with self._lock:
-            outer, self._holder = self._holder, me
-            try:
-                result = step(*args)
-            finally:
-                self._holder = outer
-            if outer or not self.afterwards:
-                return result
-            callbacks, self.afterwards = self.afterwards, deque()
-        for callback in callbacks:
-            callback()
-        return result
+        callbacks: Sequence[Callable[[], object]] = ()
+        try:
+            with self._lock:
+                self._holder = me
+                try:
+                    return step(*args)
+                finally:
+                    self._holder = 0
+                    if self.afterwards:
+                        callbacks, self.afterwards = self.afterwards, []
+        finally:
+            for callback in callbacks:
+                callback()
+
+    def is_in_a_step(self) -> bool:
+        return self._holder == threading.get_ident()
+
+    def run_soon(self, step: Callable[..., object], *args: Any) -> None:
+        """Take a step now, or at the end of the one that this call has interrupted."""
+        if self.is_in_a_step():
+            self.afterwards.append(partial(self.run, step, *args))
+        else:
+            self.run(step, *args)
+
+    def look(self, step: Callable[[], T]) -> T:
+        """Take a step that changes nothing, and so may interrupt another."""
+        return step() if self.is_in_a_step() else self.run(step)
+
+    def run_whole(self, step: Callable[..., T], *args: Any) -> T:
+        """Take a step in such a way that Ctrl-C comes before it or after it."""
+        return self.call_whole(lambda: self.run(step, *args))
+
+    def call_whole(self, function: Callable[[], T]) -> T:
+        """The same for a function that takes steps, and does not wait."""
+        if self.is_in_a_step():  # then no other thread could get the lock
+            return function()
+        return uninterrupted(function)
 
     def _let_the_holder_finish(self) -> None:
         """Blocking on the lock would hand it to this thread while it lacks the GIL. The two would

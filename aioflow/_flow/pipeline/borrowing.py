@@ -1,0 +1,120 @@
+"""Borrowing from queues, subscriptions and barriers: from one, or from those of a `merge`."""
+
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+from aioflow._base.errors import OutOfRangeError
+from aioflow._contract.iteration import Reads
+from aioflow._contract.leases import Claim, RanDry
+from aioflow._flow.pipeline.item import FLUSH, PARTIAL_FLUSH, Item
+from aioflow._flow.pipeline.ledger import Ledger
+from aioflow._flow.select import Merge
+from aioflow._waiting.race import Race
+from aioflow._waiting.seam import HasPort, Operation
+from aioflow._waiting.task_driver import this_thread
+
+
+def origin_of(source: Any) -> Any:
+    """Return the object behind `batches()`, or else the source itself."""
+    return source.source if isinstance(source, Reads) else source
+
+
+def lends(source: Any) -> bool:
+    return hasattr(type(origin_of(source)), "__claim__")
+
+
+def counts_attempts(source: Any) -> bool:
+    if isinstance(source, Merge):
+        return all(map(counts_attempts, source.sources))
+    origin = origin_of(source)
+    return isinstance(origin, HasPort) and bool(origin.__port__().settings.get("max_attempts"))
+
+
+def is_thread_safe(origin: HasPort) -> bool:
+    return getattr(origin.__port__(), "sharing", None) is not None
+
+
+class Borrower(AsyncIterator[Item]):
+    """With `flushes`, it gives `FLUSH` when the source waits for what the run holds."""
+
+    def __init__(self, source: Any, ledger: Ledger, *, flushes: bool, delays_end: bool) -> None:
+        self._origin, self._ledger, self._flushes = origin_of(source), ledger, flushes
+        claim = source.claim if isinstance(source, Reads) else Claim()
+        self._claim = claim._replace(delays_end=delays_end)
+
+    async def __anext__(self) -> Item:
+        try:
+            loan = await this_thread.driver.run(self._origin.__claim__(self._claim), None)
+        except OutOfRangeError:
+            raise StopAsyncIteration from None
+        except RanDry:
+            self._claim = self._claim._replace(flushes=False)
+            return FLUSH
+        self._ledger.add(loan)
+        if self._flushes and not self._claim.flushes:
+            self._claim = self._claim._replace(flushes=True)
+        return Item(loan.value, (loan,))
+
+
+class MergedBorrower(AsyncIterator[Item]):
+    """The same for a `merge`. Those of its sources that it cannot borrow from are simply read.
+
+    A closed source does not end while the run holds its elements: it only runs dry. So the data has
+    ended when each source has ended, or is closed and dry. Only that `FLUSH` cuts a remainder.
+    """
+
+    def __init__(
+        self,
+        merge: Merge,
+        ledger: Ledger,
+        *,
+        flushes: bool,
+        delays_end: bool,
+        can_borrow: Callable[[Any], bool],
+    ) -> None:
+        self._merge = Merge(merge.sources)  # each run has its own turns
+        self._ledger, self._flushes = ledger, flushes
+        self._claim = Claim(delays_end=delays_end)
+        self._lenders = {each for each in merge.sources if lends(each) and can_borrow(each)}
+        self._dry: set[Any] = set()
+        self._holds_items = False
+        """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""
+
+    async def __anext__(self) -> Item:
+        while sources := self._merge.sources:
+            if self._holds_items and all(map(self._has_no_more, sources)):
+                self._holds_items = False
+                return FLUSH
+            race = Race([partial(self._read, source) for source in sources])
+            outcome = await this_thread.driver.run(race, None)
+            ended = race.ended
+            self._merge.sources = [each for place, each in enumerate(sources) if place not in ended]
+            if outcome is not None:
+                return self._item(sources[outcome[0]], outcome[1])
+            if race.dry:
+                self._dry.update(sources[place] for place in race.dry)
+                if not all(map(self._has_no_more, self._merge.sources)):
+                    return PARTIAL_FLUSH
+        raise StopAsyncIteration
+
+    def _has_no_more(self, source: Any) -> bool:
+        return source in self._dry and source.__port__().closure.closed
+
+    def _read(self, source: Any) -> Operation[Any]:
+        flushes = self._holds_items and source not in self._dry
+        operation: Operation[Any] = (
+            source.__claim__(self._claim._replace(flushes=flushes))
+            if source in self._lenders
+            else source.__read__()
+        )
+        return operation
+
+    def _item(self, source: Any, result: Any) -> Item:
+        self._merge.move_past(source)
+        self._dry.discard(source)
+        self._holds_items = self._flushes
+        if source not in self._lenders:
+            return Item((source, result))
+        self._ledger.add(result)
+        return Item((source, result.value), (result,))

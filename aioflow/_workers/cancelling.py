@@ -1,0 +1,119 @@
+"""Running users' async code: in a context of its own, and cancelled once.
+
+An anyio scope cancels at every `await`, so a `finally: await conn.close()` never finishes. A bare
+`task.cancel()` does it once, but pierces a shielded scope. `Canceller` does neither.
+"""
+
+import asyncio
+import sys
+import types
+from collections.abc import Awaitable, Generator
+from contextvars import Context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 5.0
+"""How long cancelled code may run on before it is cancelled at every `await`."""
+_REPEAT_SECONDS = 0.1
+
+
+class Canceller:
+    """Cancels what its task awaits through `run`, and nothing else that the task does."""
+
+    task: asyncio.Task[Any]
+
+    def __init__(self) -> None:
+        self.is_due = False
+        """Whether a cancellation is wanted, and has yet to be delivered."""
+        self.has_cancelled = False
+        """Whether one was delivered in the last `run`."""
+        self._is_stopped = self._is_suspended = self._insists = False
+        self._delivered = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._outer_scope: object = None
+
+    def attach(self, task: asyncio.Task[Any]) -> None:
+        """Serve this task from now on. The scopes that it is in already shield nothing."""
+        self.task, self._outer_scope = task, _innermost_scope(task)
+        self.is_due = self._is_stopped
+
+    def cancel(self) -> None:
+        """Cancel the present `run`, or else the next."""
+        if not self._delivered:
+            self.is_due = True
+            self._deliver()
+
+    def stop(self) -> None:
+        """Cancel the present `run`, and all later ones."""
+        self._is_stopped = True
+        self.cancel()
+
+    @types.coroutine
+    def run(self, awaitable: Awaitable[T], context: Context) -> Generator[Any, Any, T]:
+        """Await it, with each of its steps in `context`."""
+        coroutine = awaitable if type(awaitable) is types.CoroutineType else _awaited(awaitable)
+        step: Any = coroutine.send
+        sent = None
+        self.has_cancelled = False
+        try:
+            while True:
+                try:
+                    future = context.run(step, sent)
+                except StopIteration as end:
+                    result: T = end.value
+                    return result
+                self._is_suspended = True
+                if self.is_due:
+                    self._deliver()
+                try:
+                    sent = yield future
+                    step = coroutine.send
+                except BaseException as error:
+                    step, sent = coroutine.throw, error
+                self._is_suspended = False
+        finally:
+            sent = None
+            if self.is_due or self._delivered:
+                self._reset()
+
+    def _deliver(self) -> None:
+        if not self._is_suspended or self._is_shielded():
+            return
+        self.task.cancel()
+        self._delivered += 1
+        self.has_cancelled, self.is_due = True, self._insists
+        if self._timer is None:
+            delay = _REPEAT_SECONDS if self._insists else PATIENCE_SECONDS
+            self._timer = self.task.get_loop().call_later(delay, self._insist)
+
+    def _insist(self) -> None:
+        self._timer = None
+        self._insists = self.is_due = True
+        self._deliver()
+
+    def _reset(self) -> None:
+        for _ in range(self._delivered):
+            self.task.uncancel()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._delivered, self._timer, self._insists = 0, None, False
+        self.is_due = self._is_stopped
+
+    def _is_shielded(self) -> bool:
+        scope = _innermost_scope(self.task)
+        while scope is not None and scope is not self._outer_scope:
+            if scope.shield:
+                return True
+            scope = scope._parent_scope  # noqa: SLF001
+        return False
+
+
+def _innermost_scope(task: asyncio.Task[Any]) -> Any:
+    """anyio has no public way to see another task's scopes. It loads this module for its first."""
+    backend = sys.modules.get("anyio._backends._asyncio")
+    state = getattr(backend, "_task_states", {}).get(task)
+    return None if state is None else state.cancel_scope
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable

@@ -1,0 +1,81 @@
+"""A worker whose calls run in a user's `Executor`."""
+
+import asyncio
+from concurrent.futures import Executor, Future
+from typing import Any
+
+from aioflow._workers.calls import Backlog, Call, call_on_the_loop, resolve
+from aioflow._workers.functions import call_in_own_context, discard, is_awaitable
+from aioflow._workers.worker import Worker, WorkerSettings
+
+
+class ExecutorWorker(Worker):
+    def __init__(self, settings: WorkerSettings, executor: Executor) -> None:
+        super().__init__(settings)
+        self._executor = executor
+        self._running: Future[Any] | None = None
+        self._running_until: float | None = None
+
+    async def work(self, backlog: Backlog) -> Call | None:
+        await self.recover()
+        while backlog.waiting and not self.gate.shut_by and not self.is_stopped:
+            call, began = backlog.waiting.popleft(), self.loop.time()
+            try:
+                await self._make(call, backlog)
+            finally:
+                call.seconds = self.loop.time() - began
+                self.stopwatch.seconds += call.seconds
+            if call.error is not None or call.is_awaitable:
+                return call
+            backlog.done.append(call)
+            if backlog.doorbell is not None:
+                backlog.doorbell.ring()
+        return None
+
+    async def _make(self, call: Call, backlog: Backlog) -> None:
+        try:
+            future = self._executor.submit(call_in_own_context, backlog.fn, call.argument)
+        except Exception as error:
+            call.error = error
+            return
+        self._running, timeout = future, self.settings.timeout
+        if timeout is not None:
+            self._running_until = self.loop.time() + timeout - backlog.spent
+        try:
+            call.error = await self._wait_until_ended(future)
+        except BaseException:
+            future.cancel()
+            future.add_done_callback(_discard_result)
+            raise
+        if call.error is None:
+            call.result = future.result()
+            call.is_awaitable = backlog.awaits and is_awaitable(call.result)
+
+    async def recover(self) -> None:
+        if self._running is not None:
+            await self._wait_until_ended(self._running)
+
+    async def _wait_until_ended(self, future: Future[Any]) -> BaseException | None:
+        """Return its error, which may be the timeout."""
+        woken, until = self.loop.create_future(), self._running_until
+        future.add_done_callback(lambda _: call_on_the_loop(self.loop, resolve, woken))
+        timer = None if until is None else self.loop.call_at(until, resolve, woken)
+        try:
+            await self.wait_outside(woken, interruptible=True)
+        finally:
+            if timer is not None:
+                timer.cancel()
+        self._running = None
+        if future.done():
+            return asyncio.CancelledError() if future.cancelled() else future.exception()
+        if future.cancel():
+            return self.timeout_error()
+        error = self.abandon(future)
+        future.add_done_callback(self.settings.abandoned.running.discard)
+        future.add_done_callback(_discard_result)
+        return error
+
+
+def _discard_result(future: Future[Any]) -> None:
+    if not future.cancelled() and future.exception() is None:
+        discard(future.result())

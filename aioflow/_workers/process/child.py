@@ -1,0 +1,151 @@
+"""What runs in a worker's process: it loads one function, and answers calls of it."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from aioflow._workers.forks import after_fork
+from aioflow._workers.functions import call_in_own_context
+from aioflow._workers.process import errors, logs, wire
+from aioflow._workers.process.page import Page
+from aioflow._workers.process.randomness import reseed_generators
+from aioflow._workers.process.wire import Kind
+
+
+class Installation(NamedTuple):
+    """The first message."""
+
+    function: bytes
+    stream: tuple[int, ...]
+    """Tells this process's random numbers from the others'. With zeros, they stay as they are."""
+    logging: logs.LogSettings
+    argv: list[str]
+    place: int
+    """Its number in the page."""
+    page: tuple[int, int | str]
+    regions: list[int]
+    uses_linux: bool
+
+
+class _Connection:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._file = self._socket.makefile("rb")
+        self._sending = threading.RLock()  # any thread may log
+
+    def next_header(self) -> wire.Header | None:
+        data = self._file.read(wire.HEADER_SIZE)
+        return wire.read_header(data) if len(data) == wire.HEADER_SIZE else None
+
+    def body(self, header: wire.Header) -> bytes:
+        return self._file.read(header.size)
+
+    def send(self, message: bytes) -> None:
+        with self._sending:
+            self._socket.sendall(message)
+
+    def send_log(self, fields: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # the parent has gone
+            self.send(wire.encode(Kind.LOG, fields))
+
+    def disown(self) -> None:
+        """In a fork of this process, which must not keep the socket open or write to it."""
+        self._sending = threading.RLock()
+        with contextlib.suppress(OSError):  # this is a fork of a fork
+            os.close(self._socket.detach())
+
+
+def main(descriptor: int) -> None:
+    _outlive_ctrl_c()
+    connection = _Connection(descriptor)
+    after_fork(connection.disown)
+    if (header := connection.next_header()) is None:
+        return
+    setup: Installation = wire.decode(header, connection.body(header))
+    _end_with_the_parent(setup.uses_linux)
+    try:
+        fn = _install(setup, connection)
+    except BaseException as error:
+        connection.send(wire.encode(Kind.FAILURE, errors.pack(error)))
+        return
+    connection.send(wire.encode(Kind.RESULT, None))
+    _serve(fn, setup, connection)
+
+
+def _outlive_ctrl_c() -> None:
+    """The parent decides. Programs inherit an ignored or a blocked signal, but not a handler."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+def _end_with_the_parent(uses_linux: bool) -> None:
+    """Standard input is a pipe that only the parent holds open."""
+    lifeline = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        if sys.platform != "win32":
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    if sys.platform == "linux" and uses_linux:  # the kernel does it, whoever holds the GIL
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, name="aioflow lifeline", daemon=True).start()
+
+
+def _install(setup: Installation, connection: _Connection) -> Callable[[Any], Any]:
+    sys.argv[:] = setup.argv
+    for region in setup.regions:
+        os.set_inheritable(region, False)
+    fn: Callable[[Any], Any] = pickle.loads(setup.function)
+    logs.Forwarder(connection.send_log).install(setup.logging)
+    if any(setup.stream):
+        reseed_generators(setup.stream)
+    return fn
+
+
+def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connection) -> None:
+    page, place, serial = Page(*setup.page), setup.place, 0
+    while (header := connection.next_header()) is not None:
+        serial += 1
+        page.set_status(place, serial, time.monotonic())
+        body = connection.body(header)
+        region = setup.regions[serial % len(setup.regions)] if setup.regions else None
+        if page.is_shut():
+            reply = wire.encode(Kind.NOT_STARTED, None)
+        else:
+            began = time.perf_counter()
+            try:
+                result = call_in_own_context(fn, wire.decode(header, body, region))
+                reply = wire.encode(Kind.RESULT, result, region, time.perf_counter() - began)
+            except BaseException as error:
+                page.set_flag(place, True)
+                seconds = time.perf_counter() - began
+                reply = wire.encode(Kind.FAILURE, errors.pack(error), seconds=seconds)
+            result = None
+            _flush_output()
+        page.set_status(place, serial, 0)
+        connection.send(reply)
+
+
+def _flush_output() -> None:
+    """Or a later kill would lose what this call has printed."""
+    try:
+        sys.stdout.flush()
+    except (AttributeError, OSError, ValueError):  # there is none, or it is closed
+        return

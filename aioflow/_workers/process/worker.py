@@ -1,0 +1,314 @@
+"""A worker with a process of its own, which is replaced when it dies or times out.
+
+In a shift, each reply sends the next call, with no turn of the worker's task. While calls are
+short, the process is sent one more in advance, so that it never waits for the loop.
+"""
+
+import asyncio
+import logging
+import sys
+import time
+from collections import deque
+from concurrent.futures.process import BrokenProcessPool
+from functools import partial
+
+import numpy as np
+
+from aioflow._base.errors import InvalidArgumentError
+from aioflow._workers.calls import Backlog, Call, Function, Gate, resolve
+from aioflow._workers.functions import ordinary
+from aioflow._workers.process import errors, launch, logs, wire
+from aioflow._workers.process.child import Installation
+from aioflow._workers.process.page import Page
+from aioflow._workers.process.wire import Kind
+from aioflow._workers.worker import Alarm, CannotWork, Worker, WorkerSettings
+
+_SHORT_SECONDS = 0.02
+"""Beyond this a trip to the loop hardly counts, and a call should not wait behind another."""
+_allocate = partial(np.empty, dtype=np.uint8)
+
+
+class TerminatedWorkerError(BrokenProcessPool):
+    """A worker's process died in the middle of a call."""
+
+
+def pickled_function(label: str, fn: Function) -> bytes:
+    try:
+        return wire.dumps(fn)
+    except Exception as error:
+        raise _cannot_send(label, error) from error
+
+
+def _cannot_send(label: str, error: BaseException) -> InvalidArgumentError:
+    refusal = InvalidArgumentError(f"{label}: its function cannot be sent to a process: {error!r}")
+    refusal.__cause__ = error
+    return refusal
+
+
+class SharedGate(Gate):
+    """A gate that processes can see."""
+
+    def __init__(self, processes: int) -> None:
+        super().__init__()
+        self._processes = processes
+        self._page: Page | None = None
+
+    def page(self) -> Page:
+        if self._page is None:
+            self._page = Page(self._processes)
+            self._publish()
+        return self._page
+
+    def shut(self, who: object) -> None:
+        super().shut(who)
+        self._publish()
+
+    def open(self, who: object) -> None:
+        super().open(who)
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._page is not None:
+            self._page.set_parents_flag(bool(self.shut_by))
+
+    def close(self) -> None:
+        if self._page is not None:
+            self._page.close()
+            self._page = None
+
+
+class ProcessWorker(Worker):
+    """Serves one function, which is sent once."""
+
+    gate: SharedGate
+    _backlog: Backlog
+    _page: Page
+
+    def __init__(
+        self, settings: WorkerSettings, fn: Function, place: int, stream: tuple[int, ...]
+    ) -> None:
+        super().__init__(settings)
+        self._fn, self._place, self._stream = fn, place, stream
+        self._process: launch.Process | None = None
+        self._replacements = 0
+        self._is_usable = False
+        self._woken: asyncio.Future[None] = self.loop.create_future()
+        self._call_alarm = Alarm(self.loop, self._check_call)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._sent: deque[Call] = deque()
+        self._unfinished: list[Call] = []
+        """The calls of this shift that failed, or were not started."""
+        self._answered = 0
+        """Calls are numbered from 1, as they are sent to a process."""
+        self._answered_at = 0.0
+        self._timed_out: Call | None = None
+        self._most_sent = 1
+        self._is_loading = True
+        self._load_error: BaseException | None = None
+
+    async def _sleep(self, *, interruptible: bool) -> None:
+        self._woken = self.loop.create_future()
+        await self.wait_outside(self._woken, interruptible=interruptible)
+
+    # Its process
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        if self._is_usable:
+            return
+        await self._end_process()
+        try:
+            await self._start_process()
+        except Exception as error:
+            raise CannotWork(error) from error
+        await super().prepare()
+
+    async def _start_process(self) -> None:
+        label = self.settings.label
+        function = pickled_function(label, self._fn)
+        self._start_afresh()
+        self._page = page = self.gate.page()
+        page.set_status(self._place, 0, 0)
+        self._process = process = launch.Process(
+            f"aioflow {label}", page, self._on_message, self._on_end
+        )
+        installation = Installation(
+            function,
+            (*self._stream, self._replacements),
+            logs.settings_here(),
+            list(sys.argv),
+            self._place,
+            (page.processes, page.handle),
+            process.regions,
+            launch.USES_LINUX,
+        )
+        self._replacements += 1
+        await process.connect()
+        process.send(wire.encode(Kind.INSTALL, installation))
+        while self._is_loading and not process.has_ended:
+            await self._sleep(interruptible=True)
+        if self._load_error is not None:
+            raise _cannot_send(label, self._load_error)
+        if not self._is_usable:
+            raise _cannot_send(label, self._death(process))
+
+    async def _end_process(self) -> None:
+        process = self._process
+        if process is None:
+            return
+        if self._is_usable:
+            process.leave()
+        else:
+            process.kill()
+        self._is_usable = self._is_loading = False
+        while not process.has_ended:
+            await self._sleep(interruptible=False)
+        process.close()
+        self._process = None
+
+    async def close(self) -> None:
+        await super().close()
+        self._call_alarm.cancel()
+        await self._end_process()
+
+    def _death(self, process: launch.Process) -> Exception:
+        return TerminatedWorkerError(f"{self.settings.label}: its process {process.how_it_ended()}")
+
+    # A shift
+
+    async def work(self, backlog: Backlog) -> Call | None:
+        self._backlog, self._answered_at = backlog, time.monotonic()
+        self._send_more()
+        if self._sent and self.settings.timeout is not None:
+            self._call_alarm.ring_by(self.loop.time() + self.settings.timeout)
+        try:
+            while self._sent:
+                await self._sleep(interruptible=True)
+        except BaseException:
+            self._kill()
+            self._sent.clear()
+            raise
+        self._page.set_flag(self._place, False)
+        unfinished, self._unfinished = self._unfinished, []
+        failed = next((call for call in unfinished if call.error is not None), None)
+        backlog.put_back([call for call in unfinished if call is not failed])
+        return failed
+
+    def _send_more(self) -> None:
+        waiting, process = self._backlog.waiting, self._process
+        assert process is not None
+        while waiting and len(self._sent) < self._most_sent and self._is_usable:
+            if self._unfinished or self.gate.shut_by:
+                return
+            call = waiting.popleft()
+            if call.error is None:
+                region = self._region(self._answered + len(self._sent) + 1)
+                try:
+                    process.send(wire.encode(Kind.CALL, call.argument, region))
+                except Exception as error:
+                    call.error = error
+            if call.error is None:
+                self._sent.append(call)
+            elif self._sent:
+                self._backlog.put_back([call])  # it fails in its turn
+                return
+            else:
+                self._fail(call, call.error)
+
+    def _region(self, serial: int) -> int | None:
+        regions = self._process.regions if self._process else []
+        return regions[serial % len(regions)] if regions else None
+
+    def _fail(self, call: Call, error: BaseException) -> None:
+        self.gate.shut(self)
+        call.error = error
+        self._unfinished.append(call)
+
+    def _kill(self) -> None:
+        assert self._process is not None
+        self._is_usable = False
+        self._process.kill()
+
+    # What its process says
+
+    def _on_message(self, header: wire.Header, body: bytearray) -> None:
+        if header.kind == Kind.LOG:
+            self._log(header, body)
+        elif self._sent:
+            self._on_reply(self._sent.popleft(), header, body)
+            self._send_more()
+            if not self._sent:
+                resolve(self._woken)
+        elif self._is_loading:
+            self._is_loading = False
+            if header.kind == Kind.FAILURE:
+                self._load_error = errors.unpack(wire.decode(header, body))
+            self._is_usable = self._load_error is None
+            resolve(self._woken)
+
+    def _log(self, header: wire.Header, body: bytearray) -> None:
+        try:
+            logs.handle(wire.decode(header, body))
+        except Exception:
+            logging.getLogger("aioflow").exception("%s: a record was lost", self.settings.label)
+
+    def _on_reply(self, call: Call, header: wire.Header, body: bytearray) -> None:
+        self._answered += 1
+        self._answered_at = time.monotonic()
+        if header.kind == Kind.NOT_STARTED:
+            self._unfinished.append(call)
+            return
+        self.stopwatch.seconds += header.seconds
+        self._most_sent = launch.MOST_SENT if header.seconds < _SHORT_SECONDS else 1
+        try:
+            outcome = wire.decode(header, body, self._region(self._answered), _allocate)
+        except BaseException as error:
+            self._fail(call, ordinary(error))
+            return
+        if header.kind == Kind.FAILURE:
+            self._fail(call, ordinary(errors.unpack(outcome)))
+            return
+        call.result = outcome
+        self._backlog.done.append(call)
+        if self._backlog.doorbell is not None:
+            self._backlog.doorbell.ring()
+
+    def _on_end(self) -> None:
+        assert self._process is not None
+        self._is_usable = False
+        started, _ = self._page.status(self._place)
+        # If it never began a call, one must fail, or a process might be replaced for ever.
+        last_to_fail = max(started, 1) - self._answered
+        for position, call in enumerate(self._sent, 1):
+            if call is self._timed_out:
+                self._fail(call, self.timeout_error())
+            elif position <= last_to_fail and self._timed_out is None:
+                self._fail(call, self._death(self._process))
+            else:
+                self._unfinished.append(call)
+        self._sent.clear()
+        self._page.set_flag(self._place, False)
+        resolve(self._woken)
+
+    def _check_call(self) -> float | None:
+        timeout = self.settings.timeout
+        if not self._sent or timeout is None or not self._is_usable:
+            return None
+        serial, began = status = self._page.status(self._place)
+        if serial <= self._answered:  # it has yet to read the call
+            serial, began = self._answered + 1, self._answered_at
+        if not began:  # its reply is on the way
+            return timeout
+        if (seconds := time.monotonic() - began) < timeout:
+            return timeout - seconds
+        self.gate.shut(self)  # so that it starts no other call before it is killed
+        if self._page.status(self._place) != status:
+            if not self._unfinished:
+                self.forgive()
+            return 0
+        self.stopwatch.seconds += seconds
+        self._timed_out = self._sent[serial - self._answered - 1]
+        self._kill()
+        return None

@@ -1,0 +1,181 @@
+"""A worker whose calls run in a thread of its own.
+
+A trip to a thread and back takes several times as long as a small call. So the thread takes call
+after call from the backlog itself, in one *shift*, and its task sleeps until that ends.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from aioflow._workers.calls import Backlog, Call, call_on_the_loop, resolve
+from aioflow._workers.functions import discard, is_awaitable
+from aioflow._workers.threads import Thread
+from aioflow._workers.worker import GRACE_SECONDS, Alarm, Worker, WorkerSettings
+
+_IDLE_SECONDS = 10.0
+
+
+class _Shift:
+    def __init__(self, backlog: Backlog) -> None:
+        self.backlog = backlog
+        self.running: dict[Call, float] = {}
+        """The present call, and when it began. The side that pops it decides its outcome."""
+        self.handed_back: Call | None = None
+        self.is_wanted = True
+
+
+class ThreadWorker(Worker):
+    """A thread whose call timed out is left to finish it, and a new one takes its place."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        self._thread = self._new_thread()
+        self._is_thread_given_up = False
+        self._shift: _Shift | None = None
+        self._shift_ended: asyncio.Future[None] | None = None
+        self._shift_alarm = Alarm(self.loop, self._check_shift)
+
+    def _new_thread(self) -> Thread:
+        name = self.settings.thread_name or f"aioflow {self.settings.label}"
+        return Thread(name, _IDLE_SECONDS)
+
+    def rest(self) -> None:
+        self._thread.is_pinned = False
+
+    async def work(self, backlog: Backlog) -> Call | None:
+        await self.recover()
+        if self._is_thread_given_up:
+            self._thread.stop()
+            self._thread, self._is_thread_given_up = self._new_thread(), False
+        shift = _Shift(backlog)
+        self._thread.is_pinned = True  # a generator, or a thread-local, may be tied to it
+        self._thread.post(partial(self._run_shift, shift))
+        self._shift = shift
+        if self.settings.timeout is not None:
+            self._shift_alarm.ring_by(self.loop.time() + self.settings.timeout - backlog.spent)
+        try:
+            await self.recover()
+        except BaseException:
+            shift.is_wanted = False
+            _discard_outcome(shift)
+            raise
+        return shift.handed_back
+
+    async def recover(self) -> None:
+        if self._shift is not None:
+            self._shift_ended = self.loop.create_future()
+            await self.wait_outside(self._shift_ended, interruptible=True)
+
+    def _end_shift(self, shift: _Shift) -> None:
+        if not shift.is_wanted:
+            _discard_outcome(shift)
+        if shift is self._shift:
+            self._shift = None
+            if self._shift_ended is not None:
+                resolve(self._shift_ended)
+
+    def _check_shift(self) -> float | None:
+        shift = self._shift
+        if shift is None or self.settings.timeout is None:
+            return None
+        limit = self.settings.timeout - shift.backlog.spent
+        for call, began in shift.running.copy().items():
+            seconds = time.perf_counter() - began
+            if seconds < limit:
+                return limit - seconds
+            if shift.running.pop(call, None) is not None:
+                self._give_up(shift, call, seconds)
+                return None
+        return limit
+
+    def _give_up(self, shift: _Shift, call: Call, seconds: float) -> None:
+        self.gate.shut(self)
+        self.stopwatch.seconds += seconds
+        self._is_thread_given_up = True
+        call.error, shift.handed_back = self.abandon(shift), call
+        self._thread.post(partial(self.settings.abandoned.running.discard, shift))
+        self._end_shift(shift)
+
+    def clean_up(self, step: Callable[[], object]) -> None:
+        def job() -> None:
+            try:
+                step()
+            except BaseException:
+                logging.getLogger("aioflow").exception("%s: a clean-up failed", self.settings.label)
+
+        self._thread.post(job)
+
+    async def close(self) -> None:
+        await super().close()
+        self._shift_alarm.cancel()
+        thread, is_busy = self._thread, self._shift is not None
+        if not thread.is_running:
+            return
+        woken, has_ended = self.loop.create_future(), threading.Event()
+        thread.post(has_ended.set)
+        thread.post(partial(call_on_the_loop, self.loop, resolve, woken))
+        thread.stop()
+        if self._is_thread_given_up or (is_busy and not self.settings.waits_for_threads):
+            return
+        grace = self.loop.call_later(GRACE_SECONDS, resolve, woken)
+        try:
+            await self.wait_outside(woken, interruptible=False)
+        finally:
+            grace.cancel()
+        if has_ended.is_set():
+            thread.join()
+
+    # In the thread
+
+    def _run_shift(self, shift: _Shift) -> None:
+        backlog, shut_by = shift.backlog, self.gate.shut_by
+        while shift.is_wanted and not shut_by:
+            try:
+                call = backlog.waiting.popleft()
+            except IndexError:
+                if backlog.linger():
+                    continue
+                break
+            if not self._make(call, shift):
+                break
+            backlog.done.append(call)
+            del call
+            if backlog.doorbell is not None:
+                backlog.doorbell.ring_from_a_thread()
+        call_on_the_loop(self.loop, self._end_shift, shift)
+
+    def _make(self, call: Call, shift: _Shift) -> bool:
+        """Return whether it simply succeeded."""
+        context = self.settings.context.copy() if call.context is None else call.context
+        result = error = None
+        shift.running[call] = began = time.perf_counter()
+        try:
+            result = context.run(shift.backlog.fn, call.argument)
+            must_await = shift.backlog.awaits and is_awaitable(result)
+        except BaseException as failure:
+            error, must_await = failure, False
+        if shift.running.pop(call, None) is None:
+            discard(result)
+            return False
+        seconds = time.perf_counter() - began
+        self.stopwatch.seconds += seconds
+        call.result = result
+        if error is not None:
+            if shift.is_wanted:
+                self.gate.shut(self)
+            call.error = error
+        elif must_await:
+            call.is_awaitable, call.context, call.seconds = True, context, seconds
+        else:
+            return True
+        shift.handed_back = call
+        return False
+
+
+def _discard_outcome(shift: _Shift) -> None:
+    if shift.handed_back is not None and shift.handed_back.is_awaitable:
+        discard(shift.handed_back.result)

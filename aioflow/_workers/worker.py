@@ -1,0 +1,314 @@
+"""A worker makes one call at a time. This one does so on the loop; its subclasses, elsewhere.
+
+Every worker has a task, and all are used in the same way. `work` takes calls from a backlog for as
+long as they simply succeed, and hands back the first that needs more. `finish` then awaits its
+result or raises its error, and `call` makes one more call, such as a retry.
+"""
+
+import asyncio
+import logging
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from aioflow._base.errors import DeadlineExceededError, ResourceExhaustedError
+from aioflow._workers.calls import Backlog, Call, Function, Gate
+from aioflow._workers.cancelling import Canceller
+from aioflow._workers.functions import as_the_cause, is_awaitable
+
+T = TypeVar("T")
+GRACE_SECONDS = 1.0
+"""How long the end of a run waits for a thread's call, or for a process to exit."""
+MOST_ABANDONED = 1000
+_CLOCK_RESOLUTION = 1e-6
+
+_awaited_outside: weakref.WeakValueDictionary[int, asyncio.Future[None]] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def is_waiting_outside(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether a thread or a process is at work for this loop. Virtual time then stands still."""
+    futures = [reference() for reference in _awaited_outside.valuerefs()]
+    return any(future is not None and future.get_loop() is loop for future in futures)
+
+
+class Stopped(BaseException):
+    """The worker was stopped or interrupted. What it was doing has no outcome."""
+
+
+class CannotWork(BaseException):
+    """Carries an error that is no call's fault past the retries and `on_error`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Stopwatch:
+    seconds = 0.0
+
+
+@dataclass
+class Abandoned:
+    """The calls that a timeout gave up, in threads that nothing can stop."""
+
+    total = 0
+    running: set[object] = field(default_factory=set)
+    has_warned = False
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """What the workers of one pool have in common."""
+
+    label: str
+    context: Context
+    """Each call runs in a copy of this."""
+    workers: int = 1
+    timeout: float | None = None
+    waits_for_threads: bool = True
+    """Whether `close` gives a call that is still running its second of grace."""
+    thread_name: str | None = None
+    gate: Gate = field(default_factory=Gate)
+    abandoned: Abandoned = field(default_factory=Abandoned)
+
+
+class Alarm:
+    """One timer for call after call. It is set again when it rings, and not for each call.
+
+    `check` ends a call that is out of time. It returns how long the present one has left, if any.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, check: Callable[[], float | None]) -> None:
+        self._loop, self._check = loop, check
+        self._timer: asyncio.TimerHandle | None = None
+        self._when = 0.0
+
+    def ring_by(self, when: float) -> None:
+        if self._timer is None or when < self._when:
+            self.cancel()
+            self._timer, self._when = self._loop.call_at(when, self._ring, context=Context()), when
+
+    def cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _ring(self) -> None:
+        self._timer = None
+        if (left := self._check()) is not None:
+            self.ring_by(self._loop.time() + left)
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings, self.gate = settings, settings.gate
+        self.stopwatch = Stopwatch()
+        self.loop = asyncio.get_running_loop()
+        self.is_stopped = False
+        self._canceller = Canceller()
+        self._alarm = Alarm(self.loop, self._check_deadline)
+        self._deadline: float | None = None
+        self._is_late = False
+
+    # Its life
+
+    def start(self, work: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
+        """Make the task in which its methods are awaited."""
+        # Not `create_task`: an eager task would run before its caller is ready for that.
+        task = asyncio.Task(work, loop=self.loop, name=name, context=self.settings.context.copy())
+        self._canceller.attach(task)
+        return task
+
+    def adopt_current_task(self) -> None:
+        """Have its methods awaited in this task, in place of one of its own."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._canceller.attach(task)
+
+    def interrupt(self) -> None:
+        """Cancel what it waits for. That raises `Stopped` in its task."""
+        self._canceller.cancel()
+
+    def stop(self) -> None:
+        """Interrupt it, now and from now on."""
+        self.is_stopped = True
+        self._canceller.stop()
+
+    def rest(self) -> None:
+        """Let its thread end if no call comes for a while."""
+
+    def clean_up(self, step: Callable[[], object]) -> None:
+        """Take a step where the calls run, after the last of them."""
+        step()
+
+    async def close(self) -> None:
+        """End its thread or process. Nothing cancels this."""
+        self._alarm.cancel()
+
+    # Between calls
+
+    def forgive(self) -> None:
+        """Let the other workers go on, since this one's failure does not end the run."""
+        self.gate.open(self)
+
+    async def recover(self) -> None:
+        """Wait for what is left of a call that was interrupted."""
+
+    async def prepare(self) -> None:
+        """Wait until it may start a call. That does not count against the timeout."""
+        if self.gate.shut_by:
+            self.forgive()
+            await self.wait_for_ours(self.gate.wait())
+        if self._canceller.is_due:
+            raise Stopped
+
+    # Calls
+
+    async def call(
+        self,
+        fn: Function,
+        argument: Any,
+        *,
+        context: Context | None = None,
+        awaits: bool = True,
+        spent: float = 0,
+        on_the_loop: bool = False,
+    ) -> Any:
+        """Make one call, and return its result."""
+        backlog, call = Backlog(fn, awaits=awaits, spent=spent), Call(argument, context)
+        backlog.waiting.append(call)
+        work = self.work_on_the_loop if on_the_loop else self.work
+        while backlog.waiting:
+            await self.prepare()
+            await work(backlog)
+        return await self.finish(call, spent)
+
+    async def work(self, backlog: Backlog) -> Call | None:
+        """Make calls until one is handed back, none is waiting, or the gate is shut."""
+        return await self.work_on_the_loop(backlog)
+
+    async def work_on_the_loop(self, backlog: Backlog) -> Call | None:
+        waiting, shut_by, now = backlog.waiting, self.gate.shut_by, self.loop.time
+        while waiting and not shut_by and not self.is_stopped:
+            call, began = waiting.popleft(), now()
+            context = self.settings.context.copy() if call.context is None else call.context
+            try:
+                result = context.run(backlog.fn, call.argument)
+                if backlog.awaits and is_awaitable(result):
+                    result = await self.wait_for(result, context, began - backlog.spent)
+            except Stopped:
+                raise
+            except BaseException as error:
+                call.error = error
+                return call
+            finally:
+                self.stopwatch.seconds += now() - began
+            call.result = result
+            backlog.done.append(call)
+            if backlog.doorbell is not None:
+                backlog.doorbell.ring()
+        return None
+
+    async def finish(self, call: Call, spent: float = 0) -> Any:
+        """Return the result of a call that was made, awaited if it must be, or raise its error."""
+        began = self.loop.time()
+        try:
+            if call.error is not None:
+                raise _take_error(call)
+            if not call.is_awaitable:
+                return call.result
+            context = self.settings.context.copy() if call.context is None else call.context
+            return await self.wait_for(call.result, context, began - call.seconds - spent)
+        except BaseException:
+            self.gate.shut(self)
+            raise
+        finally:
+            self.stopwatch.seconds += self.loop.time() - began
+
+    # Waiting
+
+    async def wait_for(
+        self, awaitable: Awaitable[T], context: Context, timed_from: float | None = None
+    ) -> T:
+        """Await users' code. With `timed_from`, the timeout applies."""
+        if timed_from is not None and (timeout := self.settings.timeout) is not None:
+            self._deadline = timed_from + timeout
+            self._alarm.ring_by(self._deadline)
+        try:
+            return await self._canceller.run(awaitable, context)
+        except asyncio.CancelledError as error:
+            if not self._canceller.has_cancelled:  # it has awaited something that was cancelled
+                raise as_the_cause(error) from error
+            if self.is_stopped or not self._is_late:
+                raise Stopped from None
+            raise self.timeout_error() from None
+        finally:
+            self._deadline, self._is_late = None, False
+
+    async def wait_for_ours(self, awaitable: Awaitable[T]) -> T:
+        """Await something of aioflow's own, which may be interrupted."""
+        try:
+            return await self._canceller.run(awaitable, Context())
+        except asyncio.CancelledError:
+            if self._canceller.has_cancelled:
+                raise Stopped from None
+            raise
+
+    async def pause(self, awaitable: Awaitable[None]) -> None:
+        """Wait out a back-off or a rate limit, which counts as being busy."""
+        began = self.loop.time()
+        await self.wait_for_ours(awaitable)
+        self.stopwatch.seconds += self.loop.time() - began
+
+    async def wait_outside(self, future: asyncio.Future[None], *, interruptible: bool) -> None:
+        """Wait for a thread or a process."""
+        _awaited_outside[id(self)] = future
+        try:
+            await (self.wait_for_ours(future) if interruptible else future)
+        finally:
+            _awaited_outside.pop(id(self), None)
+
+    # Timeouts
+
+    def _check_deadline(self) -> float | None:
+        if self._deadline is None:
+            return None
+        if (left := self._deadline - self.loop.time()) > _CLOCK_RESOLUTION:
+            return left
+        self._is_late = True
+        self._canceller.cancel()
+        return None
+
+    def timeout_error(self) -> Exception:
+        milliseconds = (self.settings.timeout or 0) * 1000
+        return DeadlineExceededError(f"{self.settings.label} timed out after {milliseconds:g} ms")
+
+    def abandon(self, running: object) -> BaseException:
+        """Count a call that runs on past its timeout, and return the error for it.
+
+        Whoever sees it end removes `running` from `settings.abandoned.running`.
+        """
+        abandoned, label = self.settings.abandoned, self.settings.label
+        abandoned.total += 1
+        abandoned.running.add(running)
+        count = len(abandoned.running)
+        text = f"{label}: {count:,} calls that timed out are still running in their threads"
+        if count >= MOST_ABANDONED:
+            return CannotWork(ResourceExhaustedError(text))
+        if count > self.settings.workers and not abandoned.has_warned:
+            abandoned.has_warned = True
+            cure = 'give the function a timeout of its own, or use executor="process"'
+            logging.getLogger("aioflow").warning("%s; %s", text, cure)
+        return self.timeout_error()
+
+
+def _take_error(call: Call) -> BaseException:
+    """What would end an iteration or look like a cancellation is wrapped."""
+    error, call.error = call.error, None
+    assert error is not None
+    if isinstance(error, StopIteration | asyncio.CancelledError):
+        return as_the_cause(error)
+    return error
