@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 Function = Callable[[Any], Any]
+_TURNS_TO_GATHER = 3
 _LINGER_SECONDS = 0.001
 """How long a thread waits for another call before it reports back to the loop."""
 
@@ -31,23 +32,27 @@ def call_on_the_loop(
 
 
 class Call:
-    """One call of a function, and then its outcome."""
+    """One call of a function on a value, and then its outcome.
 
-    __slots__ = ("argument", "context", "error", "is_awaitable", "result", "seconds")
+    The defaults are on the class so that making one is cheap.
+    """
+
     result: Any
-    seconds: float
+    error: BaseException | None = None
+    context: contextvars.Context | None = None
+    """What it runs in. By default that is a fresh copy of the pool's."""
+    is_awaitable = False
+    seconds = 0.0
     """How long it took to give a result that is awaitable."""
 
-    def __init__(self, argument: Any, context: contextvars.Context | None = None) -> None:
-        self.argument = argument
+    def __init__(self, value: Any, context: contextvars.Context | None = None) -> None:
+        self.value = value
         self.context = context
-        """What it runs in. By default that is a fresh copy of the pool's."""
-        self.error: BaseException | None = None
-        self.is_awaitable = False
 
 
 class Bell(Protocol):
     def ring(self) -> None: ...
+    def ring_later(self) -> None: ...
     def ring_from_a_thread(self) -> None: ...
 
 
@@ -58,11 +63,31 @@ class Doorbell:
         self._callback = callback
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
         self._is_rung = False
+        self._turns_left = 0
+        self._is_counting = False
 
     def ring(self) -> None:
         if not self._is_rung:
             self._is_rung = True
             self._loop.call_soon(self._answer, context=self._context)
+
+    def ring_later(self) -> None:
+        """Ring within a few turns of the loop, so that more can gather for one answer."""
+        if not self._turns_left:
+            self._turns_left = _TURNS_TO_GATHER
+            if not self._is_counting:
+                self._is_counting = True
+                self._loop.call_soon(self._count_turn, context=self._context)
+
+    def _count_turn(self) -> None:
+        if self._turns_left > 1:
+            self._turns_left -= 1
+            self._loop.call_soon(self._count_turn, context=self._context)
+            return
+        self._is_counting = False
+        if self._turns_left:
+            self._turns_left = 0
+            self._callback()
 
     def ring_from_a_thread(self) -> None:
         if not self._is_rung:
@@ -76,7 +101,7 @@ class Doorbell:
                 raise
 
     def _answer(self) -> None:
-        self._is_rung = False
+        self._is_rung, self._turns_left = False, 0
         self._callback()
 
 

@@ -50,7 +50,7 @@ class Canceller:
 
     @types.coroutine
     def run(self, awaitable: Awaitable[T], context: Context) -> Generator[Any, Any, T]:
-        """Await it, with each of its steps in `context`."""
+        """Await it, with each of its steps in `context`, or in the last that it has `entered`."""
         coroutine = awaitable if type(awaitable) is types.CoroutineType else _awaited(awaitable)
         step: Any = coroutine.send
         sent = None
@@ -62,6 +62,9 @@ class Canceller:
                 except StopIteration as end:
                     result: T = end.value
                     return result
+                if type(future) is Context:
+                    context, step, sent = future, coroutine.send, None
+                    continue
                 self._is_suspended = True
                 if self.is_due:
                     self._deliver()
@@ -106,6 +109,12 @@ class Canceller:
                 return True
             scope = scope._parent_scope  # noqa: SLF001
         return False
+
+
+@types.coroutine
+def entered(context: Context) -> Generator[Context, None, None]:
+    """Go on in another context. That is much faster than another `run`, and it does not suspend."""
+    yield context
 
 
 def _innermost_scope(task: asyncio.Task[Any]) -> Any:

@@ -34,7 +34,7 @@ class ExecutorWorker(Worker):
 
     async def _make(self, call: Call, backlog: Backlog) -> None:
         try:
-            future = self._executor.submit(call_in_own_context, backlog.fn, call.argument)
+            future = self._executor.submit(call_in_own_context, backlog.fn, call.value)
         except Exception as error:
             call.error = error
             return

@@ -154,7 +154,7 @@ class ThreadWorker(Worker):
         result = error = None
         shift.running[call] = began = time.perf_counter()
         try:
-            result = context.run(shift.backlog.fn, call.argument)
+            result = context.run(shift.backlog.fn, call.value)
             must_await = shift.backlog.awaits and is_awaitable(result)
         except BaseException as failure:
             error, must_await = failure, False

@@ -11,11 +11,12 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from dataclasses import dataclass, field
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from aioflow._base.errors import DeadlineExceededError, ResourceExhaustedError
 from aioflow._workers.calls import Backlog, Call, Function, Gate
-from aioflow._workers.cancelling import Canceller
+from aioflow._workers.cancelling import Canceller, entered
 from aioflow._workers.functions import as_the_cause, is_awaitable
 
 T = TypeVar("T")
@@ -112,6 +113,7 @@ class Worker:
         self._alarm = Alarm(self.loop, self._check_deadline)
         self._deadline: float | None = None
         self._is_late = False
+        self._calling: Call | None = None
 
     # Its life
 
@@ -191,26 +193,49 @@ class Worker:
         return await self.work_on_the_loop(backlog)
 
     async def work_on_the_loop(self, backlog: Backlog) -> Call | None:
-        waiting, shut_by, now = backlog.waiting, self.gate.shut_by, self.loop.time
-        while waiting and not shut_by and not self.is_stopped:
-            call, began = waiting.popleft(), now()
-            context = self.settings.context.copy() if call.context is None else call.context
-            try:
-                result = context.run(backlog.fn, call.argument)
-                if backlog.awaits and is_awaitable(result):
-                    result = await self.wait_for(result, context, began - backlog.spent)
-            except Stopped:
+        try:
+            await self.wait_for(self._make_calls(backlog), self.settings.context.copy())
+        except Stopped:
+            raise
+        except BaseException as error:
+            failed, self._calling = self._calling, None
+            if failed is None:
                 raise
-            except BaseException as error:
-                call.error = error
-                return call
-            finally:
-                self.stopwatch.seconds += now() - began
-            call.result = result
-            backlog.done.append(call)
-            if backlog.doorbell is not None:
-                backlog.doorbell.ring()
+            failed.error = error
+            return failed
         return None
+
+    async def _make_calls(self, backlog: Backlog) -> None:
+        waiting, done, doorbell = backlog.waiting, backlog.done, backlog.doorbell
+        fn, awaits, new_context = backlog.fn, backlog.awaits, self.settings.context.copy
+        shut_by, canceller, stopwatch = self.gate.shut_by, self._canceller, self.stopwatch
+        timeout, now = self.settings.timeout, self.loop.time
+        began = now()
+        while waiting and not (shut_by or canceller.is_due or canceller.has_cancelled):
+            self._calling = call = waiting.popleft()
+            await entered(new_context() if call.context is None else call.context)
+            try:
+                result = fn(call.value)
+                if awaits and (type(result) is CoroutineType or is_awaitable(result)):
+                    if timeout is not None:
+                        self._deadline = began + timeout - backlog.spent
+                        self._alarm.ring_by(self._deadline)
+                    result = await result
+            except StopIteration as error:  # which cannot leave a coroutine
+                raise as_the_cause(error) from error
+            finally:
+                ended = now()
+                stopwatch.seconds += ended - began
+                began = ended
+            call.result = result
+            done.append(call)
+            if doorbell is None:
+                break
+            if waiting:
+                doorbell.ring_later()
+            else:
+                doorbell.ring()
+        self._calling = None
 
     async def finish(self, call: Call, spent: float = 0) -> Any:
         """Return the result of a call that was made, awaited if it must be, or raise its error."""
@@ -227,6 +252,7 @@ class Worker:
             raise
         finally:
             self.stopwatch.seconds += self.loop.time() - began
+            call.context, call.is_awaitable = None, False  # a pipeline's item is called again
 
     # Waiting
 

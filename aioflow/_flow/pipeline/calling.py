@@ -1,11 +1,12 @@
 """The running `map`, `filter` and `branch`: what happens to an item in a step that has workers.
 
-`fill` gives each item a slot, and adds that to the backlog. A worker takes it and makes the call.
-If that simply succeeds, the slot comes back through `backlog.done`. If not, the worker's task sees
-it through: it awaits the result, tries again, or applies `on_error`.
+`fill` adds an item to the window and to the backlog. A worker takes it and makes the call. If that
+simply succeeds, the item comes back through `backlog.done`. If not, the worker's task sees it
+through: it awaits the result, tries again, or applies `on_error`. Then the window lets it go on.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -16,7 +17,7 @@ from aioflow._flow.pipeline.pacing import Pace, back_offs
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep, as_called
-from aioflow._flow.pipeline.window import Slot, UnorderedWindow, Window
+from aioflow._flow.pipeline.window import OrderedWindow, UnorderedWindow
 from aioflow._workers.branch_worker import BranchWorker
 from aioflow._workers.calls import Backlog
 from aioflow._workers.functions import is_awaitable, ordinary
@@ -30,7 +31,7 @@ class CallStage(Stage):
     def __init__(self, engine: Engine, step: CallStep, upstream: Stage) -> None:
         self._most_workers = min(step.workers, step.window)
         super().__init__(engine, Tally(step.name, self._most_workers, len(step.functions)))
-        self.step, self._upstream = step, upstream
+        self.step, self._input = step, upstream.ready
         settings = WorkerSettings(
             self.label,
             engine.context,
@@ -44,7 +45,7 @@ class CallStage(Stage):
         self.backlog = Backlog(
             as_called(step, next(iter(step.functions.values()))), engine.doorbell
         )
-        self.window = (Window if step.ordered else UnorderedWindow)(engine.doorbell.ring)
+        self.window = (OrderedWindow if step.ordered else UnorderedWindow)(self.window_output())
         self._pace = Pace(step.interval)
         self._starts_at_once = step.kind in ("map", "filter") and not step.interval
         """Whether a worker may go from one first try to the next without its task."""
@@ -53,62 +54,65 @@ class CallStage(Stage):
 
     # On the way in and out
 
-    def fill(self) -> bool:
-        self.collect()
-        window, waiting, added = self.window, self.backlog.waiting, 0
-        room = most = self.room()
-        while room > 0 and not self._has_input_ended:
-            item = self._upstream.take()
-            if item is None:
-                break
-            if item is END:
-                self._has_input_ended = True
-            elif type(item) is Marker:
-                window.add_marker(item)
-            else:
-                window.add(slot := Slot(item))
-                waiting.append(slot)
-                added += 1
-            room -= 1
-        if added:
-            self._unfinished += added
-            without_a_worker = self.backlog.wake_workers(added)
-            for _ in range(min(without_a_worker, self._most_workers - len(self._workers))):
-                self._add_worker()
-        elif self._has_input_ended and not self._unfinished and not self.backlog.is_closed:
-            self._stop_workers()
-        return room < most
+    def window_output(self) -> deque[Item]:
+        return self.ready
 
     def room(self) -> int:
-        return self.step.window - len(self.window.slots) - self.handed_ahead
+        return self.step.window - len(self.window) - len(self.ready)
+
+    def fill(self) -> None:
+        items = self._input
+        taken: list[Item] = []
+        for _ in range(min(self.room(), len(items))):
+            item = items.popleft()
+            if type(item) is Marker:
+                self._start(taken)
+                taken = []
+                self._add_marker(item)
+            else:
+                taken.append(item)
+        if taken:
+            self._start(taken)
+
+    def _start(self, items: list[Item]) -> None:
+        self._unfinished += len(items)
+        self.window.add(items)
+        self.backlog.waiting.extend(items)
+        without_a_worker = self.backlog.wake_workers(len(items))
+        for _ in range(min(without_a_worker, self._most_workers - len(self._workers))):
+            self._add_worker()
+
+    def _add_marker(self, marker: Item) -> None:
+        self.window.add_marker(marker)
+        self._has_input_ended = marker is END
+        self.finish([])
 
     def collect(self) -> None:
-        """Pass on the results that workers have left in the backlog."""
         done = self.backlog.done
-        while done:
-            slot = done.popleft()
-            self._pass_on(slot, slot.result)
-
-    def _pass_on(self, slot: Slot, result: Any) -> None:
-        item = slot.item
-        if self.step.kind != "filter":
-            self.window.give(slot, Item(result, item.loans))
-        elif result:
-            self.window.give(slot, item)
+        if not done:
+            return
+        items = [done.popleft() for _ in range(len(done))]
+        if self.step.kind == "filter":
+            for item in items:
+                if not item.result:
+                    item.is_dropped = True
+                    self.ledger.settle(item.loans)
         else:
-            self.ledger.settle(item.loans)
-        self.tally.done += 1
-        self.finish(slot)
+            for item in items:
+                item.value = item.result
+        self.tally.done += len(items)
+        self.finish(items)
 
-    def finish(self, slot: Slot) -> None:
-        self._unfinished -= 1
-        self.window.finish(slot)
+    def finish(self, items: list[Item]) -> None:
+        self._unfinished -= len(items)
+        self.window.finish(items)
+        if self._has_input_ended and not self._unfinished:
+            self._stop_workers()
 
-    def take(self) -> Item | None:
-        item = self.window.take()
-        if item is None and self._has_input_ended and not self.window.slots:
-            return END
-        return item
+    def drop(self, item: Item) -> None:
+        """Finish with an item that has no result."""
+        item.is_dropped = True
+        self.finish([item])
 
     # Its workers
 
@@ -130,31 +134,32 @@ class CallStage(Stage):
         while await backlog.wait():
             await worker.prepare()
             if self._starts_at_once:
-                slot = cast(Slot | None, await worker.work(backlog))
+                item = cast(Item | None, await worker.work(backlog))
             else:
-                slot = cast(Slot, backlog.waiting.popleft()) if backlog.waiting else None
-            if slot is not None:
-                await self._see_through(worker, slot)
-                del slot
+                item = cast(Item, backlog.waiting.popleft()) if backlog.waiting else None
+            if item is not None:
+                await self._see_through(worker, item)
+                del item
             worker.forgive()
 
-    async def _see_through(self, worker: Worker, slot: Slot) -> None:
+    async def _see_through(self, worker: Worker, item: Item) -> None:
         try:
-            await self.handle(worker, slot)
+            await self.handle(worker, item)
         except Exception as error:
-            await self._apply_on_error(worker, slot.item, error)
-            self.finish(slot)
+            await self._apply_on_error(worker, item, error)
+            self.drop(item)
         self.engine.doorbell.ring()
         await worker.recover()
 
-    async def handle(self, worker: Worker, slot: Slot) -> None:
+    async def handle(self, worker: Worker, item: Item) -> None:
         """Get an item's result, and pass it on."""
         if isinstance(worker, BranchWorker):
-            call = partial(worker.call_all, slot.argument)
+            call = partial(worker.call_all, item.value)
         else:
-            call = partial(worker.call, self.backlog.fn, slot.argument)
-        under_way = worker.finish(slot) if self._starts_at_once else None
-        self._pass_on(slot, await self.with_retries(worker, call, under_way))
+            call = partial(worker.call, self.backlog.fn, item.value)
+        under_way = worker.finish(item) if self._starts_at_once else None
+        item.result = await self.with_retries(worker, call, under_way)
+        self.backlog.done.append(item)
 
     async def with_retries(
         self,

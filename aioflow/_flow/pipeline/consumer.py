@@ -1,4 +1,4 @@
-"""The last part of a run, which hands items to a task or to a plain thread.
+"""The end of a run, which hands items to a task or to a plain thread.
 
 The item that the consumer has in hand is *consumed* when it asks for the next, or when its block
 ends cleanly. Only then are the elements behind it acknowledged.
@@ -14,7 +14,6 @@ from typing import Any
 from aioflow._base.errors import BackendError, BrokenError, ClosedError, EnqueueCancelledError
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import END, Item, Marker
-from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.source import Source
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._workers.calls import resolve
@@ -22,7 +21,6 @@ from aioflow._workers.errands import LONGEST_SLEEP
 from aioflow._workers.portal import Portal
 
 _NOT_THE_ITEMS_FAULT = BackendError, BrokenError, ClosedError, EnqueueCancelledError
-_MOST_HANDED_AHEAD = 16
 
 
 def _second_consumer() -> RuntimeError:
@@ -31,180 +29,148 @@ def _second_consumer() -> RuntimeError:
 
 class Consumer:
     def __init__(self, engine: Engine, source: Source, upstream: Stage) -> None:
-        self.engine, self.source, self._upstream = engine, source, upstream
-        self.tally = Tally("consumer")
+        self.engine, self.source, self._input = engine, source, upstream.ready
+        self.tally = engine.consumer_tally
         self._stopwatch = self.tally.new_stopwatch()
         self._in_hand: Item | None = None
+        self._handed_at = 0.0
+        engine.watchers.append(self._look)
 
-    def _take(self) -> Item | None:
-        while True:
-            item = self._upstream.take()
-            if type(item) is not Marker or item is END:
-                return item
-            self.engine.doorbell.ring()
+    def _look(self) -> None:
+        """Wake the consumer, if there is something for it."""
+        raise NotImplementedError
 
-    def consume(self) -> None:
-        if self._in_hand is not None:
-            self.tally.done += 1
-            self.engine.ledger.settle(self._in_hand.loans)
-            self._in_hand = None
+    def _let_go(self) -> None:
+        """Be done with the item in hand, if there is one."""
+        raise NotImplementedError
+
+    def _consume(self, item: Item) -> None:
+        self.tally.done += 1
+        if item.loans:
+            self.engine.ledger.settle(item.loans)
+
+    def _skip_markers(self) -> None:
+        while self._input and type(self._input[0]) is Marker and self._input[0] is not END:
+            del self._input[0]
 
     def leave(self, error: BaseException | None) -> None:
         """End the run, with what ended the consumer's block."""
         if error is None:
-            self.consume()
+            self._let_go()
+        self._look()
         self.engine.halt()
-        is_its_fault = isinstance(error, Exception) and not isinstance(error, _NOT_THE_ITEMS_FAULT)
-        if is_its_fault and error is not self.engine.failure and self._in_hand is not None:
-            assert isinstance(error, Exception)
+        item, self._in_hand = self._in_hand, None
+        is_charged = error is not self.engine.failure and not isinstance(
+            error, _NOT_THE_ITEMS_FAULT
+        )
+        if item is not None and isinstance(error, Exception) and is_charged:
             self.tally.failed += 1
-            self.engine.ledger.charge(self._in_hand.loans, error)
-        self._in_hand = None
+            self.engine.ledger.charge(item.loans, error)
         self.engine.stop()
 
-    def raise_what_ended_it(self) -> None:
+    def _raise_what_ended_it(self) -> None:
         """Return only if the run has ended cleanly."""
         if self.engine.failure is not None:
             raise self.engine.failure
         if self.source.error is not None and not self.engine.is_halted:
             raise self.source.error
 
-    def close(self) -> None:
-        pass
-
 
 class TaskConsumer(Consumer):
-    def __init__(self, engine: Engine, source: Source, upstream: Stage) -> None:
-        super().__init__(engine, source, upstream)
-        self._next: Item | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._handed_at = 0.0
+    _waiter: asyncio.Future[None] | None = None
 
     async def next(self) -> Item:
         """Consume the item in hand. Return another or `END`, or raise what ended the run."""
-        engine = self.engine
+        engine, items = self.engine, self._input
         if self._waiter is not None:
             raise _second_consumer()
-        self.consume()
-        engine.doorbell.ring()
-        item = None if engine.is_halted else self._next or self._take()
-        if item is None and not engine.is_halted:
+        self._let_go()
+        while not engine.is_halted:
+            engine.doorbell.ring()
+            self._skip_markers()
+            if items:
+                break
             self._waiter = engine.loop.create_future()
             try:
                 await self._waiter
             finally:
                 self._waiter = None
-            item = self._next
-        self._next = None
-        if item is None or item is END or engine.is_halted:
-            self.raise_what_ended_it()
+        if engine.is_halted or items[0] is END:
+            self._raise_what_ended_it()
             return END
-        self._in_hand, self._handed_at = item, engine.loop.time()
-        return item
+        self._in_hand, self._handed_at = items.popleft(), engine.loop.time()
+        return self._in_hand
 
-    def consume(self) -> None:
+    def _let_go(self) -> None:
         if self._in_hand is not None:
+            item, self._in_hand = self._in_hand, None
             self._stopwatch.seconds += self.engine.loop.time() - self._handed_at
-            super().consume()
+            self._consume(item)
 
-    def fill(self) -> bool:
-        if self._waiter is None or self._next is not None:
-            return False
-        self._next = self._take()
-        if self._next is None:
-            return False
-        resolve(self._waiter)
-        return True
-
-    def halt(self) -> None:
-        if self._waiter is not None:
+    def _look(self) -> None:
+        if self._waiter is not None and (self._input or self.engine.is_halted):
             resolve(self._waiter)
 
 
 class ThreadConsumer(Consumer):
-    """A trip to the loop for each item would be slow, so what is ready is handed over ahead.
+    """The thread takes what is ready by itself, since a trip to the loop for each would be slow.
 
-    The thread only counts what it has asked for and got, and the loop does the rest. So
-    `next_value` can be interrupted anywhere, and called again.
+    Items move in statements that call nothing, so `next_value` can be interrupted by Ctrl-C
+    anywhere, and then called again.
     """
 
     def __init__(self, engine: Engine, source: Source, upstream: Stage) -> None:
         super().__init__(engine, source, upstream)
-        self._for_the_thread: deque[Item] = deque()
-        self._unconsumed: deque[Item] = deque()
-        """The loop's own record of what it has handed over."""
+        self._done_with: deque[Item] = deque()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._got = self._asked = 0
-        self._handed_at: float | None = None
-        self._has_ended = self._is_waiting = False
+        self._is_waiting = False
 
     def next_value(self, portal: Portal) -> Any:
         """In the consumer's thread."""
-        portal.check_caller("next()")
-        self._stop_the_stopwatch()
-        self._asked = self._got + 1
-        self.engine.doorbell.ring_from_a_thread()
-        ready = self._for_the_thread
-        if not ready:
-            self._wait()
-        if self.engine.is_halted or (item := ready[0]) is END:
+        engine, items = self.engine, self._input
+        self._let_go()
+        if not items or type(items[0]) is Marker:
+            self._wait(portal)
+        if engine.is_halted or items[0] is END:
             portal.check_loop()
-            self.raise_what_ended_it()
+            self._raise_what_ended_it()
             raise StopIteration
         self._handed_at = time.monotonic()
-        del ready[0]
-        self._got += 1
+        self._in_hand = item = items[0]
+        del items[0]
+        try:
+            engine.doorbell.ring_from_a_thread()
+        except BaseException:
+            self._in_hand = None
+            items.appendleft(item)
+            raise
         return item.value
 
-    def _wait(self) -> None:
+    def _let_go(self) -> None:
+        if self._in_hand is not None:
+            self._done_with += (self._in_hand,)
+            self._in_hand = None
+            self._stopwatch.seconds += time.monotonic() - self._handed_at
+
+    def _wait(self, portal: Portal) -> None:
+        portal.check_caller("next()")
         if self._is_waiting:
             raise _second_consumer()
         try:
             self._is_waiting = True
-            while not self._for_the_thread and not self.engine.is_halted:
-                with contextlib.suppress(queue.Empty):
-                    self._wake_ups.get(timeout=LONGEST_SLEEP)
+            while True:
+                self._skip_markers()
+                self.engine.doorbell.ring_from_a_thread()
+                if not self._input and not self.engine.is_halted:
+                    with contextlib.suppress(queue.Empty):
+                        self._wake_ups.get(timeout=LONGEST_SLEEP)
+                elif self.engine.is_halted or self._input[0] is END or type(self._input[0]) is Item:
+                    return
         finally:
             self._is_waiting = False
 
-    def _stop_the_stopwatch(self) -> None:
-        handed_at, self._handed_at = self._handed_at, None
-        if handed_at is not None:
-            self._stopwatch.seconds += time.monotonic() - handed_at
-
-    def fill(self) -> bool:
-        asked = self._catch_up()
-        ahead = self.tally.done + len(self._unconsumed) - asked
-        has_taken = False
-        while ahead < _MOST_HANDED_AHEAD and not self._has_ended and (item := self._take()):
-            self._for_the_thread.append(item)
-            has_taken, self._has_ended = True, item is END
-            if not self._has_ended:
-                self._unconsumed.append(item)
-                ahead += 1
-        before, self._upstream.handed_ahead = self._upstream.handed_ahead, max(0, ahead)
-        if has_taken:
-            self._wake()
-        return has_taken or self._upstream.handed_ahead < before
-
-    def _catch_up(self) -> int:
-        """Consume the items before the one that was last asked for, and return its number."""
-        asked = self._asked
-        while self.tally.done < asked - 1:
-            self._in_hand = self._unconsumed.popleft()
-            self.consume()
-        return asked
-
-    def leave(self, error: BaseException | None) -> None:
-        self._catch_up()
-        if self._got > self.tally.done:
-            self._in_hand = self._unconsumed.popleft()
-            self._stop_the_stopwatch()
-        super().leave(error)
-
-    def halt(self) -> None:
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._wake_ups.empty():
+    def _look(self) -> None:
+        while self._done_with:
+            self._consume(self._done_with.popleft())
+        if (self._input or self.engine.is_halted) and self._wake_ups.empty():
             self._wake_ups.put(None)

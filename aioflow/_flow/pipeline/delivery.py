@@ -42,9 +42,16 @@ class Delivery:
         assert task is not None
         canceller.attach(task)
         cancellations = task.cancelling()
+
+        def check() -> None:
+            if engine.failure is None:
+                self._check_sink()
+            else:
+                canceller.stop()
+
         self._closure.watchers.append(self._check_sink)
         try:
-            engine.on_failure, engine.on_move = canceller.stop, self._check_sink
+            engine.watchers.append(check)
             self._check_sink()
             await canceller.run(self._write_all(), contextvars.copy_context())
         except asyncio.CancelledError:

@@ -1,18 +1,20 @@
 """One run: what moves its items, its tasks, and its end.
 
-A run is a row of *parts*: the source, a stage for each step, and the consumer. None of them waits.
-Each has a `fill`, in which it takes what it has room for from the part before it, and `_move_items`
-calls them all. Whatever may have made a move possible rings the `doorbell` for that: a call that is
-done, an item that is taken, a timer. Only the workers, which call users' code, have tasks.
+A run is a row of *stages*, the source and then one for each step, with the consumer at its end. No
+stage waits. Each leaves its results in its `ready` deque, and the next takes as many as it has room
+for. `_move_items` has them all do so, whenever the `doorbell` has rung: for a call that is done, an
+item that is consumed, or a timer. Only the workers, which call users' code, have tasks.
 """
 
 import asyncio
 import contextvars
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 import anyio
 
+from aioflow._flow.pipeline.item import Item
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.pipeline.report import Report, Tally
 from aioflow._workers.calls import Doorbell, resolve
@@ -22,11 +24,16 @@ _MOST_PASSES = 4
 """After so many in a row, other tasks get a turn."""
 
 
-class Part(Protocol):
+class StageLike(Protocol):
     tally: Tally
+    ready: deque[Item]
+    """Its results and markers. The next stage, or the consumer's thread, pops them."""
 
-    def fill(self) -> bool:
-        """Move what can move, and return whether that may let the parts before it go on."""
+    def collect(self) -> None:
+        """Pass on what its workers have done."""
+
+    def fill(self) -> None:
+        """Take in what it has room for."""
 
     def halt(self) -> None:
         """Stop its workers and timers, and start nothing more."""
@@ -36,18 +43,19 @@ class Part(Protocol):
 
 
 class Engine:
-    """Add the parts, and call `start`. In the end call `stop`, and then `close`."""
+    """Add the stages, and call `start`. In the end call `stop`, and then `close`."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.context = contextvars.copy_context()
         self.ledger = Ledger()
         self.doorbell = Doorbell(self._move_items)
-        self.parts: list[Part] = []
+        self.stages: list[StageLike] = []
+        self.consumer_tally = Tally("consumer")
         self.failure: BaseException | None = None
         self.is_halted = False
-        self.on_move: Callable[[], None] = lambda: None
-        self.on_failure: Callable[[], None] = lambda: None
+        self.watchers: list[Callable[[], None]] = []
+        """Called when items have moved, and when the run has halted."""
         self._tasks: list[asyncio.Task[None]] = []
         self._halted = self.loop.create_future()
         self._began = self.loop.time()
@@ -60,18 +68,32 @@ class Engine:
 
     def _move_items(self) -> None:
         try:
+            for stage in self.stages:
+                stage.collect()
             for _ in range(_MOST_PASSES):
-                has_moved = False
-                for part in self.parts:
-                    if not self.is_halted and part.fill():
-                        has_moved = True
-                if not has_moved:
+                if not self._fill_stages():
                     break
             else:
                 self.doorbell.ring()
-            self.on_move()
+            self._tell_watchers()
         except BaseException as error:
             self.fail(error)
+
+    def _fill_stages(self) -> bool:
+        """Go from the last to the first, as room does. Return whether a later one may now go on."""
+        has_more = False
+        for stage in reversed(self.stages):
+            if self.is_halted:
+                return False
+            was_empty = not stage.ready
+            stage.fill()
+            if was_empty and stage.ready and stage is not self.stages[-1]:
+                has_more = True
+        return has_more
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher()
 
     def employ(self, worker: Worker, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Start a worker's task. Whatever `work` raises ends the run."""
@@ -89,9 +111,12 @@ class Engine:
 
         self._tasks.append(worker.start(guarded(), f"pipeline {worker.settings.label}"))
 
+    def tallies(self) -> list[Tally]:
+        return [*(stage.tally for stage in self.stages), self.consumer_tally]
+
     def report(self) -> Report:
         seconds = (self.loop.time() if self._ended is None else self._ended) - self._began
-        source, *steps, consumer = (part.tally.report(seconds) for part in self.parts)
+        source, *steps, consumer = (tally.report(seconds) for tally in self.tallies())
         return Report(tuple(steps), source, consumer, seconds)
 
     # The end
@@ -113,15 +138,15 @@ class Engine:
         if not self.is_halted:
             self.failure = _for_the_consumer(error)
             self.halt()
-            self.on_failure()
 
     def halt(self) -> None:
         """Stop every worker, and wake the consumer."""
         if not self.is_halted:
             self.is_halted, self._ended = True, self.loop.time()
             resolve(self._halted)
-            for part in self.parts:
-                part.halt()
+            for stage in self.stages:
+                stage.halt()
+            self._tell_watchers()
 
     def stop(self) -> None:
         """Halt, and give back whatever is still borrowed."""
@@ -137,8 +162,8 @@ class Engine:
                     await asyncio.wait(running)
                 except asyncio.CancelledError as error:
                     cancellation = error
-        for part in self.parts:
-            part.close()
+        for stage in self.stages:
+            stage.close()
         if cancellation is not None:
             raise cancellation
 

@@ -1,15 +1,19 @@
-"""The running `flat_map`: a worker stays with an item, and reads its results as they are needed."""
+"""The running `flat_map`: a worker stays with an item, and reads its results as they are needed.
+
+An item keeps its place in the step until its last result has been taken. So the window's output
+comes here first: an item's results, and then the item itself, which only frees its place.
+"""
 
 from collections import deque
 from collections.abc import AsyncIterable
 from functools import partial
+from typing import Any
 
 from aioflow._flow.pipeline.calling import CallStage
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import Item, Marker
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._flow.pipeline.window import Slot
 from aioflow._workers.calls import Doorbell
 from aioflow._workers.functions import iterable
 from aioflow._workers.reader import Reader, as_iterable
@@ -19,55 +23,112 @@ _RESULTS_AHEAD = 17
 """How far one item's results are read ahead of the next stage."""
 
 
-class _SlotBell:
-    """Also says which slot has new results."""
+class _Result(Item):
+    def __init__(self, value: Any, origin: Item) -> None:
+        super().__init__(value, origin.loans)
+        self.origin = origin
 
-    def __init__(self, slot: Slot, changed: deque[Slot], doorbell: Doorbell) -> None:
-        self._slot, self._changed, self._doorbell = slot, changed, doorbell
+
+class _ItemsBell:
+    """Also says which item has new results."""
+
+    def __init__(self, item: Item, changed: deque[Item], doorbell: Doorbell) -> None:
+        self._item, self._changed, self._doorbell = item, changed, doorbell
 
     def ring(self) -> None:
-        self._changed.append(self._slot)
+        self._changed.append(self._item)
         self._doorbell.ring()
 
+    def ring_later(self) -> None:
+        self._changed.append(self._item)
+        self._doorbell.ring_later()
+
     def ring_from_a_thread(self) -> None:
-        self._changed.append(self._slot)
+        self._changed.append(self._item)
         self._doorbell.ring_from_a_thread()
 
 
 class FlatMapStage(CallStage):
     def __init__(self, engine: Engine, step: CallStep, upstream: Stage) -> None:
+        self._in_order: deque[Item] = deque()
         super().__init__(engine, step, upstream)
-        self._readers: dict[Slot, Reader] = {}
-        self._changed: deque[Slot] = deque()
-        self._taken_from: deque[Slot] = deque()
-        """A slot for each result that was taken, and is yet to be replaced."""
+        self._readers: dict[Item, Reader] = {}
+        self._changed: deque[Item] = deque()
+        self._origins: deque[Item] = deque()
+        """For each entry of `ready`, the item that it was made from."""
+        self._leaving: deque[int] = deque()
+        """For each finished item that has its place still, how many takes will have freed that."""
+        self._taken = 0
 
-    async def handle(self, worker: Worker, slot: Slot) -> None:
+    def window_output(self) -> deque[Item]:
+        return self._in_order
+
+    def room(self) -> int:
+        return self.step.window - len(self.window) - len(self._leaving)
+
+    def collect(self) -> None:
+        while self._changed:
+            if (item := self._changed.popleft()) in self._readers:
+                self._gather(item)
+        self._pass_on()
+
+    def fill(self) -> None:
+        while len(self._origins) > len(self.ready):
+            self._taken += 1
+            if (origin := self._origins.popleft()) in self._readers:
+                self._readers[origin].ask(1)
+                self._changed.append(origin)
+        while self._leaving and self._leaving[0] <= self._taken:
+            self._leaving.popleft()
+        super().fill()
+        self.collect()
+
+    def _gather(self, item: Item) -> None:
+        if values := self._readers[item].collect():
+            for _ in values:
+                self.ledger.share(item.loans)
+            self.window.give(item, [_Result(value, item) for value in values])
+
+    def _pass_on(self) -> None:
+        while self._in_order:
+            entry = self._in_order.popleft()
+            if type(entry) is _Result:
+                self._origins.append(entry.origin)
+                self.ready.append(Item(entry.value, entry.loans))
+            elif type(entry) is Marker:
+                self._origins.append(entry)
+                self.ready.append(entry)
+            elif self._origins:
+                self._leaving.append(self._taken + len(self._origins))
+
+    # In a worker's task
+
+    async def handle(self, worker: Worker, item: Item) -> None:
         """Only the way to the first result is retried, so that no result comes twice."""
-        reader = await self.with_retries(worker, partial(self._begin, worker, slot))
-        self._readers[slot] = reader
+        reader = await self.with_retries(worker, partial(self._begin, worker, item))
+        self._readers[item] = reader
         try:
-            reader.ask(_RESULTS_AHEAD - 1)
-            self._gather(slot)
-            self.engine.doorbell.ring()
             if self.engine.is_halted:
                 reader.stop()
+            reader.ask(_RESULTS_AHEAD - 1)
+            self._changed.append(item)
+            self.engine.doorbell.ring()
             await reader.run()
         finally:
-            self._gather(slot)
-            del self._readers[slot]
+            self._gather(item)
+            del self._readers[item]
             await reader.close()
-        if not self.engine.is_halted:  # or it has only been stopped
-            self.ledger.settle(slot.item.loans)
+        if not self.engine.is_halted:  # or it may only have been stopped
+            self.ledger.settle(item.loans)
             self.tally.done += 1
-            self.finish(slot)
+            self.finish([item])
 
-    async def _begin(self, worker: Worker, slot: Slot) -> Reader:
+    async def _begin(self, worker: Worker, item: Item) -> Reader:
         context, began = self.engine.context.copy(), worker.stopwatch.seconds
-        results = as_iterable(await worker.call(self.backlog.fn, slot.argument, context=context))
+        results = as_iterable(await worker.call(self.backlog.fn, item.value, context=context))
         if not isinstance(results, AsyncIterable):
             results = iterable("what fn gave", results, "fn must give an iterable")
-        bell = _SlotBell(slot, self._changed, self.engine.doorbell)
+        bell = _ItemsBell(item, self._changed, self.engine.doorbell)
         reader = Reader(results, worker, context, bell)
         try:
             await reader.read_one(spent=worker.stopwatch.seconds - began)
@@ -76,34 +137,8 @@ class FlatMapStage(CallStage):
             raise
         return reader
 
-    def _gather(self, slot: Slot) -> None:
-        loans = slot.item.loans
-        for value in self._readers[slot].collect():
-            self.ledger.share(loans)
-            self.window.give(slot, Item(value, loans))
-
-    def collect(self) -> None:
-        while len(self._taken_from) > self.handed_ahead:
-            slot = self._taken_from.popleft()
-            if slot in self._readers:
-                self._readers[slot].ask(1)
-                self._changed.append(slot)
-        while self._changed:
-            if (slot := self._changed.popleft()) in self._readers:
-                self._gather(slot)
-
-    def room(self) -> int:
-        """A slot whose last results were only handed ahead still takes up its place."""
-        slots = self.window.slots
-        gone = {slot for slot in self._taken_from if slot not in slots}
-        return self.step.window - len(slots) - len(gone)
-
-    def take(self) -> Item | None:
-        item = super().take()
-        if item is not None and type(item) is not Marker:
-            assert self.window.last_taken_from is not None
-            self._taken_from.append(self.window.last_taken_from)
-        return item
+    def drop(self, item: Item) -> None:
+        self.finish([item])
 
     def halt(self) -> None:
         for reader in self._readers.values():

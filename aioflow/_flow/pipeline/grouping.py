@@ -2,11 +2,10 @@
 
 import asyncio
 import random
-from collections import deque
 from itertools import chain
 
 from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.item import END, FLUSH, PARTIAL_FLUSH, Item, Loans, Marker
+from aioflow._flow.pipeline.item import FLUSH, PARTIAL_FLUSH, Item, Loans, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, ShuffleStep
@@ -19,32 +18,20 @@ class _KeepingStage(Stage):
 
     def __init__(self, engine: Engine, name: str, upstream: Stage, most_ahead: int) -> None:
         super().__init__(engine, Tally(name))
-        self._upstream, self._most_ahead = upstream, most_ahead
-        self._ready: deque[Item] = deque()
-        self._has_input_ended = False
+        self._input, self._most_ahead = upstream.ready, most_ahead
 
-    def fill(self) -> bool:
-        has_taken, ready, most = False, self._ready, self._most_ahead - self.handed_ahead
-        while len(ready) <= most and not self._has_input_ended:
-            item = self._upstream.take()
-            if item is None:
+    def fill(self) -> None:
+        items, ready, most_ahead = self._input, self.ready, self._most_ahead
+        while len(ready) <= most_ahead:
+            if not items:
                 self.on_waiting()
-                break
-            has_taken = True
-            if type(item) is not Marker:
-                self.add(item)
-                continue
-            self.flush(item)
-            if item is END:
-                self._has_input_ended = True
-            else:
+                return
+            item = items.popleft()
+            if type(item) is Marker:
+                self.flush(item)
                 ready.append(item)
-        return has_taken
-
-    def take(self) -> Item | None:
-        if self._ready:
-            return self._ready.popleft()
-        return END if self._has_input_ended else None
+            else:
+                self.add(item)
 
     def add(self, item: Item) -> None:
         raise NotImplementedError
@@ -77,7 +64,7 @@ class ShuffleStage(_KeepingStage):
         place = self._draw(len(items))
         items[place], items[-1] = items[-1], items[place]
         self.tally.done += 1
-        self._ready.append(items.pop())
+        self.ready.append(items.pop())
 
 
 class BatchStage(_KeepingStage):
@@ -146,7 +133,7 @@ class BatchStage(_KeepingStage):
         batch = self._step.schema.stack([row.value for row in rows])
         self._stopwatch.seconds += self._now() - began
         self.tally.done += len(rows)
-        self._ready.append(Item(batch, _loans(rows)))
+        self.ready.append(Item(batch, _loans(rows)))
 
 
 def _loans(rows: list[Item]) -> Loans:

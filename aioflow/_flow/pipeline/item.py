@@ -3,14 +3,20 @@
 from typing import Any
 
 from aioflow._waiting.seam import Loan
+from aioflow._workers.calls import Call
 
 Loans = tuple[Loan[Any], ...]
 
 
-class Item:
-    """A value, and the borrowed elements that it was made from. An iterable lends none."""
+class Item(Call):
+    """A value, and the borrowed elements that it was made from. An iterable lends none.
 
-    __slots__ = ("loans", "value")
+    It is also what a step gives its workers to call, and a `map` then replaces its value.
+    """
+
+    finished_in: object = None
+    """The window of the last step that has finished with it."""
+    is_dropped = False
 
     def __init__(self, value: Any, loans: Loans = ()) -> None:
         self.value = value
@@ -19,8 +25,6 @@ class Item:
 
 class Marker(Item):
     """It keeps its place behind all that came before it, and no function is called on it."""
-
-    __slots__ = ()
 
 
 END = Marker("nothing follows")

@@ -14,7 +14,7 @@ _REFRESH_SECONDS = 0.2
 
 
 def _totals(source: Any, steps: Sequence[Step]) -> list[int | None]:
-    """Say how many items each part will get, as far as that is known."""
+    """Say how many items each stage will get, as far as that is known."""
     total = None
     if type(source) in NEVER_BLOCK:
         with contextlib.suppress(OverflowError):

@@ -27,16 +27,15 @@ C = TypeVar("C", TaskConsumer, ThreadConsumer)
 
 
 def start_run(source: Any, options: SourceOptions, steps: Sequence[Step], consumer: type[C]) -> C:
-    """Put the parts of a run together, start it, and return the last."""
+    """Put a run together, start it, and return its consumer."""
     engine = Engine()
     first = Source(engine, source, options)
     stages: list[Stage] = [first]
     for step in steps:
         stages.append(_stage(engine, step, stages[-1]))
-    last = consumer(engine, first, stages[-1])
-    engine.parts += [*stages, last]
+    engine.stages += stages
     engine.start()
-    return last
+    return consumer(engine, first, stages[-1])
 
 
 def _stage(engine: Engine, step: Step, upstream: Stage) -> Stage:
@@ -107,7 +106,7 @@ class _Running(Generic[C]):
 
     async def __aenter__(self) -> C:
         self.consumer = self._start()
-        tallies = [part.tally for part in self.consumer.engine.parts]
+        tallies = self.consumer.engine.tallies()
         for tally in tallies[1:-1]:
             measure(tally)
         if self._progress is not None:

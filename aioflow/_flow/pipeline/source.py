@@ -1,7 +1,5 @@
-"""The first part of a run: it borrows from what lends, and iterates over the rest."""
+"""The first stage of a run: it borrows from what lends, and iterates over the rest."""
 
-import math
-from collections import deque
 from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +38,7 @@ class SourceOptions:
 
     reads_on_the_loop: bool = False
     closes_generator: bool = True
-    most_unconsumed: float = math.inf
+    most_unconsumed: int | None = None
     """A limit on the items between the source and the end of the run."""
 
 
@@ -57,8 +55,7 @@ class Source(Stage):
         self._worker = pool.make_worker(next, never_blocks or options.reads_on_the_loop)
         self.tally.stopwatches[0].append(self._worker.stopwatch)
         self._reader = Reader(values, self._worker, engine.context.copy(), engine.doorbell)
-        self._ready: deque[Item] = deque()
-        self._asked = self._taken = 0
+        self._asked = self._collected = 0
         self._has_ended = False
         self.error: BaseException | None = None
         """What it raised. That comes out after the items that were read before it."""
@@ -82,38 +79,34 @@ class Source(Stage):
                 raise
             self.error = error
         finally:
-            self._collect()
+            self.collect()
             self._has_ended = True
+            self.ready.append(END)
             self.engine.doorbell.ring()
             if self._options.closes_generator:
                 await self._reader.close()
 
-    def fill(self) -> bool:
-        if not self._has_ended:
-            wanted = self._most_ahead - (self._asked - self._taken) - self.handed_ahead
-            unconsumed = self._asked - self.engine.parts[-1].tally.done
-            if unconsumed + wanted > self._options.most_unconsumed:
-                wanted = int(self._options.most_unconsumed) - unconsumed
-            if wanted > 0:
-                self._asked += wanted
-                self._reader.ask(wanted)
-            self._collect()
-        return False
+    def fill(self) -> None:
+        if self._has_ended:
+            return
+        wanted = self._most_ahead - len(self.ready) - (self._asked - self._collected)
+        if (most := self._options.most_unconsumed) is not None:
+            wanted = min(wanted, most - (self._asked - self.engine.consumer_tally.done))
+        if wanted > 0:
+            self._asked += wanted
+            self._reader.ask(wanted)
+            self.collect()
 
-    def _collect(self) -> None:
-        values = self._reader.collect()
+    def collect(self) -> None:
+        if self._has_ended or not (values := self._reader.collect()):
+            return
+        self._collected += len(values)
         if self._borrows:
-            self._ready.extend(values)
+            self.ready.extend(values)
             self.tally.done += sum(type(item) is not Marker for item in values)
         else:
-            self._ready.extend(map(Item, values))
+            self.ready.extend([Item(value) for value in values])
             self.tally.done += len(values)
-
-    def take(self) -> Item | None:
-        if self._ready:
-            self._taken += 1
-            return self._ready.popleft()
-        return END if self._has_ended else None
 
     def halt(self) -> None:
         """Read no more. What was read is still passed on, unless the whole run has halted."""

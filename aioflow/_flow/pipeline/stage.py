@@ -1,5 +1,7 @@
 """What the source and every running step have in common."""
 
+from collections import deque
+
 from aioflow._base.arguments import brief
 from aioflow._base.exceptions import add_note
 from aioflow._flow.pipeline.engine import Engine
@@ -9,19 +11,17 @@ from aioflow._flow.pipeline.steps import label_of
 
 
 class Stage:
-    """A part of a run that the next part takes items from."""
+    """Its attributes and methods are those of `engine.StageLike`."""
 
     def __init__(self, engine: Engine, tally: Tally) -> None:
         self.engine, self.ledger, self.tally = engine, engine.ledger, tally
         self.label = label_of(tally.name)
-        self.handed_ahead = 0
-        """Items that were taken for a plain `for` before it asked. They still take up room here."""
+        self.ready: deque[Item] = deque()
 
-    def fill(self) -> bool:
-        raise NotImplementedError
+    def collect(self) -> None:
+        pass
 
-    def take(self) -> Item | None:
-        """Return the next item or marker, or None if there is none yet. `END` comes repeatedly."""
+    def fill(self) -> None:
         raise NotImplementedError
 
     def halt(self) -> None:

@@ -1,94 +1,75 @@
-"""What a step holds: a slot for each item, from when it takes it until its results are taken."""
+"""The items that a step is working on, and the order in which they leave it."""
 
-from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterable
 
 from aioflow._flow.pipeline.item import Item, Marker
-from aioflow._workers.calls import Call
 
 
-class Slot(Call):
-    """An item's place in a step, and the step's first call for it."""
+class OrderedWindow:
+    """Moves finished items to `output` in the order in which they were added."""
 
-    __slots__ = ("is_finished", "item", "results")
+    def __init__(self, output: deque[Item]) -> None:
+        self._output = output
+        self._items: deque[Item] = deque()
+        self._withheld: dict[Item, list[Item]] = {}
 
-    def __init__(self, item: Item) -> None:
-        self.argument, self.context, self.error, self.is_awaitable = item.value, None, None, False
-        self.item = item
-        self.results: list[Item] = []
-        """Those that wait to be taken: at most one, or for a `flat_map` a few."""
-        self.is_finished = False
+    def __len__(self) -> int:
+        return len(self._items)
 
-
-class Window:
-    """Gives results in the order of the items. `on_room` hears of a slot that gave none."""
-
-    def __init__(self, on_room: Callable[[], None]) -> None:
-        self.slots: OrderedDict[Slot, None] = OrderedDict()
-        self.last_taken_from: Slot | None = None
-        self._on_room = on_room
-
-    def add(self, slot: Slot) -> None:
-        self.slots[slot] = None
+    def add(self, items: Iterable[Item]) -> None:
+        self._items.extend(items)
 
     def add_marker(self, marker: Item) -> None:
-        slot = Slot(marker)
-        slot.results.append(marker)
-        slot.is_finished = True
-        self.slots[slot] = None
+        (self._items if self._items else self._output).append(marker)
 
-    def give(self, slot: Slot, result: Item) -> None:
-        slot.results.append(result)
+    def give(self, item: Item, results: list[Item]) -> None:
+        """Pass on something that was made from an unfinished item, in that item's turn."""
+        if item is self._items[0]:
+            self._output.extend(results)
+        else:
+            self._withheld.setdefault(item, []).extend(results)
 
-    def finish(self, slot: Slot) -> None:
-        slot.is_finished = True
-
-    def take(self) -> Item | None:
-        while self.slots:
-            slot = next(iter(self.slots))
-            if slot.results:
-                return self._take_from(slot)
-            if not slot.is_finished:
-                return None
-            self._drop(slot)
-        return None
-
-    def _take_from(self, slot: Slot) -> Item:
-        self.last_taken_from = slot
-        result = slot.results.pop(0)
-        if slot.is_finished and not slot.results:
-            del self.slots[slot]
-        return result
-
-    def _drop(self, slot: Slot) -> None:
-        del self.slots[slot]
-        self._on_room()
+    def finish(self, finished: list[Item]) -> None:
+        for item in finished:
+            item.finished_in = self
+        items, output, withheld = self._items, self._output, self._withheld
+        while items:
+            item = items[0]
+            if withheld and item in withheld:
+                output.extend(withheld.pop(item))
+            if item.finished_in is not self and type(item) is not Marker:
+                return
+            items.popleft()
+            if not item.is_dropped:
+                output.append(item)
 
 
-class UnorderedWindow(Window):
-    """Gives results as they come. A marker still waits for all that came before it."""
+class UnorderedWindow:
+    """Moves items to `output` as they finish. A marker still waits for those before it."""
 
-    def __init__(self, on_room: Callable[[], None]) -> None:
-        super().__init__(on_room)
-        self._ready: deque[Slot] = deque()
-        """A slot for each result."""
-        self._markers = 0
+    def __init__(self, output: deque[Item]) -> None:
+        self._output = output
+        self._items: set[Item] = set()
+        self._markers: deque[tuple[Item, set[Item]]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._items) + len(self._markers)
+
+    def add(self, items: Iterable[Item]) -> None:
+        self._items.update(items)
 
     def add_marker(self, marker: Item) -> None:
-        super().add_marker(marker)
-        self._markers += 1
+        self._markers.append((marker, self._items.copy()))
+        self.finish([])
 
-    def give(self, slot: Slot, result: Item) -> None:
-        slot.results.append(result)
-        self._ready.append(slot)
+    def give(self, item: Item, results: list[Item]) -> None:
+        self._output.extend(results)
 
-    def finish(self, slot: Slot) -> None:
-        slot.is_finished = True
-        if not slot.results:
-            self._drop(slot)
-
-    def take(self) -> Item | None:
-        if self._markers and type((oldest := next(iter(self.slots))).item) is Marker:
-            self._markers -= 1
-            return self._take_from(oldest)
-        return self._take_from(self._ready.popleft()) if self._ready else None
+    def finish(self, finished: list[Item]) -> None:
+        self._items.difference_update(finished)
+        self._output.extend([item for item in finished if not item.is_dropped])
+        for _, waits_for in self._markers:
+            waits_for.difference_update(finished)
+        while self._markers and not self._markers[0][1]:
+            self._output.append(self._markers.popleft()[0])

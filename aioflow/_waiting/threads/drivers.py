@@ -190,7 +190,9 @@ def _look_again(operation: LocalOperation, is_late: bool) -> Any:
         raise
 
 
-def _wait(operation: LocalOperation, sharing: Sharing, caller: _Thread, deadline: float | None) -> Any:
+def _wait(
+    operation: LocalOperation, sharing: Sharing, caller: _Thread, deadline: float | None
+) -> Any:
     while True:
         left = LONGEST_SLEEP if deadline is None else deadline - time.monotonic()
         woken = caller.asleep.acquire(timeout=max(_A_TURN, min(left, LONGEST_SLEEP)))

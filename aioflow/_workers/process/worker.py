@@ -206,7 +206,7 @@ class ProcessWorker(Worker):
             if call.error is None:
                 region = self._region(self._answered + len(self._sent) + 1)
                 try:
-                    process.send(wire.encode(Kind.CALL, call.argument, region))
+                    process.send(wire.encode(Kind.CALL, call.value, region))
                 except Exception as error:
                     call.error = error
             if call.error is None:
