@@ -32,22 +32,20 @@ def call_on_the_loop(
 
 
 class Call:
-    """One call of a function on a value, and then its outcome.
+    """One call of a function on a value, and then its outcome."""
 
-    The defaults are on the class so that making one is cheap.
-    """
-
+    __slots__ = ("context", "error", "is_awaitable", "result", "seconds", "value")
     result: Any
-    error: BaseException | None = None
-    context: contextvars.Context | None = None
-    """What it runs in. By default that is a fresh copy of the pool's."""
-    is_awaitable = False
-    seconds = 0.0
+    error: BaseException | None
+    seconds: float
     """How long it took to give a result that is awaitable."""
 
     def __init__(self, value: Any, context: contextvars.Context | None = None) -> None:
         self.value = value
         self.context = context
+        """What it runs in. By default that is a fresh copy of the pool's."""
+        self.error = None
+        self.is_awaitable = False
 
 
 class Bell(Protocol):
@@ -126,30 +124,45 @@ class Backlog:
         self.waiting: deque[Call] = deque()
         self.done: deque[Any] = deque()
         self.is_closed = doorbell is None
+        self.are_calls_quick = False
         self._idle_tasks: list[asyncio.Future[None]] = []
-        self._idle_threads: list[threading.Lock] = []
+        self._idle_threads: deque[threading.Lock] = deque()
 
-    def wake_workers(self, calls: int) -> int:
-        """Wake a worker for each of so many new calls. Return how many are left without one."""
-        while calls and self._idle_threads:
-            with contextlib.suppress(IndexError):  # it has just stopped waiting
-                self._idle_threads.pop().release()
-                calls -= 1
+    def wake_workers(self) -> int:
+        """Wake a worker for each waiting call. Return how many are left without one.
+
+        For quick calls one thread is faster than several. If they turn out to be slow, the other
+        threads notice when they have lingered.
+        """
+        calls = len(self.waiting)
+        threads = min(calls, len(self._idle_threads))
+        self._wake_threads(min(threads, 1) if self.are_calls_quick else threads)
+        calls -= threads
         while calls and self._idle_tasks:
             resolve(self._idle_tasks.pop())
             calls -= 1
         return calls
 
+    def _wake_threads(self, count: int) -> None:
+        for _ in range(count):
+            try:
+                self._idle_threads.popleft().release()
+            except IndexError:  # it has just stopped waiting, and looks for a call as it does so
+                return
+
     def put_back(self, calls: list[Call]) -> None:
         """Return calls that a worker took and did not start."""
-        self.waiting.extendleft(reversed(calls))
-        self.wake_workers(len(calls))
+        if calls:
+            self.waiting.extendleft(reversed(calls))
+            self.wake_workers()
 
     def close(self) -> None:
         """Start no more of its calls, and let the idle workers go."""
         self.is_closed = True
         self.waiting.clear()
-        self.wake_workers(len(self._idle_threads) + len(self._idle_tasks) + 1)
+        self._wake_threads(len(self._idle_threads))
+        while self._idle_tasks:
+            resolve(self._idle_tasks.pop())
 
     async def wait(self) -> bool:
         """Wait until there is a call to take, or return False if there never will be."""
@@ -168,7 +181,7 @@ class Backlog:
         self._idle_threads.append(asleep)
         if not self.waiting and asleep.acquire(timeout=_LINGER_SECONDS):
             return True
-        with contextlib.suppress(ValueError):  # it has just been woken
+        with contextlib.suppress(ValueError, IndexError):  # it has just been woken
             self._idle_threads.remove(asleep)
         return bool(self.waiting)
 

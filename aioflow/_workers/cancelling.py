@@ -15,6 +15,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 5.0
 """How long cancelled code may run on before it is cancelled at every `await`."""
 _REPEAT_SECONDS = 0.1
+_STEPPED = types.CoroutineType, types.GeneratorType
 
 
 class Canceller:
@@ -50,8 +51,12 @@ class Canceller:
 
     @types.coroutine
     def run(self, awaitable: Awaitable[T], context: Context) -> Generator[Any, Any, T]:
-        """Await it, with each of its steps in `context`, or in the last that it has `entered`."""
-        coroutine = awaitable if type(awaitable) is types.CoroutineType else _awaited(awaitable)
+        """Await it, with each of its steps in `context`.
+
+        Our own code may yield another context to go on in. That does not suspend, and is much
+        faster than another `run`.
+        """
+        coroutine: Any = awaitable if isinstance(awaitable, _STEPPED) else awaited(awaitable)
         step: Any = coroutine.send
         sent = None
         self.has_cancelled = False
@@ -111,12 +116,6 @@ class Canceller:
         return False
 
 
-@types.coroutine
-def entered(context: Context) -> Generator[Context, None, None]:
-    """Go on in another context. That is much faster than another `run`, and it does not suspend."""
-    yield context
-
-
 def _innermost_scope(task: asyncio.Task[Any]) -> Any:
     """anyio has no public way to see another task's scopes. It loads this module for its first."""
     backend = sys.modules.get("anyio._backends._asyncio")
@@ -124,5 +123,6 @@ def _innermost_scope(task: asyncio.Task[Any]) -> Any:
     return None if state is None else state.cancel_scope
 
 
-async def _awaited(awaitable: Awaitable[T]) -> T:
+async def awaited(awaitable: Awaitable[T]) -> T:
+    """Make a coroutine of any awaitable."""
     return await awaitable

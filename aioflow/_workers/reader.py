@@ -60,7 +60,7 @@ class Reader:
             self._read_container(count)
         else:
             backlog.waiting.extend([Call(None, self._context) for _ in range(count)])
-            backlog.wake_workers(1)
+            backlog.wake_workers()
 
     def collect(self) -> list[Any]:
         """Return the values that were read since the last time."""

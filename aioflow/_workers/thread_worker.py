@@ -17,6 +17,8 @@ from aioflow._workers.threads import Thread
 from aioflow._workers.worker import GRACE_SECONDS, Alarm, Worker, WorkerSettings
 
 _IDLE_SECONDS = 10.0
+_QUICK_SECONDS = 5e-6
+"""Waking a thread takes longer than this."""
 
 
 class _Shift:
@@ -163,6 +165,7 @@ class ThreadWorker(Worker):
             return False
         seconds = time.perf_counter() - began
         self.stopwatch.seconds += seconds
+        shift.backlog.are_calls_quick = seconds < _QUICK_SECONDS
         call.result = result
         if error is not None:
             if shift.is_wanted:

@@ -7,16 +7,16 @@ result or raises its error, and `call` makes one more call, such as a retry.
 
 import asyncio
 import logging
+import types
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
 from dataclasses import dataclass, field
-from types import CoroutineType
 from typing import Any, TypeVar
 
 from aioflow._base.errors import DeadlineExceededError, ResourceExhaustedError
 from aioflow._workers.calls import Backlog, Call, Function, Gate
-from aioflow._workers.cancelling import Canceller, entered
+from aioflow._workers.cancelling import Canceller, awaited
 from aioflow._workers.functions import as_the_cause, is_awaitable
 
 T = TypeVar("T")
@@ -188,9 +188,9 @@ class Worker:
             await work(backlog)
         return await self.finish(call, spent)
 
-    async def work(self, backlog: Backlog) -> Call | None:
+    def work(self, backlog: Backlog) -> Awaitable[Call | None]:
         """Make calls until one is handed back, none is waiting, or the gate is shut."""
-        return await self.work_on_the_loop(backlog)
+        return self.work_on_the_loop(backlog)
 
     async def work_on_the_loop(self, backlog: Backlog) -> Call | None:
         try:
@@ -205,22 +205,28 @@ class Worker:
             return failed
         return None
 
-    async def _make_calls(self, backlog: Backlog) -> None:
+    @types.coroutine
+    def _make_calls(self, backlog: Backlog) -> Generator[Any, None, None]:
         waiting, done, doorbell = backlog.waiting, backlog.done, backlog.doorbell
-        fn, awaits, new_context = backlog.fn, backlog.awaits, self.settings.context.copy
+        fn, awaits, pools_context = backlog.fn, backlog.awaits, self.settings.context
         shut_by, canceller, stopwatch = self.gate.shut_by, self._canceller, self.stopwatch
         timeout, now = self.settings.timeout, self.loop.time
-        began = now()
+        began, context = now(), None
         while waiting and not (shut_by or canceller.is_due or canceller.has_cancelled):
             self._calling = call = waiting.popleft()
-            await entered(new_context() if call.context is None else call.context)
+            if call.context is not None:
+                if call.context is not context:
+                    yield (context := call.context)
+            elif context is None or context or pools_context:  # an empty one can serve again
+                yield (context := pools_context.copy())
             try:
                 result = fn(call.value)
-                if awaits and (type(result) is CoroutineType or is_awaitable(result)):
+                is_coroutine = type(result) is types.CoroutineType
+                if awaits and (is_coroutine or is_awaitable(result)):
                     if timeout is not None:
                         self._deadline = began + timeout - backlog.spent
                         self._alarm.ring_by(self._deadline)
-                    result = await result
+                    result = yield from (result if is_coroutine else awaited(result))
             except StopIteration as error:  # which cannot leave a coroutine
                 raise as_the_cause(error) from error
             finally:

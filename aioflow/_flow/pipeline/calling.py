@@ -78,7 +78,7 @@ class CallStage(Stage):
         self._unfinished += len(items)
         self.window.add(items)
         self.backlog.waiting.extend(items)
-        without_a_worker = self.backlog.wake_workers(len(items))
+        without_a_worker = min(len(items), self.backlog.wake_workers())
         for _ in range(min(without_a_worker, self._most_workers - len(self._workers))):
             self._add_worker()
 

@@ -14,13 +14,16 @@ class Item(Call):
     It is also what a step gives its workers to call, and a `map` then replaces its value.
     """
 
-    finished_in: object = None
-    """The window of the last step that has finished with it."""
-    is_dropped = False
+    __slots__ = ("finished_in", "is_dropped", "loans")
 
     def __init__(self, value: Any, loans: Loans = ()) -> None:
         self.value = value
+        self.context = self.error = None  # as `Call.__init__`, which would double the cost
+        self.is_awaitable = False
         self.loans = loans
+        self.finished_in: object = None
+        """The window of the last step that has finished with it."""
+        self.is_dropped = False
 
 
 class Marker(Item):
