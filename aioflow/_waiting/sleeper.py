@@ -6,6 +6,7 @@ Scheduling those one by one is about half of the cost of a wait.
 """
 
 from asyncio import AbstractEventLoop, Future
+from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any
@@ -27,6 +28,8 @@ class Wakeups(Place):
         self.any_woken = False
         """Most are woken alone, so the first has a callback of the loop's to itself."""
         self.others: list[tuple[Context, Resume]] = []
+        self._due: deque[tuple[Context, Resume]] = deque()
+        """Those whose callback has begun, and that have yet to run."""
 
     def seal(self) -> None:
         """Let no sleeper that is woken later run before what is scheduled now."""
@@ -35,13 +38,21 @@ class Wakeups(Place):
     def resume_all(self, together: list[tuple[Context, Resume]]) -> None:
         if together is self.others:
             self.seal()
-        woken = iter(together)
-        try:
-            for context, resume in woken:
-                context.run(resume, self.success)
-        finally:  # a KeyboardInterrupt or a SystemExit in one task must not strand the rest
-            for context, resume in woken:
-                self.loop.call_soon(resume, self.success, context=context)
+        self._due.extend(together)
+        self._resume_due()
+
+    def _resume_due(self) -> None:
+        """One task must not strand the rest, so another callback stands ready to run them.
+
+        It is needed if a task raises `SystemExit` or `KeyboardInterrupt`, or runs the loop from
+        within, as nest_asyncio allows.
+        """
+        due, success = self._due, self.success
+        if len(due) > 1:
+            self.loop.call_soon(self._resume_due)
+        while due:
+            context, resume = due.popleft()
+            context.run(resume, success)
 
 
 class Sleeper(Caller):

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextvars
+import importlib.util
 import random
+import subprocess
+import sys
 
 import pytest
-from helpers import start, turns
+from helpers import missing, start, turns
 
 from aioflow import FIFOQueue
 from aioflow.testing import run
@@ -71,3 +74,37 @@ async def test_writes_go_in_as_they_were_called_whether_they_wait_yield_or_neith
     await asyncio.gather(*tasks)
     assert sorted(got) == list(range(300))
     assert max(abs(place - number) for place, number in enumerate(got)) < 4
+
+
+NESTED_RUNS = """
+import asyncio, nest_asyncio, aioflow
+
+async def main(nesting, thread_safe):
+    q, got, all_have_read = aioflow.FIFOQueue(thread_safe=thread_safe), [], asyncio.Event()
+
+    async def read(number):
+        got.append((number, await q))
+        if len(got) == 5:
+            all_have_read.set()
+        if number in nesting:
+            asyncio.run(asyncio.wait_for(all_have_read.wait(), 5))
+
+    readers = [asyncio.create_task(read(number)) for number in range(5)]
+    await asyncio.sleep(0)
+    await q.enqueue_many(range(5))
+    await asyncio.gather(*readers)
+    assert got == [(number, number) for number in range(5)], got
+
+nest_asyncio.apply()
+for nesting in [0], [1], [2], [3], [4], [1, 3], range(5):
+    for thread_safe in False, True:
+        asyncio.run(main(nesting, thread_safe))
+"""
+
+
+def test_a_task_that_runs_the_loop_from_within_strands_none_that_was_woken_with_it():
+    if not importlib.util.find_spec("nest_asyncio"):
+        missing("nest_asyncio is not installed")
+    command = [sys.executable, "-P", "-c", NESTED_RUNS]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
