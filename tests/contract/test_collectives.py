@@ -169,3 +169,21 @@ def test_wherever_a_call_is_cancelled_all_get_the_same_result(delay):
         assert (await group.statistics()).size == 0
 
     assert explore_cancellation(scenario) >= 3
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.parametrize(("method", "expected"), [("all_reduce", 11), ("all_gather", [1, 10])])
+async def test_a_retry_that_cannot_wait_gets_the_kept_result(method, expected, thread_safe):
+    group = aioflow.BroadcastGroup(2, thread_safe=thread_safe)
+    async with group.member(0) as first, group.member(1) as second:
+
+        async def commit_and_cancel_the_other():
+            await getattr(first, method)(1, "step")
+            other.cancel()
+
+        committer = await waiting(group, commit_and_cancel_the_other())
+        other = asyncio.create_task(getattr(second, method)(10, "step"))
+        await asyncio.wait([committer, other])
+        assert other.cancelled()
+        assert await getattr(second, method)(10, "step", timeout_ms=0) == expected
+        assert (await group.statistics()).size == 0

@@ -97,6 +97,7 @@ class Contribute(Recv):
         if kept is None:
             super().enlist(caller)
         elif (kept.operation, kept.facts) == (self.operation, self.facts):
+            self.caller = caller
             self.share, self.round = self.seat.kept.pop(self.key), Round(self.key, 0)
         else:
             raise other_result(self.rules.label, self.key)
