@@ -7,7 +7,7 @@ import numpy as np
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._elements.casting import Array
+from aioflow._elements.casting import Array, DType
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -74,15 +74,60 @@ def reduce(op: str, by_rank: Sequence[Sequence[Array]]) -> list[Array]:
 
 
 def _reduce(op: str, operands: Sequence[Array]) -> Array:
-    dtype = working = operands[0].dtype.newbyteorder("=")
-    if op == "mean":
-        dtype = dtype if dtype.kind in "fc" else np.dtype("float64")
-        working = np.promote_types(dtype, "float32")  # or a sum of float16 could overflow
-    total, so_far = np.empty(operands[0].shape, working), operands[0]
+    """A float overflows or underflows only if the result does, not on the way to it."""
+    dtype = operands[0].dtype.newbyteorder("=")
+    if op == "mean" and dtype.kind not in "fc":
+        dtype = np.dtype("float64")
+    if dtype.kind not in "fc" or op in ("min", "max"):
+        return _fold(op, operands, dtype)
+    working = np.promote_types(dtype, "float32")
+    try:
+        with np.errstate(over="raise", under="raise"):
+            total = _fold(op, operands, working)
+    except FloatingPointError:
+        operands = [operand.astype(working) for operand in operands]
+        total = _scaled_product(operands) if op == "prod" else _scaled_sum(op, operands)
+    return total.astype(dtype, copy=False)
+
+
+def _fold(op: str, operands: Sequence[Array], dtype: DType) -> Array:
+    total, so_far = np.empty(operands[0].shape, dtype), operands[0]
     for operand in operands[1:]:
-        so_far = _UFUNCS[op](so_far, operand, out=total, dtype=working)
+        so_far = _UFUNCS[op](so_far, operand, out=total, dtype=dtype)
     if op == "mean":
-        np.divide(so_far, len(operands), out=total, dtype=working)
+        np.divide(so_far, len(operands), out=total, dtype=dtype)
     elif len(operands) == 1:
         total[...] = so_far
-    return total.astype(dtype, copy=False)
+    return total
+
+
+def _scaled_sum(op: str, operands: Sequence[Array]) -> Array:
+    """Where a sum or a mean overflows, work it out on numbers that are too small to."""
+    dtype, exponent = operands[0].dtype, len(operands).bit_length()
+    plain = _fold(op, operands, dtype)
+    small = _fold(op, [_scale(operand, -exponent) for operand in operands], dtype)
+    return np.where(np.isfinite(plain), plain, _scale(small, exponent))
+
+
+def _scaled_product(operands: Sequence[Array]) -> Array:
+    """Multiply the mantissas, and add up the exponents apart from them."""
+    product, exponent = _split(operands[0])
+    for mantissa, its_exponent in map(_split, operands[1:]):
+        product, carry = _split(product * mantissa)
+        exponent = exponent + its_exponent + carry
+    return _scale(product, exponent)
+
+
+def _split(array: Array) -> tuple[Array, Array]:
+    """As `np.frexp`, for complex numbers too."""
+    _, exponent = np.frexp(np.maximum(abs(array.real), abs(array.imag)))
+    return _scale(array, -exponent), exponent
+
+
+def _scale(array: Array, exponent: Array | int) -> Array:
+    """As `np.ldexp`, for complex numbers too."""
+    scaled = np.empty(array.shape, array.dtype)
+    scaled.real = np.ldexp(array.real, exponent)
+    if array.dtype.kind == "c":
+        scaled.imag = np.ldexp(array.imag, exponent)
+    return scaled

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -187,3 +188,35 @@ async def test_a_retry_that_cannot_wait_gets_the_kept_result(method, expected, t
         assert other.cancelled()
         assert await getattr(second, method)(10, "step", timeout_ms=0) == expected
         assert (await group.statistics()).size == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "values", "expected"),
+    [
+        ("float16", "sum", [40000, 40000, -32000], 48000),
+        (">f2", "sum", [2048, 1, 1], 2050),
+        ("float16", "sum", [40000, 40000, 1], np.inf),
+        ("float16", "prod", [512, 512, 2**-10], 256),
+        ("float16", "prod", [2**-14, 2**-14, 2**15], 2**-13),
+        ("float32", "sum", [2.0**127, 2.0**127, -(2.0**127)], 2.0**127),
+        ("float32", "sum", [2.0**127, 2.0**127, -np.inf], -np.inf),
+        ("float32", "mean", [2.0**127] * 3, 2.0**127),
+        ("float32", "prod", [2.0**100, 2.0**100, 0], 0),
+        ("float64", "sum", [2.0**1023, 2.0**1023, -(2.0**1023)], 2.0**1023),
+        ("float64", "mean", [2.0**1023] * 3, 2.0**1023),
+        ("float64", "prod", [2.0**1000, -(2.0**1000), 3 * 2.0**-1000], -3 * 2.0**1000),
+        ("float64", "prod", [2.0**-1000, 2.0**-1000, 2.0**1000], 2.0**-1000),
+        ("float64", "prod", [2.0**1000, 2.0**1000, 1], np.inf),
+        ("complex64", "sum", [2.0**127 * 1j, 2.0**127 * 1j, 1 - 2.0**127 * 1j], 1 + 2.0**127 * 1j),
+        ("complex128", "prod", [2.0**1000 * 1j, 2.0**1000 * 1j, 2.0**-1000], -(2.0**1000)),
+        ("int8", "sum", [100, 100, -80], 120),
+    ],
+)
+async def test_only_a_result_that_does_not_fit_overflows(members, dtype, op, values, expected):
+    for step, order in enumerate(itertools.permutations(values)):
+        parts = [(np.array(value, dtype), np.array([value, 3], dtype)) for value in order]
+        calls = [me.all_reduce(parts[me.rank], step, op=op) for me in members]
+        for scalar, array in await asyncio.gather(*calls):
+            assert scalar == expected
+            assert array.tolist() == [expected, {"sum": 9, "mean": 3, "prod": 27}[op]]
+            assert scalar.dtype == array.dtype == np.dtype(dtype).newbyteorder("=")
