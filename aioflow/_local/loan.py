@@ -59,6 +59,7 @@ class Borrowing(CountedRead[LocalLoan]):
         self.ask_for(n or 1, small=True, linger=claim.linger if claim and n else 0)
         self.as_batch = n is not None
         self.claim = claim
+        self.keeps_room = claim is None
         self.flushes = claim is not None and claim.flushes
 
     def call(self) -> str:
@@ -69,6 +70,8 @@ class Borrowing(CountedRead[LocalLoan]):
         if self.flushes:
             self.line.flushers[self] = None
         super().enlist(caller)
+        if self.keeps_room and not caller.patient:
+            self.rules.settle()  # or another thread's write would take its rows for gathered
 
     def commit(self) -> LocalLoan:
         self.line.flushers.pop(self, None)

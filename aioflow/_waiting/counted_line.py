@@ -20,6 +20,8 @@ class CountedRead(Waiter[T]):
     """Whether it takes a short batch from a closed object."""
     awaits_incomplete = True
     """Whether it waits for the incomplete keys of a closed barrier."""
+    keeps_room = False
+    """Whether the rows that it takes go on counting against the capacity, as a lease's do."""
     linger: float | None = None
     timer: Cancellable | None = None
 
@@ -74,6 +76,13 @@ class CountedLine(Line[CountedRead[Any]]):
         super().__init__()
         self.flushers: dict[CountedRead[Any], None] = {}
         """The claims that want to hear when the source runs dry."""
+        self.held_in_room = 0
+        """How many of the rows in `held` are for reads that keep their room."""
+
+    def remove(self, member: CountedRead[Any]) -> None:
+        if member.keeps_room and member in self.woken:
+            self.held_in_room -= member.held
+        super().remove(member)
 
     def tell_flushers(self) -> None:
         for read in [read for read in self.flushers if read in self.waiting]:
@@ -91,14 +100,17 @@ class CountedLine(Line[CountedRead[Any]]):
                 break
             read = next(iter(waiting))
             if spare >= read.least:
-                self.grant(read, spare if spare < read.want else read.want)
+                amount = spare if spare < read.want else read.want
             elif not rules.closure.closed or (short := rules.once_closed(read, spare)) is None:
                 if spare > 0:
                     read.start_lingering()
                 return read.least - spare - 1
             elif short:
-                self.grant(read, short)
+                amount = short
             else:
                 ending = ending or Ending(rules.closure, rules.state())
                 self.fail(read, ending)
+                continue
+            if self.grant(read, amount) and read.keeps_room:
+                self.held_in_room += amount
         return 0

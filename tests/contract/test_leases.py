@@ -116,3 +116,36 @@ async def test_a_lease_left_in_another_thread_is_not_stranded(here):
     reader = await waiting(q, q.dequeue())
     await asyncio.to_thread(asyncio.run, lease.__aexit__(KeyError, KeyError(), None))
     assert await reader == 1
+
+
+def write_to(x, n):
+    return x.enqueue(n) if hasattr(x, "enqueue") else x.insert(0, n, n)
+
+
+@pytest.fixture(params=["queue", "typed queue", "barrier"])
+async def has_room_for_one(request, here):
+    if request.param == "barrier":
+        return await here.barrier("x", ["int64"], [()], capacity=1)
+    return await here.fifo_queue("x", 1, *(["int64", ()] if request.param != "queue" else []))
+
+
+@pytest.mark.parametrize("n", [None, 3])
+@pytest.mark.parametrize("lease_waits", [False, True])
+async def test_a_lease_makes_no_room_for_a_writer(has_room_for_one, lease_waits, n):
+    x = has_room_for_one
+
+    async def write_two():
+        await write_to(x, 1)
+        await write_to(x, 2)
+
+    holder = await waiting(x, holding(x, n)) if lease_waits else holding(x, n)
+    writer = asyncio.create_task(write_two())
+    await until(x, total_in=1, waiting_writers=1)
+    holder = await holder
+    state = await x.statistics()
+    assert (state.size, state.leased, state.waiting_writers) == (0, 1, 1)
+    await let_go(holder)
+    async with x.lease(n, timeout_ms=5000):
+        assert (await x.statistics()).total_in == 1
+    await writer
+    await until(x, size=1, leased=0, total_in=2)

@@ -255,7 +255,7 @@ class BarrierRules(Rules[KeyedStatistics]):
 
     def _room(self) -> float:
         unclaimed = 0 if self.readers.waiting else self.spare()
-        leased = self._leased - self.carried.rows
+        leased = self._leased - self.carried.rows + self.readers.held_in_room
         return self._capacity - len(self._table.incomplete) - unclaimed - leased
 
     def within_reach(self, with_incomplete: bool) -> int:

@@ -26,7 +26,7 @@ class DroppingRules(RetryRules):
         super().put_many(rows, stop - replaced, stop)
 
     def _free(self) -> int:
-        return self.bound - self.counted() - self._away
+        return self.bound - self.occupied()
 
     def _drop_oldest(self, most: int) -> int:
         """Drop rows that are neither leased nor reserved, and return how many."""

@@ -2,6 +2,7 @@
 
 Invariants:
 - `size` counts the rows in the buffer, those held for woken readers included.
+- Leased rows take up room, from the moment that they are held for the lease.
 - A reader waits only if it is not first, or if fewer rows are spare than it needs.
 - Once the woken writers have run, a writer waits only if it is not first, or lacks room.
 - No reader gets the clean end while a waiting write, a held row or a leased row could satisfy it.
@@ -185,13 +186,18 @@ class QueueRules(Rules[Statistics]):
     # Counting
 
     def counted(self) -> int:
-        """Count the rows that take up room: not those that a reader has gathered."""
+        """Count the rows that no reader has gathered."""
         if not self._gathers:
             return self.size
         return 0 if self.readers.waiting else self.size - self.readers.held
 
+    def occupied(self) -> int:
+        """Count the rows that take up room."""
+        about_to_be_leased = self.readers.held_in_room if self._gathers else 0
+        return self.counted() + about_to_be_leased + self._away
+
     def room(self) -> int:
-        return self.capacity - self.counted() - self._away - self.writers.held
+        return self.capacity - self.occupied() - self.writers.held
 
     def spare(self) -> int:
         """Count the rows that a reader could take and that are not held for one."""
@@ -252,7 +258,8 @@ class QueueRules(Rules[Statistics]):
         elif writers.waiting:
             self.quiet_write_below = 0
         else:
-            gathered = readers.held if self._gathers and self._open_room else 0
+            leaving = readers.held - readers.held_in_room
+            gathered = leaving if self._gathers and self._open_room else 0
             self.quiet_write_below = self._open_room + gathered - writers.held
         # A writer that is already woken will wake the others when it runs, all in one go.
         if readers.waiting or self.buffer.returned or (writers.waiting and not writers.woken):
@@ -292,7 +299,7 @@ class QueueRules(Rules[Statistics]):
 
     def _serve_writers(self) -> None:
         writers = self.writers
-        waiting, room = writers.waiting, self.capacity - self.counted() - self._away
+        waiting, room = writers.waiting, self.capacity - self.occupied()
         if room <= writers.held and self._gathers:
             return
         while waiting:
