@@ -149,3 +149,29 @@ async def test_a_lease_makes_no_room_for_a_writer(has_room_for_one, lease_waits,
         assert (await x.statistics()).total_in == 1
     await writer
     await until(x, size=1, leased=0, total_in=2)
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.parametrize("left", ["queued", "leased", "retrying", "dead"])
+async def test_a_reset_ends_a_join(here, url, left, thread_safe):
+    thread_safe = thread_safe and url is None
+    attempts = 1 if left == "dead" else 2
+    q = await here.fifo_queue(
+        "q", max_attempts=attempts, retry_after_ms=3_600_000, thread_safe=thread_safe
+    )
+    await q.enqueue(1)
+    holders = [await holding(q)] if left == "leased" else []
+    if left in ("retrying", "dead"):
+        with pytest.raises(KeyError):
+            async with q.lease():
+                raise KeyError
+        await until(q, leased=0)
+    joined = q.dead_letters if left == "dead" else q
+    join = asyncio.create_task(joined.join(timeout_ms=5000))
+    with pytest.raises(aioflow.DeadlineExceededError):
+        await joined.join(timeout_ms=1)
+    await here.reset()
+    assert await join is None
+    assert await joined.join(timeout_ms=5000) is None
+    for holder in holders:
+        await let_go(holder)

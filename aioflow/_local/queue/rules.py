@@ -50,6 +50,7 @@ class QueueRules(Rules[Statistics]):
     )
     writers: Line[Member]
     readers: CountedLine
+    _was_reset = False
 
     def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
         capacity = arguments.limit("capacity", capacity)
@@ -83,6 +84,10 @@ class QueueRules(Rules[Statistics]):
                 f"{self.label}: capacity={capacity} must be over min_after_dequeue={self._floor}"
             )
         self._set_bounds(capacity)
+
+    def reset(self) -> None:
+        self._was_reset = True  # the close that follows serves the joiners
+        super().reset()
 
     def delete(self) -> None:
         super().delete()
@@ -270,12 +275,12 @@ class QueueRules(Rules[Statistics]):
             self.look_out()
 
     def look_out(self) -> None:
-        """Serve those who wait for the queue to be empty."""
+        """Serve those who wait for the queue to be empty, or forgotten."""
         joiners = self.joiners
         if self.closure.reason is not None:
             for joiner in list(joiners.waiting):
                 joiners.fail(joiner, self.closure.broken())
-        elif self.is_drained():
+        elif self._was_reset or self.is_drained():
             for joiner in list(joiners.waiting):
                 joiners.grant(joiner, 0)
         if (joiners.waiting or self.closure.closed) and not self.writers.count():
