@@ -7,7 +7,7 @@ import numpy as np
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._elements.casting import Array, DType
+from aioflow._elements.casting import Array, DType, is_mapping
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -38,7 +38,7 @@ def as_arrays(value: Any) -> Any:
         array = np.asarray(value)
     except ValueError:  # its rows differ in length
         array = np.asarray(None)
-    if array.dtype.kind not in "biufc" or np.ma.isMaskedArray(value):
+    if array.dtype.kind not in "biufc" or np.ma.isMaskedArray(value) or is_mapping(value):
         raise InvalidArgumentError(
             "all_reduce takes numbers, arrays, and tuples, lists and dicts of those; "
             f"got {brief(value)}"

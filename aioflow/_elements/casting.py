@@ -4,7 +4,7 @@ Every refusal is a `ValueError` that says why; the component adds whose value it
 """
 
 from array import array as packed_array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Complex, Integral, Real
 from typing import Any
 
@@ -90,10 +90,15 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, _FLAT_SEQUENCES)
 
 
+def is_mapping(value: Any) -> bool:
+    """Whether this is a mapping and no array. numpy reads most of those as a row of their keys."""
+    return isinstance(value, Mapping) and not hasattr(value, "__array__")
+
+
 def _survey(value: Any, depth: int = 0) -> set[Any]:
     """Return the dtypes, or else the types, of the leaves of nested lists.
 
-    A mask or endless nesting is refused.
+    A mask, a mapping or endless nesting is refused.
     """
     if type(value) in _PLAIN_TYPES:
         return {type(value)}
@@ -101,6 +106,11 @@ def _survey(value: Any, depth: int = 0) -> set[Any]:
         if isinstance(value, np.ndarray) and type(value) is not np.ndarray and _is_masked(value):
             raise ValueError("has masked values, and the mask would be dropped; use .filled()")
         return {dtype}
+    if is_mapping(value):
+        raise ValueError(
+            f"has the mapping {brief(value)} in place of an array; give its values, as from "
+            "list(mapping.values()), or declare dtypes as a dict"
+        )
     if not _is_nested(value):
         return {type(value)}
     if depth > _MAX_DIMENSIONS:
