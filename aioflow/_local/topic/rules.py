@@ -51,18 +51,26 @@ class TopicRules(Rules[Statistics]):
         self._subscriptions: dict[SubscriptionRules, None] = {}
         self._full: set[SubscriptionRules] = set()
         self._held_when_full = 0
+        self._all_were_guarded = False
+        """Whether the last `guard` passed for every subscription."""
         self._published = self._handed_over = self._dropped = 0
 
     def subscribe(self, subscription: SubscriptionRules) -> None:
-        self.guard()
-        subscription.topic = self
+        """This takes constant time, unless the topic was last used by another thread."""
+        last_thread = self.thread
+        super().guard()
+        if self.thread != last_thread or not self._all_were_guarded:
+            self.guard()
         self._subscriptions[subscription] = None
-        self.settle()
+        if self._has_ended():
+            self._end(subscription)
+        else:
+            subscription.topic = self
 
     def unsubscribe(self, subscription: SubscriptionRules) -> None:
         self._subscriptions.pop(subscription, None)
         self._full.discard(subscription)
-        if not self.closure.closed or self.writers.count():
+        if not self._has_ended():
             self.settle()
 
     def review(self, subscription: SubscriptionRules) -> None:
@@ -80,9 +88,11 @@ class TopicRules(Rules[Statistics]):
 
     def guard(self) -> None:
         super().guard()
+        self._all_were_guarded = False
         for subscription in self._subscriptions:
             if subscription.thread != self.thread:
                 subscription.guard()
+        self._all_were_guarded = True
 
     def admits(self) -> bool:
         """Whether a publisher need not wait."""
@@ -122,10 +132,16 @@ class TopicRules(Rules[Statistics]):
         self.serve(self.writers)
         if not self.writers.waiting:
             self._full.clear()
-        if self.closure.closed and not self.writers.count():
+        if self._has_ended():
             for each in self._subscriptions:
-                each.topic = None
-                each.close(self.closure.cancelled, self.closure.cause)
+                self._end(each)
+
+    def _has_ended(self) -> bool:
+        return self.closure.closed and not self.writers.count()
+
+    def _end(self, subscription: SubscriptionRules) -> None:
+        subscription.topic = None
+        subscription.close(self.closure.cancelled, self.closure.cause)
 
     def leftovers(self) -> int:
         return 0  # each subscription answers for its own
