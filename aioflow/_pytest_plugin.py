@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-_BEFORE = pytest.StashKey["weakref.WeakSet[Any]"]()
+_before: "weakref.WeakKeyDictionary[object, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
+"""The objects that were alive when a test began. pytest 6 has no `item.stash` to keep them in."""
 _of_earlier_tests: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -43,8 +44,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
             else:
                 report.sections.append(section)
     if report.when == "setup" and objects:
-        item.stash[_BEFORE] = weakref.WeakSet(objects)
+        _before[item] = weakref.WeakSet(objects)
     elif report.when == "call":
-        before = item.stash.get(_BEFORE, ())
+        before = _before.pop(item, ())
         made = (each for each in objects if each not in before)
         _of_earlier_tests.update(each for each in made if each.names.shared_name is None)

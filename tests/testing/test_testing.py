@@ -219,3 +219,22 @@ def test_plugin_changes_nothing_in_a_suite_without_aioflow(pytester):
 def test_testing_imports_without_pytest():
     code = "import sys; sys.modules['pytest'] = None; import aioflow.testing"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_plugin_needs_nothing_that_pytest_6_lacks(pytester):
+    pytester.makepyfile(
+        as_in_pytest_6="import pytest; del pytest.StashKey, pytest.Stash",
+        test_it="""
+        import aioflow
+
+        queue = aioflow.FIFOQueue(name="orders")
+
+        def test_fails(aioflow_container):
+            assert False
+        """,
+    )
+    pytester.makeini("[pytest]\naddopts = --disable-plugin-autoload")
+    plugins = "-p", "as_in_pytest_6", "-p", "aioflow._pytest_plugin"
+    result = pytester.runpytest_subprocess(*plugins, timeout=60)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*aioflow objects*", "*FIFOQueue 'orders'*"])
