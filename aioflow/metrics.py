@@ -1,16 +1,15 @@
-"""Export the statistics of every live in-process object that has a name.
+"""Export the statistics of every in-process object that has a name.
 
-Each series has the labels `kind`, `name` and `container`. Objects with equal labels are summed.
+Each series has the labels `kind`, `name` and `container`. Objects with equal labels are summed,
+and a counter keeps the counts of those that are gone.
 """
 
-import collections as _collections
 import functools as _functools
 import weakref as _weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from aioflow._base.extras import library
-from aioflow._contract.names import Names
 from aioflow._waiting import measuring as _measuring
 
 __all__ = ["register_opentelemetry", "register_prometheus"]
@@ -56,31 +55,28 @@ _UCUM = {"": "", "seconds": "s", "bytes": "By"}
 _registered: _weakref.WeakSet[Any] = _weakref.WeakSet()
 
 
-def _labels(names: Names) -> tuple[str, ...]:
-    """Both formats are UTF-8, which has no lone surrogates."""
-    texts = names.kind, names.name or "", names.container
-    return tuple(text.encode("utf-8", "backslashreplace").decode() for text in texts)
-
-
-def _sums(series: _Series, snapshots: list[tuple[Names, Any]]) -> dict[tuple[str, ...], float]:
-    sums: dict[tuple[str, ...], float] = _collections.defaultdict(int)
-    for names, statistics in snapshots:
-        if (value := getattr(statistics, series.field, None)) is not None:
-            sums[_labels(names)] += value
-    return sums
+def _new_ledger() -> _measuring.Ledger:
+    return _measuring.Ledger(
+        counters=[series.field for series in _SERIES if series.counts_up],
+        gauges=[series.field for series in _SERIES if not series.counts_up],
+    )
 
 
 class _Collector:
+    def __init__(self) -> None:
+        self._ledger = _new_ledger()
+
     def collect(self) -> Iterator[Any]:
         core = library("prometheus_client.core", "prometheus")
-        snapshots = _measuring.snapshots()
+        sums = self._ledger.read()
         for series in _SERIES:
             kind = core.CounterMetricFamily if series.counts_up else core.GaugeMetricFamily
             family = kind(
                 f"aioflow_{series.name}", series.description, labels=_LABELS, unit=series.unit
             )
-            for labels, value in _sums(series, snapshots).items():
-                family.add_metric(labels, value)
+            for labels, values in sums.items():
+                if series.field in values:
+                    family.add_metric(labels, values[series.field])
             yield family
 
 
@@ -98,7 +94,9 @@ def register_prometheus(registry: Any = None) -> None:
         for name, (text, unit, bounds) in _HISTOGRAMS.items()
     }
     _measuring.observers.append(
-        lambda names, name, value: histograms[name].labels(*_labels(names)).observe(value)
+        lambda names, name, value: (
+            histograms[name].labels(*_measuring.labels_of(names)).observe(value)
+        )
     )
     _registered.add(registry)
 
@@ -109,14 +107,17 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
     provider = api.get_meter_provider() if meter_provider is None else meter_provider
     if provider in _registered:
         return
-    meter = provider.get_meter("aioflow")
+    meter, ledger = provider.get_meter("aioflow"), _new_ledger()
 
     def attributes(labels: tuple[str, ...]) -> dict[str, str]:
         return dict(zip(_LABELS, labels, strict=True))
 
     def read(series: _Series, options: object) -> list[Any]:
-        sums = _sums(series, _measuring.snapshots())
-        return [api.Observation(value, attributes(labels)) for labels, value in sums.items()]
+        return [
+            api.Observation(values[series.field], attributes(labels))
+            for labels, values in ledger.read().items()
+            if series.field in values
+        ]
 
     for series in _SERIES:
         create = (
@@ -134,6 +135,8 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
         for name, (text, unit, bounds) in _HISTOGRAMS.items()
     }
     _measuring.observers.append(
-        lambda names, name, value: histograms[name].record(value, attributes(_labels(names)))
+        lambda names, name, value: histograms[name].record(
+            value, attributes(_measuring.labels_of(names))
+        )
     )
     _registered.add(provider)

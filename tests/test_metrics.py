@@ -3,11 +3,14 @@
 import asyncio
 import gc
 import sys
+import threading
+import weakref
 
 import prometheus_client
 import pytest
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from helpers import tracing_memory
+from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
+from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 from prometheus_client.parser import text_string_to_metric_families
 
 import aioflow
@@ -104,3 +107,120 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(ImportError, match="`prometheus` extra"):
         aioflow.metrics.register_prometheus()
+
+
+def use_a_queue(count, **settings):
+    queue = aioflow.FIFOQueue(name=NAME, **settings)
+    for number in range(count):
+        queue.enqueue_nowait(number)
+    return queue
+
+
+async def run_a_step(count):
+    async with aioflow.Pipeline(range(count)).map(abs, name=NAME).open() as results:
+        assert len([each async for each in results]) == count
+
+
+@pytest.fixture
+def no_garbage():
+    gc.collect()
+
+
+@pytest.mark.parametrize("register", [prometheus, opentelemetry])
+@pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.parametrize("end", ["collected", "deleted", "reset"])
+async def test_a_counter_keeps_the_counts_of_an_object_that_is_gone(
+    no_garbage, register, end, thread_safe, aioflow_container
+):
+    read, key = register(), ("aioflow_in_total", "FIFOQueue")
+    settings = {"container": aioflow_container, "thread_safe": thread_safe}
+    settings["shared_name"] = None if end == "collected" else "q"
+    queue = use_a_queue(100, **settings)
+    assert read()[key] == 100
+    queue.enqueue_nowait("after the last scrape")
+    async with aioflow.connect(container=aioflow_container) as backend:
+        if end == "deleted":
+            await backend.delete("q")
+            assert ("aioflow_size", "FIFOQueue") not in read()
+        await backend.reset()
+    assert read()[key] == 101
+    queue = use_a_queue(3, **settings)
+    gc.collect()
+    assert (read()[key], read()["aioflow_size", "FIFOQueue"]) == (104, 3)
+
+
+@pytest.mark.parametrize("register", [prometheus, opentelemetry])
+async def test_what_came_and_went_between_two_scrapes_is_counted(no_garbage, register):
+    read = register()
+    for count in (100, 3):
+        use_a_queue(count)
+        await run_a_step(count)
+        async with aioflow.Batcher(list, max_batch_size=8, name=NAME) as batcher:
+            await asyncio.gather(*map(batcher.submit, range(count)))
+        del batcher
+        gc.collect()
+    found = read()
+    assert found["aioflow_in_total", "FIFOQueue"] == 103
+    assert found["aioflow_out_total", "PipelineStep"] == 103
+    assert found["aioflow_out_total", "Batcher"] == 103
+
+
+async def test_the_deltas_of_two_runs_are_their_sizes(no_garbage):
+    reader = InMemoryMetricReader({ObservableCounter: AggregationTemporality.DELTA})
+    aioflow.metrics.register_opentelemetry(MeterProvider([reader], shutdown_on_exit=False))
+
+    def delta():
+        metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+        [points] = [each.data.data_points for each in metrics if each.name == "aioflow.out"]
+        return [point.value for point in points if point.attributes["name"] == NAME]
+
+    for count in (100, 3):
+        await run_a_step(count)
+        assert delta() == [count]
+        gc.collect()
+        assert delta() == [0]
+
+
+def test_objects_that_are_gone_take_no_memory_even_if_nobody_scrapes(no_garbage):
+    read = prometheus()
+    with tracing_memory() as allocated:
+        for _ in range(2000):
+            use_a_queue(1)
+        gc.collect()
+        assert allocated()[0] < 100_000
+    assert read()["aioflow_in_total", "FIFOQueue"] == 2000
+
+
+def test_a_named_queue_is_freed_without_the_garbage_collector(no_garbage):
+    read, element = prometheus(), threading.Event()
+    reference = weakref.ref(element)
+    aioflow.FIFOQueue(name=NAME).enqueue_nowait(element)
+    del element
+    assert reference() is None and read()["aioflow_in_total", "FIFOQueue"] == 1
+
+
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_objects_may_be_collected_during_a_scrape(no_garbage, on_another_thread):
+    read, queues = prometheus(), []
+
+    def come_and_go():
+        queues.clear()
+        use_a_queue(1)
+
+    class Meddler:
+        names = aioflow.FIFOQueue(name="meddler").__port__().names
+
+        def statistics(self):
+            if not queues:
+                return
+            if on_another_thread:
+                thread = threading.Thread(target=come_and_go)
+                thread.start()
+                thread.join()
+            else:
+                come_and_go()
+
+    aioflow.metrics._measuring.measure(meddler := Meddler())
+    queues.append(use_a_queue(5))
+    assert [read()["aioflow_in_total", "FIFOQueue"] for _ in range(2)] == [6, 6]
+    del meddler

@@ -17,6 +17,7 @@ from aioflow._contract.statistics import S
 from aioflow._contract.writers import different_count
 from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.line import Line, Member
+from aioflow._waiting.measuring import Entry
 from aioflow._waiting.seam import NOT_YET, Caller
 from aioflow._waiting.threads.sharing import Sharing
 
@@ -35,6 +36,8 @@ class Rules(Generic[S]):
     """An object's state, with a line of writers and one of readers. Subclasses say who may go."""
 
     deleted = False
+    metrics_entry: Entry | None = None
+    """Set if it is tracked and has a name."""
 
     def __init__(
         self, names: Names, settings: dict[str, Any], writers: Line[Any], readers: Line[Any]
@@ -185,6 +188,10 @@ class Rules(Generic[S]):
             loop.call_soon_threadsafe(self.run_in_own_thread, step)
         else:
             step()
+
+    def __del__(self) -> None:
+        if self.metrics_entry is not None:
+            self.metrics_entry.close(self)
 
     def __repr__(self) -> str:
         return f"<{self.label}: {self.exclusively(self.state)}>"

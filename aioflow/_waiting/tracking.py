@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from aioflow._waiting.measuring import Entry
 from aioflow._waiting.rules import Rules
 
 _serials = itertools.count()
@@ -19,6 +20,8 @@ recorders: list[list[Rules[Any]]] = []
 def track(rules: Rules[Any]) -> None:
     if _tracking.get():
         _live[next(_serials)] = rules
+        if rules.names.name is not None and rules.metrics_entry is None:
+            rules.metrics_entry = Entry(rules)
         for recorder in recorders:
             recorder.append(rules)
 
