@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from aioflow._base.extras import library
+from aioflow._contract.names import Names
 from aioflow._waiting import measuring as _measuring
 
 __all__ = ["register_opentelemetry", "register_prometheus"]
@@ -53,6 +54,8 @@ _HISTOGRAMS = {
 _LABELS = ("kind", "name", "container")
 _UCUM = {"": "", "seconds": "s", "bytes": "By"}
 _registered: _weakref.WeakSet[Any] = _weakref.WeakSet()
+_registered_as_global: _weakref.WeakSet[Any] = _weakref.WeakSet()
+"""Until the global meter provider is set, once, a proxy stands in for it and then passes all on."""
 
 
 def _new_ledger() -> _measuring.Ledger:
@@ -105,14 +108,24 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
     """Add aioflow's instruments to an OpenTelemetry meter provider, by default the global one."""
     api = library("opentelemetry.metrics", "opentelemetry")
     provider = api.get_meter_provider() if meter_provider is None else meter_provider
-    if provider in _registered:
+    is_global = provider is api.get_meter_provider()
+    if provider in _registered or (is_global and _registered_as_global):
         return
     meter, ledger = provider.get_meter("aioflow"), _new_ledger()
+
+    def is_redundant() -> bool:
+        """Whether this is the proxy of a provider that was registered before it became global."""
+        if not is_global:
+            return False
+        actual = api.get_meter_provider()
+        return actual is not provider and actual in _registered
 
     def attributes(labels: tuple[str, ...]) -> dict[str, str]:
         return dict(zip(_LABELS, labels, strict=True))
 
     def read(series: _Series, options: object) -> list[Any]:
+        if is_redundant():
+            return []
         return [
             api.Observation(values[series.field], attributes(labels))
             for labels, values in ledger.read().items()
@@ -134,9 +147,12 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
         )
         for name, (text, unit, bounds) in _HISTOGRAMS.items()
     }
-    _measuring.observers.append(
-        lambda names, name, value: histograms[name].record(
-            value, attributes(_measuring.labels_of(names))
-        )
-    )
+
+    def record(names: Names, name: str, value: float) -> None:
+        if not is_redundant():
+            histograms[name].record(value, attributes(_measuring.labels_of(names)))
+
+    _measuring.observers.append(record)
     _registered.add(provider)
+    if is_global:
+        _registered_as_global.add(provider)

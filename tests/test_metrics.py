@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import subprocess
 import sys
 import threading
 import weakref
@@ -224,3 +225,49 @@ def test_objects_may_be_collected_during_a_scrape(no_garbage, on_another_thread)
     queues.append(use_a_queue(5))
     assert [read()["aioflow_in_total", "FIFOQueue"] for _ in range(2)] == [6, 6]
     del meddler
+
+
+def output_of(program, *arguments, **options):
+    command = [sys.executable, "-P", "-c", program, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+GLOBAL_PROVIDER = """
+import sys, aioflow
+from opentelemetry.metrics import set_meter_provider
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+reader = InMemoryMetricReader()
+provider = MeterProvider([reader])
+steps = {
+    "global": aioflow.metrics.register_opentelemetry,
+    "given": lambda: aioflow.metrics.register_opentelemetry(provider),
+    "set": lambda: set_meter_provider(provider),
+}
+for step in sys.argv[1:]:
+    steps[step]()
+with aioflow.Batcher(list, max_batch_size=4, name="b") as batcher:
+    batcher.submit(1)
+[scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+points = {metric.name: metric.data.data_points[0] for metric in scope.metrics}
+sizes = points["aioflow.batch.size"]
+print(sizes.count, sizes.explicit_bounds[-1], points["aioflow.in"].value)
+"""
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "global set",
+        "global set global",
+        "global set given",
+        "global given set global",
+        "given global set",
+        "set global given",
+    ],
+)
+def test_the_global_provider_counts_once_however_it_was_registered(steps):
+    assert output_of(GLOBAL_PROVIDER, *steps.split()) == "1 1024 1\n"
