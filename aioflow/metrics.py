@@ -4,7 +4,11 @@ Each series has the labels `kind`, `name` and `container`. Objects with equal la
 and a counter keeps the counts of those that are gone.
 """
 
+import atexit as _atexit
 import functools as _functools
+import os as _os
+import threading as _threading
+import time as _time
 import weakref as _weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -51,6 +55,7 @@ _HISTOGRAMS = {
     "batch_wait": ("From a request's arrival to the start of its batch", "seconds", _SECONDS),
     "batch_run": ("From the start of a batch to its end", "seconds", _SECONDS),
 }
+_SECONDS_BETWEEN_WRITES = 0.5
 _LABELS = ("kind", "name", "container")
 _UCUM = {"": "", "seconds": "s", "bytes": "By"}
 _registered: _weakref.WeakSet[Any] = _weakref.WeakSet()
@@ -66,12 +71,24 @@ def _new_ledger() -> _measuring.Ledger:
 
 
 class _Collector:
+    """Gives Prometheus the numbers of this process."""
+
     def __init__(self) -> None:
-        self._ledger = _new_ledger()
+        client = library("prometheus_client", "prometheus")
+        self.ledger = _new_ledger()
+        self._histograms = {
+            name: client.Histogram(
+                f"aioflow_{name}", text, _LABELS, unit=unit, registry=None, buckets=bounds
+            )
+            for name, (text, unit, bounds) in _HISTOGRAMS.items()
+        }
+
+    def observe(self, names: Names, name: str, value: float) -> None:
+        self._histograms[name].labels(*_measuring.labels_of(names)).observe(value)
 
     def collect(self) -> Iterator[Any]:
         core = library("prometheus_client.core", "prometheus")
-        sums = self._ledger.read()
+        sums = self.ledger.read()
         for series in _SERIES:
             kind = core.CounterMetricFamily if series.counts_up else core.GaugeMetricFamily
             family = kind(
@@ -81,26 +98,119 @@ class _Collector:
                 if series.field in values:
                     family.add_metric(labels, values[series.field])
             yield family
+        for histogram in self._histograms.values():
+            yield from histogram.collect()
+
+
+class _FileWriter:
+    """In multiprocess mode a scrape reads only files. This copies the numbers to our own."""
+
+    def __init__(self) -> None:
+        from multiprocessing import util
+
+        self.collector = _Collector()
+        _measuring.observers.append(self.collector.observe)
+        self._metrics = {series: self._new_metric(series) for series in _SERIES}
+        self._written: dict[_measuring.Labels, _measuring.Values] = {}
+        self._lock = _threading.RLock()
+        """Also held over a fork, or the child might find the client library's locks taken."""
+        self._start()
+        if hasattr(_os, "register_at_fork"):
+            _os.register_at_fork(
+                before=lambda: self._lock.acquire(),
+                after_in_parent=lambda: self._lock.release(),
+                after_in_child=self._after_fork,
+            )
+        _atexit.register(self.write)
+
+        def write_at_exit(writer: _FileWriter) -> None:
+            """A child that `multiprocessing` has forked skips `atexit`."""
+            util.Finalize(None, writer.write, exitpriority=0)
+
+        write_at_exit(self)
+        util.register_after_fork(self, write_at_exit)
+
+    @staticmethod
+    def _new_metric(series: _Series) -> Any:
+        client = library("prometheus_client", "prometheus")
+        live_sum = _functools.partial(client.Gauge, multiprocess_mode="livesum")
+        kind = client.Counter if series.counts_up else live_sum
+        name = f"aioflow_{series.name}"
+        return kind(name, series.description, _LABELS, unit=series.unit, registry=None)
+
+    def _start(self) -> None:
+        _threading.Thread(target=self._keep_writing, name="aioflow metrics", daemon=True).start()
+
+    def _keep_writing(self) -> None:
+        while True:
+            _time.sleep(_SECONDS_BETWEEN_WRITES)
+            self.write()
+
+    def _after_fork(self) -> None:
+        """What the child has inherited is in its parent's files."""
+        self._lock = _threading.RLock()
+        self._written = self.collector.ledger.read()
+        self._start()
+
+    def write(self) -> None:
+        with self._lock:
+            for labels, values in self.collector.ledger.read().items():
+                before = self._written.get(labels, {})
+                if values != before:
+                    self._write_change(labels, before, values)
+                    self._written[labels] = values
+
+    def _write_change(
+        self, labels: _measuring.Labels, before: _measuring.Values, values: _measuring.Values
+    ) -> None:
+        for series, metric in self._metrics.items():
+            if series.field not in values and series.field not in before:
+                continue
+            value = values.get(series.field, 0)  # a gauge cannot be taken out of a file
+            if series.counts_up:
+                metric.labels(*labels).inc(value - before.get(series.field, 0))
+            else:
+                metric.labels(*labels).set(value)
+
+
+@_functools.cache
+def _file_writer() -> _FileWriter:
+    return _FileWriter()
+
+
+class _MultiprocessCollector:
+    """Gives the numbers of this process, unless its registry reads those of all from the files."""
+
+    def __init__(self, registry: Any) -> None:
+        self._registry, self._writer = registry, _file_writer()
+
+    def describe(self) -> list[Any]:
+        return []  # it claims no names, which the collector of the files may also have
+
+    def collect(self) -> Iterator[Any]:
+        self._writer.write()
+        of_files = library("prometheus_client.multiprocess", "prometheus").MultiProcessCollector
+        collectors = list(getattr(self._registry, "_collector_to_names", ()))  # no public way
+        if not any(isinstance(each, of_files) for each in collectors):
+            yield from self._writer.collector.collect()
 
 
 def register_prometheus(registry: Any = None) -> None:
-    """Add aioflow's metrics to a `prometheus_client` registry, by default the global one."""
+    """Add aioflow's metrics to a `prometheus_client` registry, by default the global one.
+
+    In that library's multiprocess mode, they are also written to the process's files.
+    """
     client = library("prometheus_client", "prometheus")
     registry = client.REGISTRY if registry is None else registry
     if registry in _registered:
         return
-    registry.register(_Collector())
-    histograms = {
-        name: client.Histogram(
-            f"aioflow_{name}", text, _LABELS, unit=unit, registry=registry, buckets=bounds
-        )
-        for name, (text, unit, bounds) in _HISTOGRAMS.items()
-    }
-    _measuring.observers.append(
-        lambda names, name, value: (
-            histograms[name].labels(*_measuring.labels_of(names)).observe(value)
-        )
-    )
+    values = library("prometheus_client.values", "prometheus")
+    if values.ValueClass is values.MutexValue:
+        collector = _Collector()
+        registry.register(collector)
+        _measuring.observers.append(collector.observe)
+    else:
+        registry.register(_MultiprocessCollector(registry))
     _registered.add(registry)
 
 

@@ -1,7 +1,10 @@
 """Metrics, read back through each library's own parser or reader."""
 
 import asyncio
+import contextlib
 import gc
+import os
+import struct
 import subprocess
 import sys
 import threading
@@ -9,9 +12,10 @@ import weakref
 
 import prometheus_client
 import pytest
-from helpers import tracing_memory
+from helpers import eventually, tracing_memory
 from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
+from prometheus_client import multiprocess
 from prometheus_client.parser import text_string_to_metric_families
 
 import aioflow
@@ -271,3 +275,110 @@ print(sizes.count, sizes.explicit_bounds[-1], points["aioflow.in"].value)
 )
 def test_the_global_provider_counts_once_however_it_was_registered(steps):
     assert output_of(GLOBAL_PROVIDER, *steps.split()) == "1 1024 1\n"
+
+
+def in_multiprocess_mode(folder):
+    return {**os.environ, "PROMETHEUS_MULTIPROC_DIR": str(folder)}
+
+
+def from_files(folder):
+    families = multiprocess.MultiProcessCollector(None, str(folder)).collect()
+    return {
+        (sample.name, sample.labels["name"]): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+FORKED_WORKERS = """
+import multiprocessing, os, sys, aioflow
+
+def work(count):
+    for number in range(count):
+        queue.enqueue_nowait(number)
+    aioflow.FIFOQueue(name="gone").enqueue_nowait(1)
+    with aioflow.Batcher(list, max_batch_size=4, name="batcher") as batcher:
+        batcher.submit(1)
+
+aioflow.metrics.register_prometheus()
+queue, unused = aioflow.FIFOQueue(name="q"), aioflow.FIFOQueue(7, name="unused")
+queue.enqueue_nowait(1)
+queue.dequeue_nowait()
+worker = multiprocessing.get_context("fork").Process(target=work, args=[10])
+worker.start()
+worker.join()
+if os.fork() == 0:
+    work(100)
+    sys.exit()
+os.wait()
+print(worker.pid)
+"""
+
+
+def test_multiprocess_mode_sums_forked_workers(tmp_path):
+    environment = in_multiprocess_mode(tmp_path) | {"PYTHONWARNINGS": "ignore:This process"}
+    pid = int(output_of(FORKED_WORKERS, env=environment))
+    expected = {
+        ("aioflow_in_total", "q"): 111,
+        ("aioflow_out_total", "q"): 1,
+        ("aioflow_size", "q"): 110,
+        ("aioflow_capacity", "unused"): 7,
+        ("aioflow_in_total", "gone"): 2,
+        ("aioflow_batches_total", "batcher"): 2,
+        ("aioflow_batch_size_count", "batcher"): 2,
+    }
+    assert expected.items() <= from_files(tmp_path).items()
+    multiprocess.mark_process_dead(pid, str(tmp_path))
+    assert (expected | {("aioflow_size", "q"): 100}).items() <= from_files(tmp_path).items()
+
+
+LIVE_WORKER = """
+import gc, aioflow
+
+aioflow.metrics.register_prometheus()
+queue = aioflow.FIFOQueue(name="q")
+queue.enqueue_nowait(1)
+input()
+queue.enqueue_nowait(2)
+del queue
+gc.collect()
+input()
+"""
+
+
+def test_multiprocess_mode_shows_a_worker_that_nobody_scrapes(tmp_path):
+    def wait_for(total, size):
+        async def is_shown():
+            expected = {("aioflow_in_total", "q"): total, ("aioflow_size", "q"): size}
+            with contextlib.suppress(ValueError, struct.error):  # a file is just being made
+                return expected.items() <= from_files(tmp_path).items()
+
+        asyncio.run(eventually(is_shown))
+
+    command, environment = [sys.executable, "-P", "-c", LIVE_WORKER], in_multiprocess_mode(tmp_path)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment) as worker:
+        for total, size in (1, 1), (2, 0):
+            wait_for(total, size)
+            worker.stdin.write(b"\n")
+    assert worker.returncode == 0
+
+
+SCRAPED_WORKER = """
+import aioflow, prometheus_client
+from prometheus_client.multiprocess import MultiProcessCollector
+
+own, of_all = prometheus_client.REGISTRY, prometheus_client.CollectorRegistry(auto_describe=True)
+for registry in own, of_all:
+    aioflow.metrics.register_prometheus(registry)
+with aioflow.Batcher(list, max_batch_size=4, name="b") as batcher:
+    batcher.submit(1)
+MultiProcessCollector(of_all)
+for registry in of_all, own:
+    samples = [sample for family in registry.collect() for sample in family.samples]
+    for name in "aioflow_in_total", "aioflow_batch_size_count":
+        print([int(sample.value) for sample in samples if sample.name == name])
+"""
+
+
+def test_multiprocess_mode_gives_each_registry_each_series_once(tmp_path):
+    assert output_of(SCRAPED_WORKER, env=in_multiprocess_mode(tmp_path)).split() == ["[1]"] * 4
