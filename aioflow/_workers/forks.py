@@ -3,18 +3,31 @@
 import os
 from collections.abc import Callable
 
-_callbacks: list[Callable[[], None]] = []
+Callback = Callable[[], object]
+_before: list[Callback] = []
+_in_parent: list[Callback] = []
+_in_child: list[Callback] = []
 
 
-def after_fork(callback: Callable[[], None]) -> None:
+def after_fork(callback: Callback) -> None:
     """Call this in each forked child, for as long as the program runs."""
-    _callbacks.append(callback)
+    _in_child.append(callback)
 
 
-def _in_child() -> None:
-    for callback in _callbacks:
+def around_fork(before: Callback, after: Callback) -> None:
+    """Call these in the parent."""
+    _before.append(before)
+    _in_parent.append(after)
+
+
+def _call_all(callbacks: list[Callback]) -> None:
+    for callback in callbacks:
         callback()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(
+        before=lambda: _call_all(_before),
+        after_in_parent=lambda: _call_all(_in_parent),
+        after_in_child=lambda: _call_all(_in_child),
+    )

@@ -116,3 +116,62 @@ async def test_a_lease_left_in_another_thread_is_not_stranded(here):
     reader = await waiting(q, q.dequeue())
     await asyncio.to_thread(asyncio.run, lease.__aexit__(KeyError, KeyError(), None))
     assert await reader == 1
+
+
+def write_to(x, n):
+    return x.enqueue(n) if hasattr(x, "enqueue") else x.insert(0, n, n)
+
+
+@pytest.fixture(params=["queue", "typed queue", "barrier"])
+async def has_room_for_one(request, here):
+    if request.param == "barrier":
+        return await here.barrier("x", ["int64"], [()], capacity=1)
+    return await here.fifo_queue("x", 1, *(["int64", ()] if request.param != "queue" else []))
+
+
+@pytest.mark.parametrize("n", [None, 3])
+@pytest.mark.parametrize("lease_waits", [False, True])
+async def test_a_lease_makes_no_room_for_a_writer(has_room_for_one, lease_waits, n):
+    x = has_room_for_one
+
+    async def write_two():
+        await write_to(x, 1)
+        await write_to(x, 2)
+
+    holder = await waiting(x, holding(x, n)) if lease_waits else holding(x, n)
+    writer = asyncio.create_task(write_two())
+    await until(x, total_in=1, waiting_writers=1)
+    holder = await holder
+    state = await x.statistics()
+    assert (state.size, state.leased, state.waiting_writers) == (0, 1, 1)
+    await let_go(holder)
+    async with x.lease(n, timeout_ms=5000):
+        assert (await x.statistics()).total_in == 1
+    await writer
+    await until(x, size=1, leased=0, total_in=2)
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.parametrize("left", ["queued", "leased", "retrying", "dead"])
+async def test_a_reset_ends_a_join(here, url, left, thread_safe):
+    thread_safe = thread_safe and url is None
+    attempts = 1 if left == "dead" else 2
+    q = await here.fifo_queue(
+        "q", max_attempts=attempts, retry_after_ms=3_600_000, thread_safe=thread_safe
+    )
+    await q.enqueue(1)
+    holders = [await holding(q)] if left == "leased" else []
+    if left in ("retrying", "dead"):
+        with pytest.raises(KeyError):
+            async with q.lease():
+                raise KeyError
+        await until(q, leased=0)
+    joined = q.dead_letters if left == "dead" else q
+    join = asyncio.create_task(joined.join(timeout_ms=5000))
+    with pytest.raises(aioflow.DeadlineExceededError):
+        await joined.join(timeout_ms=1)
+    await here.reset()
+    assert await join is None
+    assert await joined.join(timeout_ms=5000) is None
+    for holder in holders:
+        await let_go(holder)

@@ -2,6 +2,7 @@
 
 Invariants:
 - `size` counts the rows in the buffer, those held for woken readers included.
+- Leased rows take up room, from the moment that they are held for the lease.
 - A reader waits only if it is not first, or if fewer rows are spare than it needs.
 - Once the woken writers have run, a writer waits only if it is not first, or lacks room.
 - No reader gets the clean end while a waiting write, a held row or a leased row could satisfy it.
@@ -49,6 +50,7 @@ class QueueRules(Rules[Statistics]):
     )
     writers: Line[Member]
     readers: CountedLine
+    _was_reset = False
 
     def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
         capacity = arguments.limit("capacity", capacity)
@@ -82,6 +84,10 @@ class QueueRules(Rules[Statistics]):
                 f"{self.label}: capacity={capacity} must be over min_after_dequeue={self._floor}"
             )
         self._set_bounds(capacity)
+
+    def reset(self) -> None:
+        self._was_reset = True  # the close that follows serves the joiners
+        super().reset()
 
     def delete(self) -> None:
         super().delete()
@@ -185,13 +191,18 @@ class QueueRules(Rules[Statistics]):
     # Counting
 
     def counted(self) -> int:
-        """Count the rows that take up room: not those that a reader has gathered."""
+        """Count the rows that no reader has gathered."""
         if not self._gathers:
             return self.size
         return 0 if self.readers.waiting else self.size - self.readers.held
 
+    def occupied(self) -> int:
+        """Count the rows that take up room."""
+        about_to_be_leased = self.readers.held_in_room if self._gathers else 0
+        return self.counted() + about_to_be_leased + self._away
+
     def room(self) -> int:
-        return self.capacity - self.counted() - self._away - self.writers.held
+        return self.capacity - self.occupied() - self.writers.held
 
     def spare(self) -> int:
         """Count the rows that a reader could take and that are not held for one."""
@@ -252,7 +263,8 @@ class QueueRules(Rules[Statistics]):
         elif writers.waiting:
             self.quiet_write_below = 0
         else:
-            gathered = readers.held if self._gathers and self._open_room else 0
+            leaving = readers.held - readers.held_in_room
+            gathered = leaving if self._gathers and self._open_room else 0
             self.quiet_write_below = self._open_room + gathered - writers.held
         # A writer that is already woken will wake the others when it runs, all in one go.
         if readers.waiting or self.buffer.returned or (writers.waiting and not writers.woken):
@@ -263,12 +275,12 @@ class QueueRules(Rules[Statistics]):
             self.look_out()
 
     def look_out(self) -> None:
-        """Serve those who wait for the queue to be empty."""
+        """Serve those who wait for the queue to be empty, or forgotten."""
         joiners = self.joiners
         if self.closure.reason is not None:
             for joiner in list(joiners.waiting):
                 joiners.fail(joiner, self.closure.broken())
-        elif self.is_drained():
+        elif self._was_reset or self.is_drained():
             for joiner in list(joiners.waiting):
                 joiners.grant(joiner, 0)
         if (joiners.waiting or self.closure.closed) and not self.writers.count():
@@ -292,7 +304,7 @@ class QueueRules(Rules[Statistics]):
 
     def _serve_writers(self) -> None:
         writers = self.writers
-        waiting, room = writers.waiting, self.capacity - self.counted() - self._away
+        waiting, room = writers.waiting, self.capacity - self.occupied()
         if room <= writers.held and self._gathers:
             return
         while waiting:

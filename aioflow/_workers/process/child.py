@@ -16,7 +16,6 @@ from aioflow._workers.functions import call_in_own_context
 from aioflow._workers.process import errors, logs, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
-from aioflow._workers.process.wire import Kind
 
 
 class Installation(NamedTuple):
@@ -45,8 +44,8 @@ class _Connection:
         data = self._file.read(wire.HEADER_SIZE)
         return wire.read_header(data) if len(data) == wire.HEADER_SIZE else None
 
-    def body(self, header: wire.Header) -> bytes:
-        return self._file.read(header.size)
+    def body(self, size: int) -> bytes:
+        return self._file.read(size)
 
     def send(self, message: bytes) -> None:
         with self._sending:
@@ -54,7 +53,7 @@ class _Connection:
 
     def send_log(self, fields: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # the parent has gone
-            self.send(wire.encode(Kind.LOG, fields))
+            self.send(wire.encode(wire.LOG, fields))
 
     def disown(self) -> None:
         """In a fork of this process, which must not keep the socket open or write to it."""
@@ -69,14 +68,14 @@ def main(descriptor: int) -> None:
     after_fork(connection.disown)
     if (header := connection.next_header()) is None:
         return
-    setup: Installation = wire.decode(header, connection.body(header))
+    setup: Installation = wire.decode(connection.body(header[1]))
     _end_with_the_parent(setup.uses_linux)
     try:
         fn = _install(setup, connection)
     except BaseException as error:
-        connection.send(wire.encode(Kind.FAILURE, errors.pack(error)))
+        connection.send(wire.encode(wire.FAILURE, errors.pack(error)))
         return
-    connection.send(wire.encode(Kind.RESULT, None))
+    connection.send(wire.encode(wire.RESULT, None))
     _serve(fn, setup, connection)
 
 
@@ -122,21 +121,22 @@ def _install(setup: Installation, connection: _Connection) -> Callable[[Any], An
 def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connection) -> None:
     page, place, serial = Page(*setup.page), setup.place, 0
     while (header := connection.next_header()) is not None:
+        _, size, buffers, _ = header
         serial += 1
         page.set_status(place, serial, time.monotonic())
-        body = connection.body(header)
+        body = connection.body(size)
         region = setup.regions[serial % len(setup.regions)] if setup.regions else None
         if page.is_shut():
-            reply = wire.encode(Kind.NOT_STARTED, None)
+            reply = wire.encode(wire.NOT_STARTED, None)
         else:
             began = time.perf_counter()
             try:
-                result = call_in_own_context(fn, wire.decode(header, body, region))
-                reply = wire.encode(Kind.RESULT, result, region, time.perf_counter() - began)
+                result = call_in_own_context(fn, wire.decode(body, buffers, region))
+                reply = wire.encode(wire.RESULT, result, region, time.perf_counter() - began)
             except BaseException as error:
                 page.set_flag(place, True)
                 seconds = time.perf_counter() - began
-                reply = wire.encode(Kind.FAILURE, errors.pack(error), seconds=seconds)
+                reply = wire.encode(wire.FAILURE, errors.pack(error), seconds=seconds)
             result = None
             _flush_output()
         page.set_status(place, serial, 0)

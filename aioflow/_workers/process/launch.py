@@ -22,7 +22,7 @@ from aioflow._workers.worker import GRACE_SECONDS
 
 USES_LINUX = sys.platform == "linux"
 """Whether to use what only Linux has: shared regions, and a kill by the kernel."""
-MOST_SENT = 2
+MOST_SENT = 4
 """How many calls a process may have at once. Each has a region."""
 _RECEIVE_BYTES = 1 << 18
 
@@ -63,16 +63,16 @@ def _in_a_group_of_its_own(descriptor: int, page: Page, regions: list[int]) -> d
 
 
 class Process(asyncio.BufferedProtocol):
-    """Calls `on_message` for each message, and `on_end` once it has exited and said all."""
+    """Calls `on_messages` as they come, and `on_end` once it has exited and said all."""
 
     def __init__(
         self,
         name: str,
         page: Page,
-        on_message: Callable[[wire.Header, bytearray], None],
+        on_messages: Callable[[list[tuple[wire.Header, bytearray]]], None],
         on_end: Callable[[], None],
     ) -> None:
-        self._name, self._on_message, self._on_end = name, on_message, on_end
+        self._name, self._on_messages, self._on_end = name, on_messages, on_end
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._scratch, self._received = memoryview(bytearray(_RECEIVE_BYTES)), bytearray()
@@ -124,14 +124,16 @@ class Process(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         received = self._received
         received += self._scratch[:nbytes]
-        while len(received) >= wire.HEADER_SIZE:
-            header = wire.read_header(received)
-            end = wire.HEADER_SIZE + header.size
-            if len(received) < end:
-                return
-            body = received[wire.HEADER_SIZE : end]
-            del received[:end]
-            self._on_message(header, body)
+        messages, start, available = [], 0, len(received)
+        while (body := start + wire.HEADER_SIZE) <= available:
+            header = wire.read_header(received, start)
+            if (end := body + header[1]) > available:
+                break
+            messages.append((header, received[body:end]))
+            start = end
+        if messages:
+            del received[:start]
+            self._on_messages(messages)
 
     def eof_received(self) -> None:
         assert self._transport is not None

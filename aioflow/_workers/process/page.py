@@ -8,7 +8,6 @@ import mmap
 import os
 import struct
 import sys
-import tempfile
 
 _STATUS = struct.Struct("qd")
 _SET = b"\x01"
@@ -54,6 +53,8 @@ class Page:
 
 
 def _empty_file(size: int) -> int:
+    import tempfile  # which is slow to import, and only the parent needs it
+
     with tempfile.TemporaryFile() as file:
         file.truncate(size)
         return os.dup(file.fileno())

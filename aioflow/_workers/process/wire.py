@@ -4,7 +4,6 @@ Where Linux's `memfd_create` exists, large buffers such as those of arrays go th
 shared memory in place of the socket. They are copied out of it, so that it can be used again.
 """
 
-import enum
 import functools
 import io
 import os
@@ -12,7 +11,7 @@ import pickle
 import struct
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
@@ -23,27 +22,15 @@ _PLAIN = {int, float, str, bytes, bool, type(None)}
 _Cached = type(functools.cache(len))
 
 
-class Kind(enum.IntEnum):
-    INSTALL = 0
-    CALL = 1
-    RESULT = 2
-    FAILURE = 3
-    NOT_STARTED = 4
-    """The gate was shut."""
-    LOG = 5
+INSTALL, CALL, RESULT, FAILURE, NOT_STARTED, LOG = range(6)
+"""The kinds of message. A call is not started if the gate is shut."""
 
+Header = tuple[int, int, int, float]
+"""The kind, the size of the body, the number of buffers in the region, and a call's seconds.
 
-class Header(NamedTuple):
-    kind: int
-    size: int
-    """Of the body: the sizes of the buffers in the region, and then the pickle."""
-    buffers: int
-    seconds: float
-    """How long a call took."""
-
-
-def read_header(data: bytes | bytearray) -> Header:
-    return Header._make(_HEADER.unpack_from(data))
+The body has the sizes of those buffers, and then the pickle.
+"""
+read_header = _HEADER.unpack_from
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -75,41 +62,48 @@ def dumps(value: Any, buffer_callback: Callable[[Any], bool] | None = None) -> b
     return file.getvalue()
 
 
-def encode(kind: Kind, value: Any, region: int | None = None, seconds: float = 0) -> bytes:
-    sizes: list[int] = []
-    offset = 0
-
-    def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
-        nonlocal offset
-        with buffer.raw() as data:
-            if region is None or data.nbytes < _LARGE_BUFFER:
-                return True
-            done = 0
-            while done < data.nbytes:
-                done += os.pwrite(region, data[done:], offset + done)
-            sizes.append(data.nbytes)
-            offset += data.nbytes
-        return False
-
-    body = dumps(value, stays_in_the_pickle)
+def encode(kind: int, value: Any, region: int | None = None, seconds: float = 0) -> bytes:
+    if region is None or type(value) in _PLAIN:
+        body = dumps(value)
+        return _HEADER.pack(kind, len(body), 0, seconds) + body
+    writer = _RegionWriter(region)
+    body, sizes = dumps(value, writer.stays_in_the_pickle), writer.sizes
     if sizes:
         body = struct.pack(f"<{len(sizes)}Q", *sizes) + body
     return _HEADER.pack(kind, len(body), len(sizes), seconds) + body
 
 
+class _RegionWriter:
+    def __init__(self, region: int) -> None:
+        self._region, self._offset = region, 0
+        self.sizes: list[int] = []
+
+    def stays_in_the_pickle(self, buffer: pickle.PickleBuffer) -> bool:
+        with buffer.raw() as data:
+            if data.nbytes < _LARGE_BUFFER:
+                return True
+            done = 0
+            while done < data.nbytes:
+                done += os.pwrite(self._region, data[done:], self._offset + done)
+        self.sizes.append(done)
+        self._offset += done
+        return False
+
+
 def decode(
-    header: Header,
     body: bytes | bytearray,
+    count: int = 0,
     region: int | None = None,
     allocate: Callable[[int], Any] = bytearray,
 ) -> Any:
-    if region is None or not header.buffers:
+    """Return the value of a message that has `count` buffers in `region`."""
+    if region is None or not count:
         return pickle.loads(body)
     buffers, offset = [], 0
-    for size in struct.unpack_from(f"<{header.buffers}Q", body):
+    for size in struct.unpack_from(f"<{count}Q", body):
         buffers.append(allocate(size))
         view, done = memoryview(buffers[-1]), 0
         while done < size:
             done += os.preadv(region, [view[done:]], offset + done)
         offset += size
-    return pickle.loads(memoryview(body)[8 * header.buffers :], buffers=buffers)
+    return pickle.loads(memoryview(body)[8 * count :], buffers=buffers)

@@ -1,7 +1,7 @@
 """A worker with a process of its own, which is replaced when it dies or times out.
 
 In a shift, each reply sends the next call, with no turn of the worker's task. While calls are
-short, the process is sent one more in advance, so that it never waits for the loop.
+short, the process is sent more in advance, so that it seldom waits for the loop.
 """
 
 import asyncio
@@ -20,12 +20,20 @@ from aioflow._workers.functions import ordinary
 from aioflow._workers.process import errors, launch, logs, wire
 from aioflow._workers.process.child import Installation
 from aioflow._workers.process.page import Page
-from aioflow._workers.process.wire import Kind
 from aioflow._workers.worker import Alarm, CannotWork, Worker, WorkerSettings
 
 _SHORT_SECONDS = 0.02
 """Beyond this a trip to the loop hardly counts, and a call should not wait behind another."""
+_TINY_SECONDS = 0.0002
+"""Below this the trip is most of the time."""
 _allocate = partial(np.empty, dtype=np.uint8)
+
+
+def _most_to_send(seconds: float) -> int:
+    """Say how many calls a process should have at once, given how long its last one took."""
+    if seconds < _TINY_SECONDS:
+        return launch.MOST_SENT
+    return 2 if seconds < _SHORT_SECONDS else 1
 
 
 class TerminatedWorkerError(BrokenProcessPool):
@@ -91,7 +99,7 @@ class ProcessWorker(Worker):
         self._fn, self._place, self._stream = fn, place, stream
         self._process: launch.Process | None = None
         self._replacements = 0
-        self._is_usable = False
+        self._is_usable = self._is_in_a_shift = False
         self._woken: asyncio.Future[None] = self.loop.create_future()
         self._call_alarm = Alarm(self.loop, self._check_call)
         self._start_afresh()
@@ -102,7 +110,7 @@ class ProcessWorker(Worker):
         """The calls of this shift that failed, or were not started."""
         self._answered = 0
         """Calls are numbered from 1, as they are sent to a process."""
-        self._answered_at = 0.0
+        self._free_since = 0.0
         self._timed_out: Call | None = None
         self._most_sent = 1
         self._is_loading = True
@@ -132,7 +140,7 @@ class ProcessWorker(Worker):
         self._page = page = self.gate.page()
         page.set_status(self._place, 0, 0)
         self._process = process = launch.Process(
-            f"aioflow {label}", page, self._on_message, self._on_end
+            f"aioflow {label}", page, self._on_messages, self._on_end
         )
         installation = Installation(
             function,
@@ -146,7 +154,7 @@ class ProcessWorker(Worker):
         )
         self._replacements += 1
         await process.connect()
-        process.send(wire.encode(Kind.INSTALL, installation))
+        process.send(wire.encode(wire.INSTALL, installation))
         while self._is_loading and not process.has_ended:
             await self._sleep(interruptible=True)
         if self._load_error is not None:
@@ -179,17 +187,18 @@ class ProcessWorker(Worker):
     # A shift
 
     async def work(self, backlog: Backlog) -> Call | None:
-        self._backlog, self._answered_at = backlog, time.monotonic()
+        self._backlog, self._is_in_a_shift = backlog, True
         self._send_more()
-        if self._sent and self.settings.timeout is not None:
-            self._call_alarm.ring_by(self.loop.time() + self.settings.timeout)
         try:
             while self._sent:
                 await self._sleep(interruptible=True)
+                self._send_more()
         except BaseException:
             self._kill()
             self._sent.clear()
             raise
+        finally:
+            self._is_in_a_shift = False
         self._page.set_flag(self._place, False)
         unfinished, self._unfinished = self._unfinished, []
         failed = next((call for call in unfinished if call.error is not None), None)
@@ -197,25 +206,32 @@ class ProcessWorker(Worker):
         return failed
 
     def _send_more(self) -> None:
-        waiting, process = self._backlog.waiting, self._process
-        assert process is not None
-        while waiting and len(self._sent) < self._most_sent and self._is_usable:
-            if self._unfinished or self.gate.shut_by:
-                return
+        if self._unfinished or self.gate.shut_by or not self._is_usable:
+            return
+        assert self._process is not None
+        waiting, sent, messages = self._backlog.waiting, self._sent, []
+        if not sent:
+            self._free_since = time.monotonic()
+        while waiting and len(sent) < self._most_sent:
             call = waiting.popleft()
             if call.error is None:
-                region = self._region(self._answered + len(self._sent) + 1)
                 try:
-                    process.send(wire.encode(Kind.CALL, call.value, region))
+                    region = self._region(self._answered + len(sent) + 1)
+                    messages.append(wire.encode(wire.CALL, call.value, region))
                 except Exception as error:
                     call.error = error
-            if call.error is None:
-                self._sent.append(call)
-            elif self._sent:
+                else:
+                    sent.append(call)
+                    continue
+            if sent:
                 self._backlog.put_back([call])  # it fails in its turn
-                return
             else:
                 self._fail(call, call.error)
+            break
+        if messages:
+            self._process.send(b"".join(messages))
+            if self.settings.timeout is not None:
+                self._call_alarm.ring_by(self.loop.time() + self.settings.timeout)
 
     def _region(self, serial: int) -> int | None:
         regions = self._process.regions if self._process else []
@@ -233,41 +249,44 @@ class ProcessWorker(Worker):
 
     # What its process says
 
-    def _on_message(self, header: wire.Header, body: bytearray) -> None:
-        if header.kind == Kind.LOG:
-            self._log(header, body)
-        elif self._sent:
-            self._on_reply(self._sent.popleft(), header, body)
+    def _on_messages(self, messages: list[tuple[wire.Header, bytearray]]) -> None:
+        for header, body in messages:
+            if header[0] == wire.LOG:
+                self._log(body)
+            elif self._sent:
+                self._on_reply(self._sent.popleft(), header, body)
+            elif self._is_loading:
+                self._is_loading = False
+                if header[0] == wire.FAILURE:
+                    self._load_error = errors.unpack(wire.decode(body))
+                self._is_usable = self._load_error is None
+        if self._is_in_a_shift:
             self._send_more()
-            if not self._sent:
-                resolve(self._woken)
-        elif self._is_loading:
-            self._is_loading = False
-            if header.kind == Kind.FAILURE:
-                self._load_error = errors.unpack(wire.decode(header, body))
-            self._is_usable = self._load_error is None
+        if not self._sent:
             resolve(self._woken)
 
-    def _log(self, header: wire.Header, body: bytearray) -> None:
+    def _log(self, body: bytearray) -> None:
         try:
-            logs.handle(wire.decode(header, body))
+            logs.handle(wire.decode(body))
         except Exception:
             logging.getLogger("aioflow").exception("%s: a record was lost", self.settings.label)
 
     def _on_reply(self, call: Call, header: wire.Header, body: bytearray) -> None:
+        kind, _, buffers, seconds = header
         self._answered += 1
-        self._answered_at = time.monotonic()
-        if header.kind == Kind.NOT_STARTED:
+        self._free_since = time.monotonic()
+        if kind == wire.NOT_STARTED:
             self._unfinished.append(call)
             return
-        self.stopwatch.seconds += header.seconds
-        self._most_sent = launch.MOST_SENT if header.seconds < _SHORT_SECONDS else 1
+        self.stopwatch.seconds += seconds
+        self._most_sent = _most_to_send(seconds)
         try:
-            outcome = wire.decode(header, body, self._region(self._answered), _allocate)
+            region = self._region(self._answered) if buffers else None
+            outcome = wire.decode(body, buffers, region, _allocate)
         except BaseException as error:
             self._fail(call, ordinary(error))
             return
-        if header.kind == Kind.FAILURE:
+        if kind == wire.FAILURE:
             self._fail(call, ordinary(errors.unpack(outcome)))
             return
         call.result = outcome
@@ -298,7 +317,7 @@ class ProcessWorker(Worker):
             return None
         serial, began = status = self._page.status(self._place)
         if serial <= self._answered:  # it has yet to read the call
-            serial, began = self._answered + 1, self._answered_at
+            serial, began = self._answered + 1, self._free_since
         if not began:  # its reply is on the way
             return timeout
         if (seconds := time.monotonic() - began) < timeout:
