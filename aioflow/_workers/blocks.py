@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from aioflow._workers.errands import in_the_background
+from aioflow._workers.errands import in_the_background, put_off_ctrl_c
 from aioflow._workers.portal import Portal, PrivateLoop, Start, running_loop
 
 T = TypeVar("T", covariant=True)
@@ -154,7 +154,10 @@ class _Exit:
 
         def leave(*outcome: Any) -> None:
             _leave(owner, *outcome)
-            watcher.detach()
+            try:
+                watcher.detach()
+            except KeyboardInterrupt:
+                put_off_ctrl_c()
 
         token = functools.partial(leave)  # a traceback would keep the function itself alive
         watcher = weakref.finalize(token, _abandon, owner)

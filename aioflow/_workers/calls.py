@@ -125,6 +125,8 @@ class Backlog:
         self.done: deque[Any] = deque()
         self.is_closed = doorbell is None
         self.are_calls_quick = False
+        self.takers: dict[Callable[[], None], None] = {}
+        """Workers that take what they can at once, on the loop, and need no waking."""
         self._idle_tasks: list[asyncio.Future[None]] = []
         self._idle_threads: deque[threading.Lock] = deque()
 
@@ -134,6 +136,9 @@ class Backlog:
         For quick calls one thread is faster than several. If they turn out to be slow, the other
         threads notice when they have lingered.
         """
+        for take_calls in self.takers:
+            if self.waiting:
+                take_calls()
         calls = len(self.waiting)
         threads = min(calls, len(self._idle_threads))
         self._wake_threads(min(threads, 1) if self.are_calls_quick else threads)

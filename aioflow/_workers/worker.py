@@ -25,15 +25,13 @@ GRACE_SECONDS = 1.0
 MOST_ABANDONED = 1000
 _CLOCK_RESOLUTION = 1e-6
 
-_awaited_outside: weakref.WeakValueDictionary[int, asyncio.Future[None]] = (
-    weakref.WeakValueDictionary()
-)
+_workers: weakref.WeakValueDictionary[int, "Worker"] = weakref.WeakValueDictionary()
 
 
 def is_waiting_outside(loop: asyncio.AbstractEventLoop) -> bool:
     """Whether a thread or a process is at work for this loop. Virtual time then stands still."""
-    futures = [reference() for reference in _awaited_outside.valuerefs()]
-    return any(future is not None and future.get_loop() is loop for future in futures)
+    workers = [reference() for reference in _workers.valuerefs()]
+    return any(each and each.loop is loop and each.is_waiting_outside() for each in workers)
 
 
 class Stopped(BaseException):
@@ -104,6 +102,8 @@ class Alarm:
 
 
 class Worker:
+    _awaited_outside: asyncio.Future[None]
+
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings, self.gate = settings, settings.gate
         self.stopwatch = Stopwatch()
@@ -226,7 +226,8 @@ class Worker:
                     if timeout is not None:
                         self._deadline = began + timeout - backlog.spent
                         self._alarm.ring_by(self._deadline)
-                    result = yield from (result if is_coroutine else awaited(result))
+                    steps: Any = result if is_coroutine else awaited(result)
+                    result = yield from steps
             except StopIteration as error:  # which cannot leave a coroutine
                 raise as_the_cause(error) from error
             finally:
@@ -297,11 +298,12 @@ class Worker:
 
     async def wait_outside(self, future: asyncio.Future[None], *, interruptible: bool) -> None:
         """Wait for a thread or a process."""
-        _awaited_outside[id(self)] = future
-        try:
-            await (self.wait_for_ours(future) if interruptible else future)
-        finally:
-            _awaited_outside.pop(id(self), None)
+        self._awaited_outside = future
+        _workers.setdefault(id(self), self)
+        await (self.wait_for_ours(future) if interruptible else future)
+
+    def is_waiting_outside(self) -> bool:
+        return not self._awaited_outside.done()
 
     # Timeouts
 

@@ -55,14 +55,35 @@ EVERY = [
 ]
 
 
+def takes_the_same_arguments(twin, method):
+    """`functools.wraps` gives any wrapper its method's signature, so look at each layer's own."""
+
+    def parameters(function):
+        own = inspect.signature(function, follow_wrapped=False).parameters.values()
+        return [(each.name, each.kind, each.default) for each in own]
+
+    passes_all_on = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    while hasattr(twin, "__wrapped__"):
+        own = parameters(twin)
+        if own != parameters(method) and [kind for _, kind, _ in own] != passes_all_on:
+            return False
+        twin = twin.__wrapped__
+    return twin.__name__ == method.__name__ and parameters(twin) == parameters(method)
+
+
+def test_a_twin_that_differs_is_noticed():
+    q = FIFOQueue(thread_safe=True)
+    assert not takes_the_same_arguments(functools.wraps(q.dequeue)(lambda: None), q.dequeue)
+    assert not takes_the_same_arguments(q.blocking.size, q.is_closed)
+
+
 @pytest.mark.parametrize("make", EVERY)
 def test_every_async_method_has_a_twin_and_needs_the_flag(make):
     x = make(thread_safe=True)
     for name, member in inspect.getmembers(type(x)):
         waits = inspect.iscoroutinefunction(member) or name in ("lease", "writer", "batches")
         if waits and not name.startswith("_"):
-            twin = inspect.signature(getattr(x.blocking, name))
-            assert list(twin.parameters) == list(inspect.signature(getattr(x, name)).parameters)
+            assert takes_the_same_arguments(getattr(x.blocking, name), getattr(x, name)), name
     with pytest.raises(RuntimeError, match="thread_safe=True"):
         _ = make().blocking
 

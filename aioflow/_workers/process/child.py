@@ -120,12 +120,13 @@ def _install(setup: Installation, connection: _Connection) -> Callable[[Any], An
 
 def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connection) -> None:
     page, place, serial = Page(*setup.page), setup.place, 0
+    regions = [wire.Region(*each) for each in enumerate(setup.regions)]
     while (header := connection.next_header()) is not None:
-        _, size, buffers, _ = header
+        _, size, number, buffers, _ = header
         serial += 1
         page.set_status(place, serial, time.monotonic())
         body = connection.body(size)
-        region = setup.regions[serial % len(setup.regions)] if setup.regions else None
+        region = regions[number] if regions else None
         if page.is_shut():
             reply = wire.encode(wire.NOT_STARTED, None)
         else:

@@ -79,12 +79,12 @@ class Process(asyncio.BufferedProtocol):
         self._is_connected = self._is_leaving = self._has_exited = self.has_ended = False
         self._exited = threading.Event()
         self._threads: list[Thread] = []
-        self.regions: list[int] = []
+        self.regions: list[wire.Region] = []
         self._socket, theirs = socket.socketpair()
         try:
             with theirs:
-                for _ in range(MOST_SENT if USES_LINUX else 0):
-                    self.regions.append(os.memfd_create("aioflow"))
+                for number in range(MOST_SENT if USES_LINUX else 0):
+                    self.regions.append(wire.Region(number, os.memfd_create("aioflow")))
                 self._popen = self._start(theirs.fileno(), page)
         except BaseException:
             self._close_descriptors()
@@ -99,7 +99,7 @@ class Process(asyncio.BufferedProtocol):
             stdin=subprocess.PIPE,
             bufsize=0,
             env=_environment(page.processes),
-            **_in_a_group_of_its_own(descriptor, page, self.regions),
+            **_in_a_group_of_its_own(descriptor, page, [each.descriptor for each in self.regions]),
         )
         assert popen.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # it has died, which will be noticed
@@ -218,7 +218,7 @@ class Process(asyncio.BufferedProtocol):
     def _close_descriptors(self) -> None:
         self._socket.close()
         while self.regions:
-            os.close(self.regions.pop())
+            self.regions.pop().close()
 
 
 _processes: weakref.WeakSet[Process] = weakref.WeakSet()

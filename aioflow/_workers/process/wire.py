@@ -6,16 +6,17 @@ shared memory in place of the socket. They are copied out of it, so that it can 
 
 import functools
 import io
+import mmap
 import os
 import pickle
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 
-_HEADER = struct.Struct("<BQId")
+_HEADER = struct.Struct("<BQBId")
 HEADER_SIZE = _HEADER.size
 _LARGE_BUFFER = 1 << 16
 _PLAIN = {int, float, str, bytes, bool, type(None)}
@@ -25,8 +26,8 @@ _Cached = type(functools.cache(len))
 INSTALL, CALL, RESULT, FAILURE, NOT_STARTED, LOG = range(6)
 """The kinds of message. A call is not started if the gate is shut."""
 
-Header = tuple[int, int, int, float]
-"""The kind, the size of the body, the number of buffers in the region, and a call's seconds.
+Header = tuple[int, int, int, int, float]
+"""The kind, the size of the body, a region and how many buffers are in it, and a call's seconds.
 
 The body has the sizes of those buffers, and then the pickle.
 """
@@ -62,48 +63,67 @@ def dumps(value: Any, buffer_callback: Callable[[Any], bool] | None = None) -> b
     return file.getvalue()
 
 
-def encode(kind: int, value: Any, region: int | None = None, seconds: float = 0) -> bytes:
+def encode(kind: int, value: Any, region: "Region | None" = None, seconds: float = 0) -> bytes:
+    number = 0 if region is None else region.number
     if region is None or type(value) in _PLAIN:
         body = dumps(value)
-        return _HEADER.pack(kind, len(body), 0, seconds) + body
-    writer = _RegionWriter(region)
-    body, sizes = dumps(value, writer.stays_in_the_pickle), writer.sizes
-    if sizes:
-        body = struct.pack(f"<{len(sizes)}Q", *sizes) + body
-    return _HEADER.pack(kind, len(body), len(sizes), seconds) + body
+        return _HEADER.pack(kind, len(body), number, 0, seconds) + body
+    large: list[memoryview] = []
 
+    def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
+        data = buffer.raw()
+        if data.nbytes >= _LARGE_BUFFER:
+            large.append(data)
+        return data.nbytes < _LARGE_BUFFER
 
-class _RegionWriter:
-    def __init__(self, region: int) -> None:
-        self._region, self._offset = region, 0
-        self.sizes: list[int] = []
-
-    def stays_in_the_pickle(self, buffer: pickle.PickleBuffer) -> bool:
-        with buffer.raw() as data:
-            if data.nbytes < _LARGE_BUFFER:
-                return True
-            done = 0
-            while done < data.nbytes:
-                done += os.pwrite(self._region, data[done:], self._offset + done)
-        self.sizes.append(done)
-        self._offset += done
-        return False
+    body = dumps(value, stays_in_the_pickle)
+    if large:
+        region.write(large)
+        body = struct.pack(f"<{len(large)}Q", *map(len, large)) + body
+    return _HEADER.pack(kind, len(body), number, len(large), seconds) + body
 
 
 def decode(
     body: bytes | bytearray,
-    count: int = 0,
-    region: int | None = None,
-    allocate: Callable[[int], Any] = bytearray,
+    buffers: int = 0,
+    region: "Region | None" = None,
+    copy: Callable[[memoryview], Any] = bytearray,
 ) -> Any:
-    """Return the value of a message that has `count` buffers in `region`."""
-    if region is None or not count:
+    """Return the value of a message that has so many buffers in `region`."""
+    if region is None or not buffers:
         return pickle.loads(body)
-    buffers, offset = [], 0
-    for size in struct.unpack_from(f"<{count}Q", body):
-        buffers.append(allocate(size))
-        view, done = memoryview(buffers[-1]), 0
-        while done < size:
-            done += os.preadv(region, [view[done:]], offset + done)
-        offset += size
-    return pickle.loads(memoryview(body)[8 * count :], buffers=buffers)
+    copies = region.read(struct.unpack_from(f"<{buffers}Q", body), copy)
+    return pickle.loads(memoryview(body)[8 * buffers :], buffers=copies)
+
+
+class Region:
+    """Holds the large buffers of one call, and then those of its result. It only grows."""
+
+    def __init__(self, number: int, descriptor: int) -> None:
+        self.number, self.descriptor = number, descriptor
+        self._memory: mmap.mmap | None = None
+
+    def write(self, buffers: list[memoryview]) -> None:
+        memory, start = self._mapped(sum(map(len, buffers))), 0
+        for buffer in buffers:
+            memory[start : start + len(buffer)] = buffer
+            start += len(buffer)
+
+    def read(self, sizes: Sequence[int], copy: Callable[[memoryview], Any]) -> list[Any]:
+        copies, start = [], 0
+        with memoryview(self._mapped(sum(sizes))) as memory:
+            for size in sizes:
+                copies.append(copy(memory[start : start + size]))
+                start += size
+        return copies
+
+    def _mapped(self, size: int) -> mmap.mmap:
+        if self._memory is None or len(self._memory) < size:
+            if os.fstat(self.descriptor).st_size < size:
+                os.ftruncate(self.descriptor, size)
+            self._memory = mmap.mmap(self.descriptor, size)
+        return self._memory
+
+    def close(self) -> None:
+        self._memory = None
+        os.close(self.descriptor)

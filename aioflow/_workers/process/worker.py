@@ -1,6 +1,6 @@
 """A worker with a process of its own, which is replaced when it dies or times out.
 
-In a shift, each reply sends the next call, with no turn of the worker's task. While calls are
+In a shift, a reply or a new call sends what it can, with no turn of the task. While calls are
 short, the process is sent more in advance, so that it seldom waits for the loop.
 """
 
@@ -10,7 +10,7 @@ import sys
 import time
 from collections import deque
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,11 @@ _SHORT_SECONDS = 0.02
 """Beyond this a trip to the loop hardly counts, and a call should not wait behind another."""
 _TINY_SECONDS = 0.0002
 """Below this the trip is most of the time."""
-_allocate = partial(np.empty, dtype=np.uint8)
+
+
+def _copy(buffer: memoryview) -> Any:
+    """numpy asks for huge pages, which are much quicker to fill."""
+    return np.array(buffer)
 
 
 def _most_to_send(seconds: float) -> int:
@@ -91,6 +95,8 @@ class ProcessWorker(Worker):
     gate: SharedGate
     _backlog: Backlog
     _page: Page
+    _free_regions: list[wire.Region | None]
+    """The one that was freed last is used first, so that most stay empty."""
 
     def __init__(
         self, settings: WorkerSettings, fn: Function, place: int, stream: tuple[int, ...]
@@ -142,6 +148,7 @@ class ProcessWorker(Worker):
         self._process = process = launch.Process(
             f"aioflow {label}", page, self._on_messages, self._on_end
         )
+        self._free_regions = [*process.regions] or [None] * launch.MOST_SENT
         installation = Installation(
             function,
             (*self._stream, self._replacements),
@@ -149,7 +156,7 @@ class ProcessWorker(Worker):
             list(sys.argv),
             self._place,
             (page.processes, page.handle),
-            process.regions,
+            [region.descriptor for region in process.regions],
             launch.USES_LINUX,
         )
         self._replacements += 1
@@ -188,22 +195,39 @@ class ProcessWorker(Worker):
 
     async def work(self, backlog: Backlog) -> Call | None:
         self._backlog, self._is_in_a_shift = backlog, True
-        self._send_more()
+        backlog.takers[self._go_on] = None
         try:
-            while self._sent:
+            self._send_more()
+            while not self._is_shift_over():
                 await self._sleep(interruptible=True)
                 self._send_more()
         except BaseException:
-            self._kill()
-            self._sent.clear()
+            if self._sent:
+                self._kill()
+                self._sent.clear()
             raise
         finally:
             self._is_in_a_shift = False
+            del backlog.takers[self._go_on]
         self._page.set_flag(self._place, False)
         unfinished, self._unfinished = self._unfinished, []
         failed = next((call for call in unfinished if call.error is not None), None)
         backlog.put_back([call for call in unfinished if call is not failed])
         return failed
+
+    def _go_on(self) -> None:
+        self._send_more()
+        if self._is_shift_over():
+            resolve(self._woken)
+
+    def _is_shift_over(self) -> bool:
+        if self._sent:
+            return False
+        can_go_on = self._is_usable and not self._unfinished and not self.gate.shut_by
+        return self._backlog.is_closed or not can_go_on
+
+    def is_waiting_outside(self) -> bool:
+        return bool(self._sent) if self._is_in_a_shift else super().is_waiting_outside()
 
     def _send_more(self) -> None:
         if self._unfinished or self.gate.shut_by or not self._is_usable:
@@ -216,15 +240,15 @@ class ProcessWorker(Worker):
             call = waiting.popleft()
             if call.error is None:
                 try:
-                    region = self._region(self._answered + len(sent) + 1)
-                    messages.append(wire.encode(wire.CALL, call.value, region))
+                    messages.append(wire.encode(wire.CALL, call.value, self._free_regions[-1]))
                 except Exception as error:
                     call.error = error
                 else:
+                    self._free_regions.pop()
                     sent.append(call)
                     continue
             if sent:
-                self._backlog.put_back([call])  # it fails in its turn
+                waiting.appendleft(call)  # it fails in its turn
             else:
                 self._fail(call, call.error)
             break
@@ -232,10 +256,6 @@ class ProcessWorker(Worker):
             self._process.send(b"".join(messages))
             if self.settings.timeout is not None:
                 self._call_alarm.ring_by(self.loop.time() + self.settings.timeout)
-
-    def _region(self, serial: int) -> int | None:
-        regions = self._process.regions if self._process else []
-        return regions[serial % len(regions)] if regions else None
 
     def _fail(self, call: Call, error: BaseException) -> None:
         self.gate.shut(self)
@@ -261,8 +281,8 @@ class ProcessWorker(Worker):
                     self._load_error = errors.unpack(wire.decode(body))
                 self._is_usable = self._load_error is None
         if self._is_in_a_shift:
-            self._send_more()
-        if not self._sent:
+            self._go_on()
+        else:
             resolve(self._woken)
 
     def _log(self, body: bytearray) -> None:
@@ -272,7 +292,10 @@ class ProcessWorker(Worker):
             logging.getLogger("aioflow").exception("%s: a record was lost", self.settings.label)
 
     def _on_reply(self, call: Call, header: wire.Header, body: bytearray) -> None:
-        kind, _, buffers, seconds = header
+        kind, _, number, buffers, seconds = header
+        assert self._process is not None
+        region = self._process.regions[number] if self._process.regions else None
+        self._free_regions.append(region)
         self._answered += 1
         self._free_since = time.monotonic()
         if kind == wire.NOT_STARTED:
@@ -281,8 +304,7 @@ class ProcessWorker(Worker):
         self.stopwatch.seconds += seconds
         self._most_sent = _most_to_send(seconds)
         try:
-            region = self._region(self._answered) if buffers else None
-            outcome = wire.decode(body, buffers, region, _allocate)
+            outcome = wire.decode(body, buffers, region, _copy)
         except BaseException as error:
             self._fail(call, ordinary(error))
             return
