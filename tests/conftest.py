@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from plans import Journal
 from servers import LEASE_MS, Cluster, Server
 
 import aioflow
@@ -46,6 +47,11 @@ def pytest_asyncio_loop_factories(config, item):
         return REAL_LOOPS
     eager = {"eager": eager_loop} if sys.version_info >= (3, 12) else {}
     return {"virtual": VirtualTimeLoop, **REAL_LOOPS, **eager}
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return Journal(tmp_path / "journal")
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,96 @@ MUTATIONS = {
         "pass",
         "tests/local/test_barrier.py",
     ),
+    "topic: room held for a publisher that has left still counts": (
+        "_local/topic/rules.py",
+        "if writers.held < self._held_when_full:",
+        "if False:",
+        "tests/local/test_overflow_and_topics.py",
+    ),
+    "threads: a failure leaves the gate open": (
+        "_workers/thread_worker.py",
+        "            if shift.is_wanted:\n                self.gate.shut(self)\n",
+        "",
+        "tests/workers/test_rules.py",
+    ),
+    "threads: a call that was given up is not counted": (
+        "_workers/thread_worker.py",
+        "self.abandon(shift), call",
+        "self.timeout_error(), call",
+        "tests/workers/test_rules.py",
+    ),
+    "processes: a failure sets no flag": (
+        "_workers/process/child.py",
+        "page.set_flag(place, True)",
+        "pass",
+        "tests/workers/test_rules.py",
+    ),
+    "processes: a death fails the calls that were only sent": (
+        "_workers/process/worker.py",
+        "position <= last_to_fail and ",
+        "",
+        "tests/workers/test_processes.py",
+    ),
+    "processes: two calls share a region": (
+        "_workers/process/worker.py",
+        "= [*process.regions] or",
+        "= process.regions[:1] * launch.MOST_SENT or",
+        "tests/workers/test_processes.py",
+    ),
+    "contexts: an item's context serves the next": (
+        "_workers/worker.py",
+        "context is None or context or pools_context",
+        "context is None",
+        "tests/workers/test_rules.py",
+    ),
+    "cancelling: it is repeated at once": (
+        "_workers/cancelling.py",
+        "self.is_due = True, self._insists",
+        "self.is_due = True, True",
+        "tests/workers/test_cancelling.py",
+    ),
+    "cancelling: it pierces a shield": (
+        "_workers/cancelling.py",
+        " or self._is_shielded()",
+        "",
+        "tests/workers/test_cancelling.py",
+    ),
+    "branch: the next item starts beside what is left of the last": (
+        "_flow/pipeline/calling.py",
+        "        self.engine.doorbell.ring()\n        await worker.recover()\n",
+        "        self.engine.doorbell.ring()\n",
+        "tests/workers/test_rules.py",
+    ),
+    "Ctrl-C: steps run in the main thread": (
+        "_workers/errands.py",
+        "return ThreadErrand(_stand_in, function).run()",
+        "return function()",
+        "tests/workers/test_interrupts.py",
+    ),
+    "Ctrl-C: an exit that never ran is forgotten": (
+        "_workers/blocks.py",
+        "        block.abandon()",
+        "        pass",
+        "tests/workers/test_interrupts.py",
+    ),
+    "windows: a marker overtakes unordered items": (
+        "_flow/pipeline/window.py",
+        "(marker, self._items.copy())",
+        "(marker, set())",
+        "tests/flow/test_pipeline_model.py",
+    ),
+    "ledger: a flat_map's results do not hold their element": (
+        "_flow/pipeline/flattening.py",
+        "self.ledger.share(item.loans)",
+        "pass",
+        "tests/flow/test_pipeline_model.py",
+    ),
+    "merge: one source that runs dry cuts the remainder": (
+        "_flow/pipeline/borrowing.py",
+        "return PARTIAL_FLUSH",
+        "return FLUSH",
+        "tests/flow/test_pipeline_inputs.py",
+    ),
     "Redis: a cancelled write does not wait for its verdict": (
         "_redis/protocol/call.py",
         "return self.insists or (self.writes and bool(self.client))",
@@ -78,22 +168,36 @@ MUTATIONS = {
 }
 
 
-def first_failure(file, old, new, tests):
+def first_failure(tests, file=None, old=None, new=None):
+    """Run tests on a copy of the source. Return None if they all pass."""
     with tempfile.TemporaryDirectory() as folder:
-        path = shutil.copytree(ROOT / "aioflow", Path(folder) / "aioflow") / file
-        source = path.read_text()
-        assert source.count(old) == 1, f"{file} no longer has {old!r} exactly once"
-        path.write_text(source.replace(old, new))
-        command = [Path(sys.executable).with_name("pytest"), "-xq", "-rf", "--tb=no", tests]
+        copy = shutil.copytree(ROOT / "aioflow", Path(folder) / "aioflow")
+        if file is not None:
+            source = (copy / file).read_text()
+            assert source.count(old) == 1, f"{file} no longer has {old!r} exactly once"
+            (copy / file).write_text(source.replace(old, new))
+        command = [Path(sys.executable).with_name("pytest"), "-xq", "-rfE", "--tb=no", tests]
         environment = {**os.environ, "PYTHONPATH": folder}
         run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    return next((line for line in run.stdout.splitlines() if line.startswith("FAILED")), None)
+    if not run.returncode:
+        return None
+    lines = run.stdout.splitlines()
+    return next((line for line in lines if line.startswith(("FAILED", "ERROR"))), lines[-1])
+
+
+def main(only=""):
+    """Try the mutations whose names contain `only`."""
+    chosen = {name: mutation for name, mutation in MUTATIONS.items() if only in name}
+    for tests in dict.fromkeys(tests for *_, tests in chosen.values()):
+        if failure := first_failure(tests):
+            return f"{tests} fails with no mutation, so it can show nothing:\n    {failure}"
+    survivors = 0
+    for name, (*change, tests) in chosen.items():
+        failure = first_failure(tests, *change)
+        survivors += failure is None
+        print(f"{name}\n    {failure or 'SURVIVED'}", flush=True)
+    return survivors
 
 
 if __name__ == "__main__":
-    survivors = 0
-    for name, mutation in MUTATIONS.items():
-        failure = first_failure(*mutation)
-        survivors += failure is None
-        print(f"{name}\n    {failure or 'SURVIVED'}", flush=True)
-    sys.exit(survivors)
+    sys.exit(main(*sys.argv[1:]))

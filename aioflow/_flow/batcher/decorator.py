@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Protocol, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, Unpack, overload
 
 from aioflow._base import arguments
 from aioflow._base.errors import ClosedError, InvalidArgumentError
@@ -89,15 +89,7 @@ class Batched(Generic[In, Out]):
         self._instance = instance  # a call keeps it alive, as a bound method does
         self.__signature__ = _SIGNATURE
 
-    @overload
-    async def __call__(
-        self, value: In, *, priority: float = 0, timeout_ms: float | None = None
-    ) -> Out: ...
-    @overload
-    async def __call__(
-        self, instance: Any, /, value: In, *, priority: float = 0, timeout_ms: float | None = None
-    ) -> Out: ...
-    async def __call__(
+    async def _call(
         self, *given: Any, value: Any = _NOT_GIVEN, priority: float = 0, timeout_ms: Any = None
     ) -> Out:
         """As `Batcher.submit`. A method also takes its instance first, as any function does."""
@@ -120,6 +112,16 @@ class Batched(Generic[In, Out]):
             request = engine.request(value, priority)
         result: Out = await engine.driver.run(request, timeout)
         return result
+
+    if TYPE_CHECKING:
+
+        async def __call__(
+            self, value: In, *, priority: float = 0, timeout_ms: float | None = None
+        ) -> Out:
+            """As `Batcher.submit`."""
+
+    else:
+        __call__ = _call
 
     def stream(
         self, value: In, *, priority: float = 0, timeout_ms: float | None = None

@@ -22,6 +22,7 @@ from aioflow._flow.pipeline.report import Report
 from aioflow._flow.pipeline.run import Opening, unblocked
 from aioflow._flow.pipeline.source import check_source
 from aioflow._flow.pipeline.steps import Options
+from aioflow._workers.errands import put_off_ctrl_c
 from aioflow._workers.reader import as_iterable
 
 T = TypeVar("T", covariant=True)
@@ -161,8 +162,18 @@ class Pipeline(Generic[T]):
         return run.report()
 
     def __iter__(self) -> Iterator[T]:
-        with self.open() as run:
-            yield from run
+        is_left_early = False
+        try:
+            with self.open() as run:
+                try:
+                    yield from run
+                except GeneratorExit:
+                    is_left_early = True
+                    raise
+        except KeyboardInterrupt:
+            if not is_left_early:
+                raise
+            put_off_ctrl_c()  # after a `break` this is a finaliser, whose errors Python ignores
 
     if not TYPE_CHECKING:
 

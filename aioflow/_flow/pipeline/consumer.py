@@ -14,6 +14,7 @@ from typing import Any
 from aioflow._base.errors import BackendError, BrokenError, ClosedError, EnqueueCancelledError
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import END, Item, Marker
+from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.source import Source
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._workers.calls import resolve
@@ -30,14 +31,12 @@ def _second_consumer() -> RuntimeError:
 class Consumer:
     def __init__(self, engine: Engine, source: Source, upstream: Stage) -> None:
         self.engine, self.source, self._input = engine, source, upstream.ready
-        self.tally = engine.consumer_tally
+        self.tally = Tally("consumer")
         self._stopwatch = self.tally.new_stopwatch()
         self._in_hand: Item | None = None
         self._handed_at = 0.0
-        engine.watchers.append(self._look)
 
-    def _look(self) -> None:
-        """Wake the consumer, if there is something for it."""
+    def look(self) -> None:
         raise NotImplementedError
 
     def _let_go(self) -> None:
@@ -57,7 +56,7 @@ class Consumer:
         """End the run, with what ended the consumer's block."""
         if error is None:
             self._let_go()
-        self._look()
+        self.look()
         self.engine.halt()
         item, self._in_hand = self._in_hand, None
         is_charged = error is not self.engine.failure and not isinstance(
@@ -107,7 +106,7 @@ class TaskConsumer(Consumer):
             self._stopwatch.seconds += self.engine.loop.time() - self._handed_at
             self._consume(item)
 
-    def _look(self) -> None:
+    def look(self) -> None:
         if self._waiter is not None and (self._input or self.engine.is_halted):
             resolve(self._waiter)
 
@@ -169,7 +168,7 @@ class ThreadConsumer(Consumer):
         finally:
             self._is_waiting = False
 
-    def _look(self) -> None:
+    def look(self) -> None:
         while self._done_with:
             self._consume(self._done_with.popleft())
         if (self._input or self.engine.is_halted) and self._wake_ups.empty():

@@ -42,8 +42,17 @@ class StageLike(Protocol):
         """Free what it holds, once the run's tasks have ended."""
 
 
+class ConsumerLike(Protocol):
+    tally: Tally
+
+    def look(self) -> None:
+        """Wake the consumer, if there is an item for it or the run has halted."""
+
+
 class Engine:
-    """Add the stages, and call `start`. In the end call `stop`, and then `close`."""
+    """Add the stages and the consumer, and `start`. In the end call `stop`, and then `close`."""
+
+    consumer: ConsumerLike
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -51,7 +60,6 @@ class Engine:
         self.ledger = Ledger()
         self.doorbell = Doorbell(self._move_items)
         self.stages: list[StageLike] = []
-        self.consumer_tally = Tally("consumer")
         self.failure: BaseException | None = None
         self.is_halted = False
         self.watchers: list[Callable[[], None]] = []
@@ -92,6 +100,7 @@ class Engine:
         return has_more
 
     def _tell_watchers(self) -> None:
+        self.consumer.look()
         for watcher in self.watchers:
             watcher()
 
@@ -112,7 +121,7 @@ class Engine:
         self._tasks.append(worker.start(guarded(), f"pipeline {worker.settings.label}"))
 
     def tallies(self) -> list[Tally]:
-        return [*(stage.tally for stage in self.stages), self.consumer_tally]
+        return [*(stage.tally for stage in self.stages), self.consumer.tally]
 
     def report(self) -> Report:
         seconds = (self.loop.time() if self._ended is None else self._ended) - self._began

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.pipeline.borrowing import is_thread_safe, origin_of
 from aioflow._flow.pipeline.calling import CallStage
-from aioflow._flow.pipeline.consumer import Consumer, TaskConsumer, ThreadConsumer
+from aioflow._flow.pipeline.consumer import TaskConsumer, ThreadConsumer
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.flattening import FlatMapStage
 from aioflow._flow.pipeline.grouping import BatchStage, ShuffleStage
@@ -34,8 +34,9 @@ def start_run(source: Any, options: SourceOptions, steps: Sequence[Step], consum
     for step in steps:
         stages.append(_stage(engine, step, stages[-1]))
     engine.stages += stages
+    engine.consumer = last = consumer(engine, first, stages[-1])
     engine.start()
-    return consumer(engine, first, stages[-1])
+    return last
 
 
 def _stage(engine: Engine, step: Step, upstream: Stage) -> Stage:
@@ -47,15 +48,15 @@ def _stage(engine: Engine, step: Step, upstream: Stage) -> Stage:
 
 
 class _Controls:
-    def __init__(self, consumer: Consumer) -> None:
-        self._engine, self._source = consumer.engine, consumer.source
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def drain(self) -> None:
         """Stop reading the source. What the run holds still comes out, and then it ends.
 
         It returns at once, and any thread or signal handler may call it.
         """
-        call_on_the_loop(self._engine.loop, self._source.halt)
+        call_on_the_loop(self._engine.loop, self._engine.stages[0].halt)
 
     def report(self) -> Report:
         """Return the counts and timings so far. It also works after the block."""
@@ -65,9 +66,10 @@ class _Controls:
 class Run(_Controls, AsyncIterator[T]):
     """A running pipeline, for `async for` in one task."""
 
-    def __init__(self, consumer: TaskConsumer) -> None:
-        super().__init__(consumer)
-        self._consumer = consumer
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        assert isinstance(engine.consumer, TaskConsumer)
+        self._consumer = engine.consumer
 
     async def __anext__(self) -> T:
         try:
@@ -83,9 +85,9 @@ class Run(_Controls, AsyncIterator[T]):
 class BlockingRun(_Controls, Iterator[T]):
     """A running pipeline, for a plain `for` in one thread."""
 
-    def __init__(self, consumer: ThreadConsumer, portal: Portal) -> None:
-        super().__init__(consumer)
-        self._consumer, self._portal = consumer, portal
+    def __init__(self, engine: Engine, run: ThreadConsumer, runner: Portal) -> None:
+        super().__init__(engine)
+        self._consumer, self._portal = run, runner
 
     def __next__(self) -> T:
         try:
@@ -150,7 +152,7 @@ class Opening(PlainWith, Generic[T]):
             )
         self._async_block = self._running(TaskConsumer, is_in_another_thread=False)
         self.consumer = await self._async_block.__aenter__()
-        return Run(self.consumer)
+        return Run(self.consumer.engine)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._async_block.__aexit__(kind, error, traceback)
@@ -165,7 +167,8 @@ class Opening(PlainWith, Generic[T]):
         else:
             block = LoopBlock(running, self._home, ends_at_exit=True)
         self._block = block
-        return BlockingRun(block.enter(), block.portal)
+        consumer = block.enter()
+        return BlockingRun(consumer.engine, consumer, block.portal)
 
 
 def unblocked(source: Any) -> tuple[Any, Portal | None]:

@@ -91,7 +91,7 @@ class Source(Stage):
             return
         wanted = self._most_ahead - len(self.ready) - (self._asked - self._collected)
         if (most := self._options.most_unconsumed) is not None:
-            wanted = min(wanted, most - (self._asked - self.engine.consumer_tally.done))
+            wanted = min(wanted, most - (self._asked - self.engine.consumer.tally.done))
         if wanted > 0:
             self._asked += wanted
             self._reader.ask(wanted)

@@ -11,7 +11,6 @@ from aioflow._redis.protocol.session import Session
 from aioflow._redis.transport.connections import BROKEN, Address, Endpoint
 from aioflow._redis.transport.network import Network
 from aioflow._redis.transport.replies import Action, Refusal
-from aioflow._workers.threads import Thread
 
 _LOOKS_PER_GRACE = 8
 
@@ -29,9 +28,7 @@ class Keepalive:
         self._moved: dict[bytes, Address] = {}
         self._stopping = threading.Event()
         self._note_that_the_loop_runs()
-        thread = Thread("aioflow keepalive")
-        thread.post(self._run)
-        thread.stop()
+        threading.Thread(target=self._run, name="aioflow keepalive", daemon=True).start()
 
     def stop(self) -> None:
         self._timer.cancel()

@@ -1,0 +1,31 @@
+"""What a run does to the queues of a `merge`, in-process and on Redis."""
+
+import pytest
+from helpers import drain
+
+from aioflow import FIFOQueue, Pipeline, merge
+
+pytestmark = pytest.mark.real_loops
+
+
+async def test_a_merge_lends(both):
+    (a, _), (b, _), sink = await both("fifo_queue", "a"), await both("fifo_queue", "b"), FIFOQueue()
+    await a.enqueue_many(range(50))
+    await b.enqueue_many(range(50, 100))
+
+    async def work(pair):
+        return 1 // (pair[1] - 60) * 0 + pair[1]
+
+    with pytest.raises(ZeroDivisionError):
+        await Pipeline(merge(a, b)).map(work, workers=4).run(sink)
+    assert sorted(await drain(sink) + await drain(a) + await drain(b)) == list(range(100))
+
+
+async def test_batches_go_across_them_and_one_remainder_is_cut(both):
+    (a, _), (b, _), sink = await both("fifo_queue", "a"), await both("fifo_queue", "b"), FIFOQueue()
+    for queue, count in ((a, 3), (b, 14)):
+        await queue.enqueue_many(range(count))
+        await queue.close()
+    await Pipeline(merge(a, b)).batch(4, drop_remainder=True).run(sink)
+    assert [len(batch) for batch in await drain(sink)] == [4] * 4
+    assert await drain(a) == await drain(b) == []

@@ -1,0 +1,373 @@
+"""Signals and finalisers at each point of a blocking call, in turn."""
+
+import contextlib
+import gc
+import inspect
+import itertools
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import aioflow
+from aioflow import Barrier, Batcher, BroadcastGroup, FIFOQueue, Pipeline, StagingMap, Topic
+
+# An interrupt between making a coroutine and starting it leaves it unawaited.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+_RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.collect()
+    gc.disable()  # or an interrupt could land in some finaliser, which swallows it
+    yield
+    gc.enable()
+    signal.signal(signal.SIGINT, before)
+
+
+class Point:
+    """The n-th place at which Python runs a signal handler: a function's start, a C call's end."""
+
+    def __init__(self, number, action):
+        self._points_before, self._action = number, action
+        self.where = None
+
+    def arm(self):
+        sys.setprofile(self._hook)
+
+    def _hook(self, frame, event, _):
+        starts = event == "call" and not frame.f_code.co_flags & _RESUMED
+        if (starts or event == "c_return") and not _is_in_a_finaliser(frame):
+            self._points_before -= 1
+            if self._points_before < 0:
+                sys.setprofile(None)
+                self.where = frame.f_code.co_qualname
+                self._action()
+
+
+def _is_in_a_finaliser(frame):
+    while frame is not None and frame.f_code.co_name not in ("__del__", "_remove", "remove"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def each_point(action):
+    for number in itertools.count():
+        point = Point(number, action)
+        yield point
+        sys.setprofile(None)
+        if point.where is None:
+            assert number > 3
+            return
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def interrupted(point, call):
+    """Return what the call returned, in a list that is empty if Ctrl-C came out of it."""
+    returned = []
+    try:
+        try:
+            returned += (call(),)
+        finally:
+            sys.setprofile(None)
+        if point.where is not None:
+            time.sleep(30)
+            pytest.fail(f"Ctrl-C in {point.where} never came out")
+    except KeyboardInterrupt:
+        pass
+    return returned
+
+
+def soon(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()
+
+
+def content(x):
+    """Close an object and read it to its end, which also checks its counts against its data."""
+    statistics = x.statistics_nowait()
+    assert (statistics.waiting_readers, statistics.waiting_writers) == (0, 0)
+    x.close_nowait(cancel_pending_enqueues=True)
+    elements = [np.asarray(each[1] if isinstance(each, tuple) else each) for each in x.blocking]
+    assert len(elements) == statistics.size
+    return sorted(each.item() for each in elements)
+
+
+def filled_queue(kind=FIFOQueue, *args):
+    q = kind(*args, thread_safe=True)
+    for number in range(3):
+        q.enqueue_nowait((number, number) if kind is aioflow.PriorityQueue else number)
+    return q, q.blocking
+
+
+def typed_queue():
+    return filled_queue(FIFOQueue, None, "int32", ())
+
+
+def priority_queue():
+    return filled_queue(aioflow.PriorityQueue)
+
+
+def barrier():
+    x = Barrier([int], [()], thread_safe=True)
+    for number in range(3):
+        x.insert_nowait(0, number, number)
+    return x, x.blocking
+
+
+def staging_map():
+    x = StagingMap(ttl_ms=1e9, thread_safe=True)
+    for number in range(3):
+        x.stage_nowait(number, number)
+    return x, x.blocking
+
+
+def topic():
+    x = Topic(thread_safe=True)
+    subscription = x.subscribe()
+    for number in range(3):
+        x.publish_nowait(number)
+    return subscription, x.blocking
+
+
+def lease(x):
+    with x.lease():
+        pass
+
+
+def first_of_a_loop(x):
+    for element in x:
+        return element
+
+
+MORE, LESS = [0, 1, 2, 3], [1, 2]
+CALLS = {
+    "enqueue": (filled_queue, lambda q: q.enqueue(3), MORE),
+    "dequeue": (filled_queue, lambda q: q.dequeue(timeout_ms=9), LESS),
+    "for": (filled_queue, first_of_a_loop, LESS),
+    "enqueue_many": (filled_queue, lambda q: q.enqueue_many([3, 4], timeout_ms=9), [*MORE, 4]),
+    "dequeue_many": (filled_queue, lambda q: q.dequeue_many(2), [2]),
+    "lingering": (filled_queue, lambda q: q.dequeue_up_to(9, linger_ms=1), []),
+    "lease": (filled_queue, lease, LESS),
+    "typed enqueue": (typed_queue, lambda q: q.enqueue(3), MORE),
+    "typed dequeue": (typed_queue, lambda q: q.dequeue(), LESS),
+    "priority": (priority_queue, lambda q: q.dequeue(), LESS),
+    "insert": (barrier, lambda b: b.insert(0, 3, 3), MORE),
+    "take": (barrier, lambda b: b.take(), LESS),
+    "take_many": (barrier, lambda b: b.take_many(2), [2]),
+    "barrier lease": (barrier, lease, LESS),
+    "stage": (staging_map, lambda m: m.stage(3, 3), MORE),
+    "unstage": (staging_map, lambda m: m.unstage(0), LESS),
+    "clear": (staging_map, lambda m: m.clear(), []),
+    "publish": (topic, lambda t: t.publish(3), MORE),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_either_returns_or_changes_nothing(name):
+    make, call, after = CALLS[name]
+    for point in each_point(ctrl_c):
+        x, blocking = make()
+        returned = interrupted(point, lambda: (point.arm(), call(blocking)))  # noqa: B023
+        assert soon(lambda: not getattr(x.statistics_nowait(), "leased", 0)), point.where  # noqa: B023
+        assert content(x) == (after if returned else [0, 1, 2]), point.where
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_call_that_wakes_another_thread_always_does(writes):
+    for point in each_point(ctrl_c):
+        q, got = FIFOQueue(1, thread_safe=True), []
+        if writes:
+            other = threading.Thread(target=lambda: got.append(q.blocking.dequeue()))  # noqa: B023
+        else:
+            q.enqueue_nowait("first")
+            other = threading.Thread(target=q.blocking.enqueue, args=["second"])
+        other.start()
+        assert soon(lambda: "=1" in str(q.statistics_nowait()).split("waiting", 1)[1][:30])  # noqa: B023
+        call = (lambda: q.blocking.enqueue("first")) if writes else q.blocking.dequeue  # noqa: B023
+        returned = interrupted(point, lambda: (point.arm(), call())[1]) or [call()]  # noqa: B023
+        other.join(30)
+        assert not other.is_alive(), point.where
+        assert (got if writes else returned) == ["first"]
+        assert q.statistics_nowait().size == (not writes)
+
+
+def test_a_call_that_times_out_leaves_no_waiter():
+    def read():
+        with contextlib.suppress(TimeoutError):
+            point.arm()
+            q.blocking.dequeue_many(9, timeout_ms=1)
+
+    for point in each_point(ctrl_c):
+        q, _ = filled_queue()
+        interrupted(point, read)
+        assert content(q) == [0, 1, 2], point.where
+
+
+def test_a_members_rank_is_always_given_back():
+    def take_part():
+        point.arm()
+        with group.blocking.member(0):
+            pass
+
+    def is_free():
+        with contextlib.suppress(aioflow.InvalidArgumentError), group.blocking.member(0):
+            return True
+
+    for point in each_point(ctrl_c):
+        group = BroadcastGroup(1, thread_safe=True)
+        interrupted(point, take_part)
+        assert soon(is_free), point.where
+
+
+def our_threads(*names):
+    return [each for each in threading.enumerate() if each.name.startswith(names)]
+
+
+@pytest.mark.parametrize("form", ["with", "for"])
+def test_a_plain_run_loses_nothing_and_leaves_nothing(form):
+    def consume():
+        nonlocal seen
+        pipeline = Pipeline(q).map(abs)
+        point.arm()
+        with pipeline.open() if form == "with" else contextlib.nullcontext(pipeline) as run:
+            for value in run:
+                seen += (value,)
+                if value == 1:
+                    break
+
+    for point in each_point(ctrl_c):
+        q, seen = FIFOQueue(thread_safe=True), []
+        q.blocking.enqueue_many(range(9))
+        interrupted(point, consume)
+        assert soon(lambda: not our_threads("aioflow pipeline", "aioflow step")), point.where
+        left = content(q)
+        assert {*seen, *left} == set(range(9)) and len(seen + left) <= 10, point.where
+
+
+def test_a_loop_that_catches_ctrl_c_goes_on_where_it_was():
+    def read_two():
+        nonlocal seen
+        point.arm()
+        for value in run:
+            seen += (value,)
+            if value == 1:
+                return
+
+    for point in each_point(ctrl_c):
+        seen = []
+        with Pipeline(range(6)).map(abs, window=1).open() as run:
+            interrupted(point, read_two)
+            assert [*seen, *run] == list(range(6)), point.where
+
+
+def test_a_batcher_can_be_entered_again():
+    batcher = Batcher(list, max_batch_size=1)
+
+    def use():
+        point.arm()
+        with batcher as blocking:
+            blocking.submit(1)
+
+    for point in each_point(ctrl_c):
+        interrupted(point, use)
+        assert soon(lambda: not our_threads("aioflow Batcher")), point.where
+
+
+# Calls that interrupt a call on the same object
+
+
+@pytest.mark.parametrize("thread", ["main", "other"])
+@pytest.mark.parametrize("intruder", ["close", "nowait write", "blocking write"])
+def test_a_handlers_call_reaches_the_reader_that_it_interrupted(intruder, thread):
+    """At each point before the reader's sleep."""
+
+    def intrude():
+        calls = {"nowait write": q.enqueue_nowait, "blocking write": q.blocking.enqueue}
+        calls.get(intruder, lambda _: q.close_nowait())("written")
+
+    def read():
+        began = time.monotonic()
+        point.arm()
+        try:
+            outcome = q.blocking.dequeue(timeout_ms=1000)
+        except aioflow.FlowError as error:
+            outcome = type(error)
+        sys.setprofile(None)
+        reads.append((began, outcome))
+
+    for point in each_point(lambda: (intrusions.append(time.monotonic()), intrude())):
+        q, reads, intrusions = FIFOQueue(thread_safe=True), [], []
+        reader = threading.Thread(target=read)
+        reader.run() if thread == "main" else (reader.start(), reader.join())
+        [(began, outcome)] = reads
+        if intrusions[0] - began > 0.9:
+            break
+        assert outcome == (aioflow.OutOfRangeError if intruder == "close" else "written"), (
+            point.where
+        )
+
+
+def test_a_write_that_was_put_off_waits_for_room_and_a_read_is_refused():
+    class Key:
+        def __hash__(self):
+            if m.statistics_nowait().size and not refusals and m.__port__().sharing.is_in_a_step():
+                m.stage_nowait("late", 2)
+                with pytest.raises(aioflow.WouldBlockError, match="signal handler") as caught:
+                    m.blocking.unstage("first")
+                refusals.append(caught.value)
+            return 1
+
+    m, refusals = StagingMap(capacity=1, thread_safe=True), []
+    m.stage_nowait("first", 1)
+    assert not m.blocking.discard(Key()) and refusals
+    assert (m.blocking.unstage("first"), m.blocking.unstage("late", timeout_ms=30_000)) == (1, 2)
+
+
+class Cycle:
+    def __init__(self, pipeline):
+        self.cycle, self.items = self, iter(pipeline)
+        next(self.items)
+
+
+def test_an_iterator_that_is_collected_inside_a_call_on_its_queue_gives_back():
+    def write():
+        point.arm()
+        q.blocking.enqueue_many([3])
+        sys.setprofile(None)
+
+    for point in each_point(gc.collect):
+        q, _ = filled_queue()
+        Cycle(Pipeline(q))
+        writer = threading.Thread(target=write, daemon=True)
+        writer.start()
+        writer.join(30)
+        gc.collect(0)
+        assert soon(lambda: q.statistics_nowait().size == 4), point.where  # noqa: B023
+
+
+@pytest.mark.parametrize("executor", ["inline", None])
+@pytest.mark.parametrize("how", ["collected", "dropped"])
+def test_an_iterator_that_goes_in_its_own_step_gives_back(how, executor):
+    def step(value):
+        if value == 3:
+            gc.collect() if how == "collected" else holder.clear()
+
+    q, _ = filled_queue()
+    holder = [Cycle(Pipeline(q).map(step, executor=executor, window=9)).items]
+    if how == "collected":
+        holder.clear()
+    else:
+        gc.collect()
+    q.enqueue_nowait(3)
+    assert soon(lambda: q.statistics_nowait().size == 4 and not our_threads("aioflow pipeline"))
