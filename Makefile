@@ -35,7 +35,7 @@ test-cluster: $(VENV)/.has-test
 	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_CLUSTER=1 $(BIN)/pytest -q tests/on_redis
 
 mutations: $(VENV)/.has-test
-	$(BIN)/python tests/mutations.py
+	$(BIN)/python tests/mutations.py $(ARGS)
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import contextlib
 import heapq
+import os
 import re
 import signal
 import sys
@@ -147,6 +148,8 @@ def main():
     parser.add_argument("query", nargs="?", default="asyncronous contxt manager")
     parser.add_argument("files", nargs="*", type=Path, help="UTF-8; default: Python's help topics")
     args = parser.parse_args()
+    if not sys.stderr.isatty():  # a log needs only the first and the last of each bar
+        os.environ.setdefault("TQDM_MININTERVAL", "60")
     if not args.query.strip():
         parser.error("the query is empty")
     texts = []

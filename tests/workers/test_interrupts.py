@@ -293,6 +293,7 @@ def test_a_handlers_call_reaches_the_reader_that_it_interrupted(intruder, thread
     """At each point before the reader's sleep."""
 
     def intrude():
+        intrusions.append(time.monotonic())
         calls = {"nowait write": q.enqueue_nowait, "blocking write": q.blocking.enqueue}
         calls.get(intruder, lambda _: q.close_nowait())("written")
 
@@ -306,7 +307,7 @@ def test_a_handlers_call_reaches_the_reader_that_it_interrupted(intruder, thread
         sys.setprofile(None)
         reads.append((began, outcome))
 
-    for point in each_point(lambda: (intrusions.append(time.monotonic()), intrude())):
+    for point in each_point(intrude):
         q, reads, intrusions = FIFOQueue(thread_safe=True), [], []
         reader = threading.Thread(target=read)
         reader.run() if thread == "main" else (reader.start(), reader.join())
