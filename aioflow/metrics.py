@@ -63,8 +63,8 @@ _registered_as_global: _weakref.WeakSet[Any] = _weakref.WeakSet()
 """Until the global meter provider is set, once, a proxy stands in for it and then passes all on."""
 
 
-def _new_ledger() -> _measuring.Ledger:
-    return _measuring.Ledger(
+def _new_sums() -> _measuring.Sums:
+    return _measuring.Sums(
         counters=[series.field for series in _SERIES if series.counts_up],
         gauges=[series.field for series in _SERIES if not series.counts_up],
     )
@@ -75,7 +75,7 @@ class _Collector:
 
     def __init__(self) -> None:
         client = library("prometheus_client", "prometheus")
-        self.ledger = _new_ledger()
+        self.exported = _new_sums()
         self._histograms = {
             name: client.Histogram(
                 f"aioflow_{name}", text, _LABELS, unit=unit, registry=None, buckets=bounds
@@ -88,7 +88,7 @@ class _Collector:
 
     def collect(self) -> Iterator[Any]:
         core = library("prometheus_client.core", "prometheus")
-        sums = self.ledger.read()
+        sums = self.exported.read()
         for series in _SERIES:
             kind = core.CounterMetricFamily if series.counts_up else core.GaugeMetricFamily
             family = kind(
@@ -145,12 +145,12 @@ class _FileWriter:
     def _after_fork(self) -> None:
         """What the child has inherited is in its parent's files."""
         self._lock = _threading.RLock()
-        self._written = self.collector.ledger.read()
+        self._written = self.collector.exported.read()
         self._start()
 
     def write(self) -> None:
         with self._lock:
-            for labels, values in self.collector.ledger.read().items():
+            for labels, values in self.collector.exported.read().items():
                 before = self._written.get(labels, {})
                 if values != before:
                     self._write_change(labels, before, values)
@@ -217,7 +217,7 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
     is_global = provider is api.get_meter_provider()
     if provider in _registered or (is_global and _registered_as_global):
         return
-    meter, ledger = provider.get_meter("aioflow"), _new_ledger()
+    meter, exported = provider.get_meter("aioflow"), _new_sums()
 
     def is_redundant() -> bool:
         """Whether this is the proxy of a provider that was registered before it became global."""
@@ -234,7 +234,7 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
             return []
         return [
             api.Observation(values[series.field], attributes(labels))
-            for labels, values in ledger.read().items()
+            for labels, values in exported.read().items()
             if series.field in values
         ]
 

@@ -55,6 +55,7 @@ async def pipe(
         notes_errors=False,
         consumes_failed_item=not may_retry,
         waits_for_threads=False,
+        allows_from_thread=True,
     )
     options = SourceOptions(
         # Two pipes on one queue could deadlock if each delayed the other's end.

@@ -103,7 +103,7 @@ async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
     """Return the first element. Sources that turn out to have ended are removed from the list."""
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
     while True:
-        race = Race([partial(_EventWait, s) if _is_event(s) else s.__read__ for s in sources])
+        race = Race([partial(EventWait, s) if _is_event(s) else s.__read__ for s in sources])
         outcome = await this_thread.driver.run(race, timeout)
         winner = outcome and (sources[outcome[0]], outcome[1])
         if race.ended:
@@ -118,7 +118,7 @@ async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
             timeout = max(0, deadline - asyncio.get_running_loop().time())
 
 
-class _EventWait:
+class EventWait:
     """An event has no callbacks, so this takes the first step of its `wait` by hand."""
 
     remote = False

@@ -71,7 +71,8 @@ class Borrowing(CountedRead[LocalLoan]):
             self.line.flushers[self] = None
         super().enlist(caller)
         if self.keeps_room and not caller.patient:
-            self.rules.settle()  # or another thread's write would take its rows for gathered
+            # Until then its rows would seem to take no room, and another thread could write.
+            self.rules.settle()
 
     def commit(self) -> LocalLoan:
         self.line.flushers.pop(self, None)

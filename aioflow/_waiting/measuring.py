@@ -32,7 +32,7 @@ def labels_of(names: Names) -> Labels:
 
 
 class Entry:
-    """Has the ledgers count an object, until the object's finaliser calls `close`."""
+    """Has the exporters count an object, until the object's finaliser calls `close`."""
 
     _is_finalizing = staticmethod(sys.is_finalizing)  # by then, this module's names may be gone
 
@@ -43,10 +43,10 @@ class Entry:
     def close(self, measured: Measured) -> None:
         if self._is_finalizing():
             return
-        _live.pop(self, None)  # first, so that no ledger finds it alive after it has departed
-        for reference in _ledgers.copy():
-            if ledger := reference():
-                ledger.depart(self, measured.statistics())
+        _live.pop(self, None)  # first, so that no exporter finds it alive after it has departed
+        for reference in _all_sums.copy():
+            if exported := reference():
+                exported.depart(self, measured.statistics())
 
 
 class _Escort:
@@ -64,7 +64,7 @@ def measure(other: Measured) -> None:
     setattr(other, "_escort", _Escort(other))  # noqa: B010
 
 
-class Ledger:
+class Sums:
     """One exporter's sums. A counter gains what each object adds, and outlives the objects."""
 
     def __init__(self, counters: Collection[str], gauges: Collection[str]) -> None:
@@ -74,7 +74,7 @@ class Ledger:
         """How much of each live object's counts is in the totals."""
         self._departed: deque[tuple[Entry, Any]] = deque()
         self.lock = threading.Lock()
-        _ledgers.add(weakref.ref(self, _ledgers.discard))
+        _all_sums.add(weakref.ref(self, _all_sums.discard))
 
     def read(self) -> dict[Labels, Values]:
         """Return the counters, and the gauges of the objects that are in use."""
@@ -92,7 +92,7 @@ class Ledger:
             return {labels: sums | gauges.get(labels, {}) for labels, sums in self._totals.items()}
 
     def depart(self, entry: Entry, statistics: Any) -> None:
-        """Take an object's last statistics. If the ledger is busy, its next user counts them."""
+        """Take an object's last statistics. If it is busy, its next user counts them."""
         self._departed.append((entry, statistics))
         if self.lock.acquire(blocking=False):
             try:
@@ -121,7 +121,7 @@ def _values(statistics: Any, fields: Collection[str]) -> Values:
 
 
 _live: dict[Entry, weakref.ref[Measured]] = {}
-_ledgers: set[weakref.ref[Ledger]] = set()
+_all_sums: set[weakref.ref[Sums]] = set()
 observers: list[Callable[[Names, str, float], None]] = []
 """Each gets every value of the histograms of named objects."""
 
@@ -133,9 +133,9 @@ def observe(names: Names, histogram: str, value: float) -> None:
 
 def _after_fork() -> None:
     """The thread that held a lock is not in the child."""
-    for reference in _ledgers.copy():
-        if ledger := reference():
-            ledger.lock = threading.Lock()
+    for reference in _all_sums.copy():
+        if exported := reference():
+            exported.lock = threading.Lock()
 
 
 after_fork(_after_fork)

@@ -17,7 +17,7 @@ Run = Callable[[Start[Any]], Any]
 """Takes a coroutine to its end, and has no effect if it raises Ctrl-C."""
 
 
-class Abandoned(BaseException):
+class BlockAbandoned(BaseException):
     """What a block is left with when it was interrupted or collected before its exit could run."""
 
 
@@ -32,6 +32,7 @@ class Block(Generic[T]):
         self._is_abandoned = False
 
     def enter(self) -> T:
+        self._is_abandoned = False  # by a mere look at `__exit__`, such as `hasattr` takes
         try:
             value: T = self._run_entry(self._enter)
         except BaseException:
@@ -51,7 +52,7 @@ class Block(Generic[T]):
     def finish(self) -> None:
         """Leave the block now, unless that was done."""
         if self.is_open:
-            self._run_exit(functools.partial(self._leave, Abandoned()))
+            self._run_exit(functools.partial(self._leave, BlockAbandoned()))
 
     def abandon(self) -> None:
         """Have a thread of ours leave the block. A finaliser must not wait, so it calls this."""
@@ -162,6 +163,9 @@ class _Exit:
         token = functools.partial(leave)  # a traceback would keep the function itself alive
         watcher = weakref.finalize(token, _abandon, owner)
         watcher.atexit = False
+        if (earlier := vars(owner).get("_exit_watcher")) is not None:
+            earlier.detach()  # only the last look before the entry can be the statement's
+        vars(owner)["_exit_watcher"] = watcher
         return token
 
 

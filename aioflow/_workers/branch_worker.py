@@ -31,7 +31,7 @@ class BranchWorker(Worker):
                 left -= 1
             except BaseException as error:
                 if errors:
-                    worker.forgive()
+                    worker.open_gate()
                 else:
                     errors.append(error)
                     self._interrupt_members()
@@ -63,17 +63,17 @@ class BranchWorker(Worker):
             await method(worker)
 
     async def prepare(self) -> None:
-        self.forgive()
+        self.open_gate()
         await self._with_each(lambda worker: worker.prepare())
 
     async def recover(self) -> None:
         await self._wait_for_tasks()
         await self._with_each(lambda worker: worker.recover())
 
-    def forgive(self) -> None:
-        super().forgive()
+    def open_gate(self) -> None:
+        super().open_gate()
         for worker in self._workers:
-            worker.forgive()
+            worker.open_gate()
 
     def stop(self) -> None:
         super().stop()

@@ -127,6 +127,8 @@ class Backlog:
         self.are_calls_quick = False
         self.takers: dict[Callable[[], None], None] = {}
         """Workers that take what they can at once, on the loop, and need no waking."""
+        self.in_processes = 0
+        """How many of its calls processes have. Each takes only its share in advance."""
         self._idle_tasks: list[asyncio.Future[None]] = []
         self._idle_threads: deque[threading.Lock] = deque()
 

@@ -29,6 +29,8 @@ class Canceller:
         self.has_cancelled = False
         """Whether one was delivered in the last `run`."""
         self._is_stopped = self._is_suspended = self._insists = False
+        self._awaits: Any = None
+        """The future that the task waits for, if it has not merely yielded its turn."""
         self._delivered = 0
         self._timer: asyncio.TimerHandle | None = None
         self._outer_scope: object = None
@@ -39,15 +41,18 @@ class Canceller:
         self.is_due = self._is_stopped
 
     def cancel(self) -> None:
-        """Cancel the present `run`, or else the next."""
+        """Cancel the present `run`, or else the next. What it has been given already, it gets."""
+        if not self._delivered:
+            self.is_due = True
+            if self._awaits is None or not self._awaits.done():
+                self._deliver()
+
+    def stop(self) -> None:
+        """Cancel the present `run` at once, and all later ones."""
+        self._is_stopped = True
         if not self._delivered:
             self.is_due = True
             self._deliver()
-
-    def stop(self) -> None:
-        """Cancel the present `run`, and all later ones."""
-        self._is_stopped = True
-        self.cancel()
 
     @types.coroutine
     def run(self, awaitable: Awaitable[T], context: Context) -> Generator[Any, Any, T]:
@@ -70,7 +75,7 @@ class Canceller:
                 if type(future) is Context:
                     context, step, sent = future, coroutine.send, None
                     continue
-                self._is_suspended = True
+                self._is_suspended, self._awaits = True, future
                 if self.is_due:
                     self._deliver()
                 try:
@@ -80,7 +85,7 @@ class Canceller:
                     step, sent = coroutine.throw, error
                 self._is_suspended = False
         finally:
-            sent = None
+            sent = self._awaits = None
             if self.is_due or self._delivered:
                 self._reset()
 

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from aioflow._workers.forks import after_fork
+from aioflow._workers.forks import after_fork, around_fork
 from aioflow._workers.threads import Thread
 from aioflow._workers.timer import Timer, start_timer
 
@@ -114,6 +114,17 @@ class ThreadErrand(Errand[R]):
 
 
 _stand_in = Thread("aioflow calls", idle_seconds=5.0)
+
+
+def _end_the_stand_in() -> None:
+    """Python warns of a fork in a program that has other threads."""
+    if threading.get_ident() == threading.main_thread().ident and _stand_in.is_running:
+        _stand_in.stop()
+        _stand_in.join()
+        _stand_in.start_afresh()
+
+
+around_fork(_end_the_stand_in, lambda: None)
 after_fork(_stand_in.start_afresh)
 
 

@@ -120,7 +120,7 @@ class Reader:
             self._is_exhausted = True
             self.stop()
 
-    # Where the worker's calls run
+    # The calls, which run in the worker
 
     def _step(self, _: None) -> Any:
         if self._iterator is None:

@@ -11,12 +11,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import anyio
+
+from aioflow._workers.anyio_threads import as_anyios
 from aioflow._workers.calls import Backlog, Call, call_on_the_loop, resolve
+from aioflow._workers.forks import after_fork
 from aioflow._workers.functions import discard, is_awaitable
-from aioflow._workers.threads import Thread
+from aioflow._workers.threads import Thread, ThreadCache
 from aioflow._workers.worker import GRACE_SECONDS, Alarm, Worker, WorkerSettings
 
-_IDLE_SECONDS = 10.0
+_shared_threads = ThreadCache("aioflow batch", idle_seconds=10)
+after_fork(_shared_threads.forget_all)
 _QUICK_SECONDS = 5e-6
 """Waking a thread takes longer than this."""
 
@@ -35,27 +40,35 @@ class ThreadWorker(Worker):
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
-        self._thread = self._new_thread()
+        self._thread: Thread | None = None
         self._is_thread_given_up = False
         self._shift: _Shift | None = None
         self._shift_ended: asyncio.Future[None] | None = None
         self._shift_alarm = Alarm(self.loop, self._check_shift)
 
-    def _new_thread(self) -> Thread:
-        name = self.settings.thread_name or f"aioflow {self.settings.label}"
-        return Thread(name, _IDLE_SECONDS)
-
     def rest(self) -> None:
-        self._thread.is_pinned = False
+        if self._thread is not None and self.settings.shares_threads:
+            thread, self._thread = self._thread, None
+            if self._shift is None:
+                _shared_threads.give_back(thread)
+            else:
+                thread.stop()
+
+    def _usable_thread(self) -> Thread:
+        if self._thread is not None and self._is_thread_given_up:
+            self._thread.stop()
+            self._thread, self._is_thread_given_up = None, False
+        if self._thread is None:
+            shares, label = self.settings.shares_threads, self.settings.label
+            self._thread = _shared_threads.take() if shares else Thread(f"aioflow {label}")
+        return self._thread
 
     async def work(self, backlog: Backlog) -> Call | None:
         await self.recover()
-        if self._is_thread_given_up:
-            self._thread.stop()
-            self._thread, self._is_thread_given_up = self._new_thread(), False
         shift = _Shift(backlog)
-        self._thread.is_pinned = True  # a generator, or a thread-local, may be tied to it
-        self._thread.post(partial(self._run_shift, shift))
+        run_shift = partial(self._run_shift, shift)
+        scope = anyio.CancelScope() if self.settings.allows_from_thread else None
+        self._usable_thread().post(run_shift if scope is None else as_anyios(run_shift, scope))
         self._shift = shift
         if self.settings.timeout is not None:
             self._shift_alarm.ring_by(self.loop.time() + self.settings.timeout - backlog.spent)
@@ -64,6 +77,8 @@ class ThreadWorker(Worker):
         except BaseException:
             shift.is_wanted = False
             _discard_outcome(shift)
+            if scope is not None:
+                scope.cancel()
             raise
         return shift.handed_back
 
@@ -97,6 +112,7 @@ class ThreadWorker(Worker):
     def _give_up(self, shift: _Shift, call: Call, seconds: float) -> None:
         self.gate.shut(self)
         self.stopwatch.seconds += seconds
+        assert self._thread is not None
         self._is_thread_given_up = True
         call.error, shift.handed_back = self.abandon(shift), call
         self._thread.post(partial(self.settings.abandoned.running.discard, shift))
@@ -109,13 +125,14 @@ class ThreadWorker(Worker):
             except BaseException:
                 logging.getLogger("aioflow").exception("%s: a clean-up failed", self.settings.label)
 
-        self._thread.post(job)
+        if self._thread is not None:
+            self._thread.post(job)
 
     async def close(self) -> None:
         await super().close()
         self._shift_alarm.cancel()
         thread, is_busy = self._thread, self._shift is not None
-        if not thread.is_running:
+        if thread is None:
             return
         woken, has_ended = self.loop.create_future(), threading.Event()
         thread.post(has_ended.set)

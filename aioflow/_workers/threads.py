@@ -90,3 +90,27 @@ class Thread:
                 return True
             self.is_running = True
             return False
+
+
+class ThreadCache:
+    """Threads that serve one user after another, and end when none has come for a while."""
+
+    def __init__(self, name: str, idle_seconds: float) -> None:
+        self._name, self._idle_seconds = name, idle_seconds
+        self._idle: list[Thread] = []
+
+    def take(self) -> Thread:
+        """The thread stays until it is stopped or given back: a generator may be tied to it."""
+        try:
+            thread = self._idle.pop()
+        except IndexError:
+            thread = Thread(self._name, self._idle_seconds)
+        thread.is_pinned = True
+        return thread
+
+    def give_back(self, thread: Thread) -> None:
+        thread.is_pinned = False
+        self._idle.append(thread)
+
+    def forget_all(self) -> None:
+        self._idle.clear()

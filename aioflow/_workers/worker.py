@@ -69,7 +69,10 @@ class WorkerSettings:
     timeout: float | None = None
     waits_for_threads: bool = True
     """Whether `close` gives a call that is still running its second of grace."""
-    thread_name: str | None = None
+    shares_threads: bool = False
+    """Whether nothing will close its workers, which then give their threads back in `rest`."""
+    allows_from_thread: bool = False
+    """Whether a plain function may call `anyio.from_thread`."""
     gate: Gate = field(default_factory=Gate)
     abandoned: Abandoned = field(default_factory=Abandoned)
 
@@ -140,7 +143,7 @@ class Worker:
         self._canceller.stop()
 
     def rest(self) -> None:
-        """Let its thread end if no call comes for a while."""
+        """Hear that it has no more calls for now."""
 
     def clean_up(self, step: Callable[[], object]) -> None:
         """Take a step where the calls run, after the last of them."""
@@ -152,7 +155,7 @@ class Worker:
 
     # Between calls
 
-    def forgive(self) -> None:
+    def open_gate(self) -> None:
         """Let the other workers go on, since this one's failure does not end the run."""
         self.gate.open(self)
 
@@ -162,10 +165,12 @@ class Worker:
     async def prepare(self) -> None:
         """Wait until it may start a call. That does not count against the timeout."""
         if self.gate.shut_by:
-            self.forgive()
+            self.open_gate()
             await self.wait_for_ours(self.gate.wait())
         if self._canceller.is_due:
             raise Stopped
+        if len(self.settings.abandoned.running) >= MOST_ABANDONED:
+            raise CannotWork(ResourceExhaustedError(self._abandoned_text()))
 
     # Calls
 
@@ -217,7 +222,7 @@ class Worker:
             if call.context is not None:
                 if call.context is not context:
                     yield (context := call.context)
-            elif context is None or context or pools_context:  # an empty one can serve again
+            elif context is None or context or pools_context:  # else no variable is set in either
                 yield (context := pools_context.copy())
             try:
                 result = fn(call.value)
@@ -325,11 +330,10 @@ class Worker:
 
         Whoever sees it end removes `running` from `settings.abandoned.running`.
         """
-        abandoned, label = self.settings.abandoned, self.settings.label
+        abandoned = self.settings.abandoned
         abandoned.total += 1
         abandoned.running.add(running)
-        count = len(abandoned.running)
-        text = f"{label}: {count:,} calls that timed out are still running in their threads"
+        count, text = len(abandoned.running), self._abandoned_text()
         if count >= MOST_ABANDONED:
             return CannotWork(ResourceExhaustedError(text))
         if count > self.settings.workers and not abandoned.has_warned:
@@ -338,11 +342,15 @@ class Worker:
             logging.getLogger("aioflow").warning("%s; %s", text, cure)
         return self.timeout_error()
 
+    def _abandoned_text(self) -> str:
+        label, count = self.settings.label, len(self.settings.abandoned.running)
+        return f"{label}: {count:,} calls that timed out are still running in their threads"
+
 
 def _take_error(call: Call) -> BaseException:
-    """What would end an iteration or look like a cancellation is wrapped."""
+    """Hand it over, so that its traceback forms no cycle through the call."""
     error, call.error = call.error, None
     assert error is not None
-    if isinstance(error, StopIteration | asyncio.CancelledError):
+    if isinstance(error, StopIteration | asyncio.CancelledError):  # they would look like an end
         return as_the_cause(error)
     return error

@@ -1,7 +1,9 @@
 """What a run does to the queues of a `merge`, in-process and on Redis."""
 
+import asyncio
+
 import pytest
-from helpers import drain
+from helpers import drain, until
 
 from aioflow import FIFOQueue, Pipeline, merge
 
@@ -29,3 +31,15 @@ async def test_batches_go_across_them_and_one_remainder_is_cut(both):
     await Pipeline(merge(a, b)).batch(4, drop_remainder=True).run(sink)
     assert [len(batch) for batch in await drain(sink)] == [4] * 4
     assert await drain(a) == await drain(b) == []
+
+
+async def test_a_source_that_was_joined_and_is_closed_later_ends_the_run(both):
+    (a, far), (b, _) = await both("fifo_queue", "a"), await both("fifo_queue", "b")
+    await a.enqueue(1)
+    await b.close()
+    run = asyncio.create_task(Pipeline(merge(a, b)).batch(4, drop_remainder=True).run())
+    await until(a, leased=1, waiting_readers=1)
+    with pytest.raises(TimeoutError):
+        await a.join(timeout_ms=100)
+    await far.close()
+    assert (await run).steps[0].failed == 1

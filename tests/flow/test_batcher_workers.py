@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 
+import anyio
 import pytest
 from helpers import start
 
@@ -135,3 +136,29 @@ async def test_callers_that_leave_a_stream_take_linear_time(monkeypatch):
         await (await start(asyncio.gather(*(read(batcher) for _ in range(300)))))
         await closed.wait()
     assert len(looks) <= 2 * 300
+
+
+@pytest.mark.real_time
+async def test_a_plain_function_can_call_back_through_anyio():
+    def fn(value):
+        anyio.from_thread.check_cancelled()
+        return anyio.from_thread.run(asyncio.sleep, 0, value)
+
+    sink = aioflow.FIFOQueue()
+    await aioflow.pipe([1], fn, sink)
+    async with Batcher(fn, max_batch_size=1) as batcher:
+        assert (await sink, await batcher.submit(2)) == (1, 2)
+
+
+def test_instances_and_loops_share_their_threads():
+    class Model:
+        @aioflow.batch(max_batch_size=1)
+        def thread(self, rows):
+            return [threading.current_thread()]
+
+    assert len({asyncio.run(Model().thread(0)) for _ in range(20)}) == 1
+
+
+async def test_a_function_takes_no_instance():
+    with pytest.raises(TypeError, match="takes one value"):
+        await aioflow.batch(max_batch_size=1)(lambda rows: rows)(1, 2)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 
+import anyio
 import pandas as pd
 import pytest
 from helpers import drain, start
@@ -172,3 +173,18 @@ def test_a_plain_loop_borrows_only_from_what_is_thread_safe():
         assert next(run) == [(safe, 1), (unsafe, 1)]
         raise KeyError
     assert (safe.statistics_nowait().size, unsafe.statistics_nowait().total_out) == (1, 1)
+
+
+def test_a_plain_loop_cannot_release_what_it_cannot_borrow():
+    queues = FIFOQueue(max_attempts=2, thread_safe=True), FIFOQueue(max_attempts=2)
+    with pytest.raises(InvalidArgumentError, match="thread_safe=True"):
+        list(Pipeline(merge(*queues)).map(str, on_error="release"))
+
+
+async def test_drain_keeps_what_a_stream_has_just_handed_over():
+    send, receive = anyio.create_memory_object_stream()
+    async with send, receive, Pipeline(receive).open() as run:
+        await wait_until_idle()
+        run.drain()
+        send.send_nowait(1)
+        assert [item async for item in run] == [1]

@@ -230,6 +230,16 @@ def test_a_members_rank_is_always_given_back():
         assert soon(is_free), point.where
 
 
+def test_a_look_at_a_blocks_exit_changes_nothing():
+    q, blocking = filled_queue()
+    block = blocking.lease()
+    assert hasattr(block, "__exit__")
+    held = [block.__exit__]
+    with block:
+        held.clear()
+    assert content(q) == [1, 2]
+
+
 def our_threads(*names):
     return [each for each in threading.enumerate() if each.name.startswith(names)]
 

@@ -89,6 +89,51 @@ def test_arrays_travel_both_ways_and_are_each_their_own(rows):
         assert np.array_equal(result["b"], item["b"]) and result["b"].flags.writeable
 
 
+def test_failures_among_large_items_mix_no_data_up():
+    def work(array):
+        return array + 1 // int(array[0] % 4 != 3)
+
+    arrays = [np.full(20_000, n) for n in range(60)]
+    results, errors = outcomes(work, arrays, window=16)
+    assert [set(each.tolist()) for each in results] == [{n + 1} for n in range(60) if n % 4 != 3]
+    assert len(errors) == 15
+
+
+def test_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert [each.sum() for each in in_processes(np.ones, [100_000])] == [100_000]
+
+
+async def test_after_quick_calls_slow_ones_still_go_to_all_workers(journal):
+    def work(item):
+        if item:
+            journal.note(item, None)
+            journal.wait_for(item, 3)
+
+    queue = aioflow.FIFOQueue()
+    async with in_processes(work, queue, workers=3).open() as run:
+        for items in (["start"] * 3, [None] * 30, ["together"] * 3):
+            await queue.enqueue_many(items)
+            for _ in items:
+                await anext(run)
+    assert len(journal.read("together")) == 3
+
+
+async def test_a_branch_whose_functions_fail_together_goes_on(journal):
+    def fail(item):
+        journal.note(item, None)
+        journal.wait_for(("go", item))
+        raise KeyError
+
+    branch = Pipeline(range(3)).branch({"a": fail, "b": fail}, executor="process", on_error="skip")
+    run = asyncio.create_task(branch.run())
+    for item in range(3):
+        await asyncio.to_thread(journal.wait_for, item, 2)
+        journal.note(("go", item), None)
+        time.sleep(0.1)  # so that both replies are read in one turn
+    assert (await run).steps[0].failed == 3
+
+
 @on_linux
 def test_no_descriptor_is_left_open():
     list(in_processes(abs, [1]))

@@ -112,7 +112,7 @@ class Batcher(PlainWith, Generic[In, Out]):
             key=key,
             name=name,
         )
-        self._engine = Engine(setup, fn)
+        self._engine = Engine(setup, fn, has_block=True)
         self._requests = self._engine.requests
         self._is_running = False
         self._portal: Portal | None = None

@@ -48,10 +48,6 @@ class _Home(Place):
     def is_active(self) -> bool:
         return not self.is_inherited and self.loop.is_running()
 
-    def check_active(self) -> None:
-        if not self.is_active():
-            raise _LoopEndedError
-
     def can_move(self) -> bool:
         abandoned = self.loop.is_closed() or self.is_inherited
         return abandoned or (not self.loop.is_running() and self.engine.workers.is_idle())
@@ -70,13 +66,15 @@ class _Engines:
             home = next((each for each in self.homes if each.loop is loop), None)
             if home is None:
                 old = next((each for each in self.homes if each.can_move()), None)
-                home = _Home(old.engine if old else Engine(self.setup, self._fn))
+                home = _Home(old.engine if old else Engine(self.setup, self._fn, has_block=False))
                 self.homes = [home, *(each for each in self.homes if each is not old)]
             home.thread = threading.get_ident()
         return home.engine
 
 
 _moving = threading.Lock()
+_LONGEST_PAUSE_SECONDS = 1.0
+"""A loop that stands still for longer is taken to have stopped for good."""
 _NOT_GIVEN = object()
 _SIGNATURE = inspect.signature(lambda value, *, priority=0, timeout_ms=None: None)
 
@@ -96,7 +94,7 @@ class Batched(Generic[In, Out]):
         if value is not _NOT_GIVEN:
             given = (*given, value)
         if len(given) != 1:
-            if len(given) != 2 or self._instance is not None:
+            if len(given) != 2 or self._instance is not None or not _is_a_method(self._fn):
                 raise TypeError(f"{self._engines.setup.names.label} takes one value")
             return await self.__get__(given[0])(given[1], priority=priority, timeout_ms=timeout_ms)
         value = given[0]
@@ -138,10 +136,15 @@ class Batched(Generic[In, Out]):
         timeout, began = arguments.timeout(timeout_ms), time.monotonic()
         check_deadline = deadline_check(f"{self._engines.setup.names.label}: a call", timeout_ms)
         if home := next((each for each in self._engines.homes if each.is_active()), None):
+            last_seen_running = began
 
             def check() -> None:
+                nonlocal last_seen_running
                 check_deadline()
-                home.check_active()
+                if home.is_active():
+                    last_seen_running = time.monotonic()
+                elif time.monotonic() - last_seen_running > _LONGEST_PAUSE_SECONDS:
+                    raise _LoopEndedError
 
             portal = Portal(home.loop, _LoopEndedError, may_block_a_loop=False)
             with contextlib.suppress(_LoopEndedError):
@@ -176,6 +179,14 @@ class Batched(Generic[In, Out]):
                 key, _Engines(self._engines.setup, lambda rows: fn(ref(), rows))
             )
         return type(self)(fn, _of_instances[key], instance)
+
+
+def _is_a_method(fn: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(fn).bind("self", "rows")
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 _of_instances: dict[tuple[int, int], _Engines] = {}

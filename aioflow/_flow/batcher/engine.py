@@ -87,7 +87,8 @@ class Setup:
 class Engine:
     workers: Workers
 
-    def __init__(self, setup: Setup, fn: Callable[[Any], Any]) -> None:
+    def __init__(self, setup: Setup, fn: Callable[[Any], Any], *, has_block: bool) -> None:
+        self._has_block = has_block
         self._setup, self._fn = setup, fn if setup.streams else for_one_result(fn)
         self.requests = Requests(setup.names, setup.limits)
         self.driver = TaskDriver()
@@ -106,7 +107,11 @@ class Engine:
     def _make_worker(self) -> Worker:
         """Each has a pool of its own, since one batch's failure holds no other back."""
         settings = WorkerSettings(
-            self.requests.label, Context(), waits_for_threads=False, thread_name="aioflow batch"
+            self.requests.label,
+            Context(),
+            waits_for_threads=False,
+            shares_threads=not self._has_block,
+            allows_from_thread=True,
         )
         return Pool(settings).make_worker(self._fn, on_the_loop=self._setup.is_async)
 

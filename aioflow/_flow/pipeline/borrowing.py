@@ -1,6 +1,8 @@
 """Borrowing from queues, subscriptions and barriers: from one, or from those of a `merge`."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,10 +11,11 @@ from aioflow._contract.iteration import Reads
 from aioflow._contract.leases import Claim, RanDry
 from aioflow._flow.pipeline.item import FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
-from aioflow._flow.select import Merge
+from aioflow._flow.select import EventWait, Merge
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import HasPort, Operation
 from aioflow._waiting.task_driver import this_thread
+from aioflow._workers.calls import call_on_the_loop
 
 
 def origin_of(source: Any) -> Any:
@@ -77,29 +80,45 @@ class MergedBorrower(AsyncIterator[Item]):
         self._ledger, self._flushes = ledger, flushes
         self._claim = Claim(delays_end=delays_end)
         self._lenders = {each for each in merge.sources if lends(each) and can_borrow(each)}
-        self._dry: set[Any] = set()
+        self._dry: dict[Any, bool] = {}
+        """The sources that have run dry, and whether each was closed by then or only joined."""
         self._holds_items = False
         """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""
 
     async def __anext__(self) -> Item:
         while sources := self._merge.sources:
-            if self._holds_items and all(map(self._has_no_more, sources)):
+            if self._holds_items and all(map(self._dry.get, sources)):
                 self._holds_items = False
                 return FLUSH
-            race = Race([partial(self._read, source) for source in sources])
-            outcome = await this_thread.driver.run(race, None)
+            reads = [partial(self._read, source) for source in sources]
+            with self._watching_for_a_close() as closed:
+                race = Race([*reads, partial(EventWait, closed)] if self._dry else reads)
+                outcome = await this_thread.driver.run(race, None)
             ended = race.ended
             self._merge.sources = [each for place, each in enumerate(sources) if place not in ended]
-            if outcome is not None:
+            if outcome is not None and outcome[0] < len(sources):
                 return self._item(sources[outcome[0]], outcome[1])
-            if race.dry:
-                self._dry.update(sources[place] for place in race.dry)
-                if not all(map(self._has_no_more, self._merge.sources)):
-                    return PARTIAL_FLUSH
+            for place in race.dry:
+                self._dry[sources[place]] = sources[place].__port__().closure.closed
+            if race.dry and not all(map(self._dry.get, self._merge.sources)):
+                return PARTIAL_FLUSH
         raise StopAsyncIteration
 
-    def _has_no_more(self, source: Any) -> bool:
-        return source in self._dry and source.__port__().closure.closed
+    @contextlib.contextmanager
+    def _watching_for_a_close(self) -> Iterator[asyncio.Event]:
+        """A source that ran dry for a `join` is asked again once it closes."""
+        closed, closures = asyncio.Event(), []
+        watcher = partial(call_on_the_loop, asyncio.get_running_loop(), closed.set)
+        for source in [source for source, was_closed in self._dry.items() if not was_closed]:
+            closures.append(closure := source.__port__().closure)
+            closure.watchers.append(watcher)
+            if closure.closed:
+                del self._dry[source]
+        try:
+            yield closed
+        finally:
+            for closure in closures:
+                closure.watchers.remove(watcher)
 
     def _read(self, source: Any) -> Operation[Any]:
         flushes = self._holds_items and source not in self._dry
@@ -112,7 +131,7 @@ class MergedBorrower(AsyncIterator[Item]):
 
     def _item(self, source: Any, result: Any) -> Item:
         self._merge.move_past(source)
-        self._dry.discard(source)
+        self._dry.pop(source, None)
         self._holds_items = self._flushes
         if source not in self._lenders:
             return Item((source, result))

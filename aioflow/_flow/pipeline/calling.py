@@ -20,7 +20,7 @@ from aioflow._flow.pipeline.steps import CallStep, as_called
 from aioflow._flow.pipeline.window import OrderedWindow, UnorderedWindow
 from aioflow._workers.branch_worker import BranchWorker
 from aioflow._workers.calls import Backlog
-from aioflow._workers.functions import is_awaitable, ordinary
+from aioflow._workers.functions import as_the_cause, is_awaitable
 from aioflow._workers.pool import Pool, needs_the_loop
 from aioflow._workers.worker import Stopped, Worker, WorkerSettings
 
@@ -38,9 +38,10 @@ class CallStage(Stage):
             workers=self._most_workers,
             timeout=step.timeout,
             waits_for_threads=step.waits_for_threads,
+            allows_from_thread=step.allows_from_thread,
             abandoned=self.tally.abandoned,
         )
-        self._pool = Pool(settings, step.executor, len(step.functions), run=next(step.runs))
+        self._pool = Pool(settings, step.executor, len(step.functions), run=step.runs.next())
         self._workers: list[Worker] = []
         self.backlog = Backlog(
             as_called(step, next(iter(step.functions.values()))), engine.doorbell
@@ -140,7 +141,7 @@ class CallStage(Stage):
             if item is not None:
                 await self._see_through(worker, item)
                 del item
-            worker.forgive()
+            worker.open_gate()
 
     async def _see_through(self, worker: Worker, item: Item) -> None:
         try:
@@ -181,7 +182,7 @@ class CallStage(Stage):
                 if self.engine.is_ending() or (pause := next(pauses, None)) is None:
                     raise
             under_way = None
-            worker.forgive()
+            worker.open_gate()
             await worker.pause(asyncio.sleep(pause))
             await worker.recover()
             self.tally.retried += 1
@@ -201,7 +202,7 @@ class CallStage(Stage):
             if not self.engine.is_ending():
                 self.blame(item, fatal)
             raise Stopped from None
-        worker.forgive()
+        worker.open_gate()
         if policy == "release":
             self.ledger.charge(item.loans, error)
         else:
@@ -212,9 +213,9 @@ class CallStage(Stage):
         try:
             outcome = context.run(handler)
         except (StopIteration, asyncio.CancelledError) as error:
-            raise ordinary(error) from error
+            raise as_the_cause(error) from error
         if is_awaitable(outcome):
-            worker.forgive()
+            worker.open_gate()
             await worker.wait_for(outcome, context)
 
     def blame(self, item: Item, error: Exception) -> None:

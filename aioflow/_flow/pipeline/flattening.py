@@ -57,7 +57,7 @@ class FlatMapStage(CallStage):
         self._origins: deque[Item] = deque()
         """For each entry of `ready`, the item that it was made from."""
         self._leaving: deque[int] = deque()
-        """For each finished item that has its place still, how many takes will have freed that."""
+        """For each finished item whose results are still in `ready`, `_taken` once they are not."""
         self._taken = 0
 
     def window_output(self) -> deque[Item]:

@@ -16,6 +16,7 @@ from aioflow._flow.pipeline.report import Report
 from aioflow._flow.pipeline.source import Source, SourceOptions
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, CallStep, ShuffleStep, Step
+from aioflow._flow.select import Merge
 from aioflow._waiting.measuring import measure
 from aioflow._waiting.seam import HasPort
 from aioflow._workers.blocks import LoopBlock, PlainWith, PrivateLoopBlock
@@ -50,13 +51,16 @@ def _stage(engine: Engine, step: Step, upstream: Stage) -> Stage:
 class _Controls:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        source = engine.stages[0]
+        assert isinstance(source, Source)
+        self._source = source
 
     def drain(self) -> None:
         """Stop reading the source. What the run holds still comes out, and then it ends.
 
         It returns at once, and any thread or signal handler may call it.
         """
-        call_on_the_loop(self._engine.loop, self._engine.stages[0].halt)
+        call_on_the_loop(self._engine.loop, self._source.drain)
 
     def report(self) -> Report:
         """Return the counts and timings so far. It also works after the block."""
@@ -112,7 +116,12 @@ class _Running(Generic[C]):
         for tally in tallies[1:-1]:
             measure(tally)
         if self._progress is not None:
-            self._progress.start(tallies)
+            try:
+                self._progress.start(tallies)
+            except BaseException as error:
+                self._progress = None
+                await self.__aexit__(type(error), error, None)
+                raise
         return self.consumer
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -160,6 +169,10 @@ class Opening(PlainWith, Generic[T]):
     def __enter__(self) -> BlockingRun[T]:
         if self._home is None:
             _require_thread_safe(origin_of(self._source))
+            releases = any(getattr(step, "on_error", None) == "release" for step in self._steps)
+            if releases and isinstance(self._source, Merge):  # then it must borrow from them all
+                for source in self._source.sources:
+                    _require_thread_safe(source)
         running = self._running(ThreadConsumer, is_in_another_thread=self._home is None)
         if self._home is None:
             loop = PrivateLoop("aioflow pipeline", _block_has_ended)

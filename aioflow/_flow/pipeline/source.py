@@ -108,7 +108,11 @@ class Source(Stage):
             self.ready.extend([Item(value) for value in values])
             self.tally.done += len(values)
 
+    def drain(self) -> None:
+        """Read no more, and pass on what was read."""
+        self._reader.stop()
+        self._worker.interrupt()
+
     def halt(self) -> None:
-        """Read no more. What was read is still passed on, unless the whole run has halted."""
         self._reader.stop()
         self._worker.stop()

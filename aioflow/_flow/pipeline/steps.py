@@ -1,9 +1,8 @@
 """The steps of a pipeline as descriptions, with their settings checked."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
@@ -33,6 +32,15 @@ class Options(TypedDict, total=False):
     name: str | None
 
 
+class RunCounter:
+    _count = 0
+
+    def next(self) -> int:
+        """Return how many runs there were before this one."""
+        self._count += 1
+        return self._count - 1
+
+
 @dataclass(frozen=True)
 class CallStep:
     name: str
@@ -49,8 +57,7 @@ class CallStep:
     """The least time between two starts."""
     on_error: OnError = "raise"
     """Exception classes are always in a tuple here."""
-    runs: Iterator[int] = field(default_factory=itertools.count)
-    """Numbers its runs."""
+    runs: RunCounter = field(default_factory=RunCounter)
 
     # What `pipe` does in its own way
 
@@ -59,6 +66,7 @@ class CallStep:
     consumes_failed_item: bool = False
     """Whether the item whose error ends the run is removed from its source all the same."""
     waits_for_threads: bool = True
+    allows_from_thread: bool = False
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,8 @@ class Process(asyncio.BufferedProtocol):
         self._socket, theirs = socket.socketpair()
         try:
             with theirs:
-                for number in range(MOST_SENT if USES_LINUX else 0):
+                has_regions = USES_LINUX and hasattr(os, "memfd_create")  # not in every build
+                for number in range(MOST_SENT if has_regions else 0):
                     self.regions.append(wire.Region(number, os.memfd_create("aioflow")))
                 self._popen = self._start(theirs.fileno(), page)
         except BaseException:

@@ -6,6 +6,7 @@ short, the process is sent more in advance, so that it seldom waits for the loop
 
 import asyncio
 import logging
+import math
 import sys
 import time
 from collections import deque
@@ -112,6 +113,7 @@ class ProcessWorker(Worker):
 
     def _start_afresh(self) -> None:
         self._sent: deque[Call] = deque()
+        self._regions_in_use: deque[wire.Region | None] = deque()
         self._unfinished: list[Call] = []
         """The calls of this shift that failed, or were not started."""
         self._answered = 0
@@ -204,13 +206,13 @@ class ProcessWorker(Worker):
         except BaseException:
             if self._sent:
                 self._kill()
-                self._sent.clear()
+                self._forget_what_was_sent()
             raise
         finally:
             self._is_in_a_shift = False
             del backlog.takers[self._go_on]
-        self._page.set_flag(self._place, False)
-        unfinished, self._unfinished = self._unfinished, []
+            self._page.set_flag(self._place, False)
+            unfinished, self._unfinished = self._unfinished, []
         failed = next((call for call in unfinished if call.error is not None), None)
         backlog.put_back([call for call in unfinished if call is not failed])
         return failed
@@ -233,10 +235,12 @@ class ProcessWorker(Worker):
         if self._unfinished or self.gate.shut_by or not self._is_usable:
             return
         assert self._process is not None
-        waiting, sent, messages = self._backlog.waiting, self._sent, []
+        backlog, sent, messages = self._backlog, self._sent, []
+        waiting = backlog.waiting
+        its_share = math.ceil((len(waiting) + backlog.in_processes) / self.settings.workers)
         if not sent:
             self._free_since = time.monotonic()
-        while waiting and len(sent) < self._most_sent:
+        while waiting and len(sent) < min(self._most_sent, its_share):
             call = waiting.popleft()
             if call.error is None:
                 try:
@@ -244,8 +248,9 @@ class ProcessWorker(Worker):
                 except Exception as error:
                     call.error = error
                 else:
-                    self._free_regions.pop()
+                    self._regions_in_use.append(self._free_regions.pop())
                     sent.append(call)
+                    backlog.in_processes += 1
                     continue
             if sent:
                 waiting.appendleft(call)  # it fails in its turn
@@ -261,6 +266,11 @@ class ProcessWorker(Worker):
         self.gate.shut(self)
         call.error = error
         self._unfinished.append(call)
+
+    def _forget_what_was_sent(self) -> None:
+        if self._sent:
+            self._backlog.in_processes -= len(self._sent)
+            self._sent.clear()
 
     def _kill(self) -> None:
         assert self._process is not None
@@ -292,10 +302,9 @@ class ProcessWorker(Worker):
             logging.getLogger("aioflow").exception("%s: a record was lost", self.settings.label)
 
     def _on_reply(self, call: Call, header: wire.Header, body: bytearray) -> None:
-        kind, _, number, buffers, seconds = header
-        assert self._process is not None
-        region = self._process.regions[number] if self._process.regions else None
-        self._free_regions.append(region)
+        kind, _, _, buffers, seconds = header
+        self._free_regions.append(region := self._regions_in_use.popleft())
+        self._backlog.in_processes -= 1
         self._answered += 1
         self._free_since = time.monotonic()
         if kind == wire.NOT_STARTED:
@@ -329,7 +338,7 @@ class ProcessWorker(Worker):
                 self._fail(call, self._death(self._process))
             else:
                 self._unfinished.append(call)
-        self._sent.clear()
+        self._forget_what_was_sent()
         self._page.set_flag(self._place, False)
         resolve(self._woken)
 
@@ -347,7 +356,7 @@ class ProcessWorker(Worker):
         self.gate.shut(self)  # so that it starts no other call before it is killed
         if self._page.status(self._place) != status:
             if not self._unfinished:
-                self.forgive()
+                self.open_gate()
             return 0
         self.stopwatch.seconds += seconds
         self._timed_out = self._sent[serial - self._answered - 1]

@@ -30,7 +30,7 @@ local function define_clients(rare)
   end
 
   -- After an outage nobody could tick, so everybody gets its whole grace in which to come back.
-  function rare.forgive_everyone()
+  function rare.open_gate_everyone()
     for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 1, '+inf', 'BYSCORE')) do
       R('ZADD', BASE .. 'clients', 'GT', now + grace, client)
     end

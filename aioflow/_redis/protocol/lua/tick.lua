@@ -40,7 +40,7 @@ local function apply(op)
 end
 
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
-if after_outage and (seq > 1 or operations[1].restarted) then rare().forgive_everyone() end
+if after_outage and (seq > 1 or operations[1].restarted) then rare().open_gate_everyone() end
 -- Before anything expires, so that a newcomer hears of what fell due while nobody was connected.
 if seq == 1 and operations[1].listens then R('SADD', BASE .. 'listeners', me) end
 
