@@ -39,6 +39,17 @@ class Journal:
             time.sleep(0.001)
 
 
+def as_array(value):
+    import numpy as np
+
+    return np.tile(value, (10_000, 1))
+
+
+def from_array(array):
+    assert (array == array[0]).all()
+    return tuple(array[0].tolist())
+
+
 class Fault(Exception):
     pass
 

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -84,6 +85,8 @@ class LoopBlock(Block[T]):
         super().__init__(block, portal.call, portal.call)
         self.portal = portal
         self._is_released = False
+        self._leaving = threading.RLock()
+        """Or one thread could stop the loop while another waits for the exit."""
         if ends_at_exit:  # a finaliser would come too late in the interpreter's exit
             _to_end_at_exit[self] = None
 
@@ -91,11 +94,14 @@ class LoopBlock(Block[T]):
         if self.is_open and running_loop() is self.portal.loop:  # its own code has dropped it
             self.abandon()
         elif self.portal.process == os.getpid() and not self._is_abandoned:
-            super().leave(error)
-            self.finish()
+            with self._leaving:
+                super().leave(error)
+                self.finish()
 
     def finish(self) -> None:
-        if self.portal.process == os.getpid():
+        if self.portal.process != os.getpid():
+            return
+        with self._leaving:
             if self.is_open and not self.portal.loop.is_closed():
                 super().finish()
             _to_end_at_exit.pop(self, None)
@@ -129,10 +135,19 @@ class PrivateLoopBlock(LoopBlock[T]):
 
 
 _to_end_at_exit: dict[LoopBlock[Any], None] = {}
+_is_exiting = False
+
+
+def end_this_thread_at_exit() -> None:
+    """End a daemon thread quietly, if its block was left for it as the program exits."""
+    if _is_exiting and threading.current_thread().daemon:
+        raise SystemExit
 
 
 @atexit.register
 def _end_blocks() -> None:
+    global _is_exiting
+    _is_exiting = True
     for block in reversed(list(_to_end_at_exit)):
         block.finish()
 

@@ -26,6 +26,7 @@ class BranchWorker(Worker):
 
         async def call(key: Any, worker: Worker, fn: Function) -> None:
             nonlocal left
+            worker.is_timeout_fatal = self.is_timeout_fatal
             try:
                 results[key] = await worker.call(fn, argument)
                 left -= 1

@@ -28,10 +28,10 @@ class Canceller:
         """Whether a cancellation is wanted, and has yet to be delivered."""
         self.has_cancelled = False
         """Whether one was delivered in the last `run`."""
-        self._is_stopped = self._is_suspended = self._insists = False
+        self._is_stopped = self._is_suspended = self._insists = self._is_timeout = False
         self._awaits: Any = None
         """The future that the task waits for, if it has not merely yielded its turn."""
-        self._delivered = 0
+        self._delivered = self._cancelling_before = 0
         self._timer: asyncio.TimerHandle | None = None
         self._outer_scope: object = None
 
@@ -40,10 +40,10 @@ class Canceller:
         self.task, self._outer_scope = task, _innermost_scope(task)
         self.is_due = self._is_stopped
 
-    def cancel(self) -> None:
+    def cancel(self, *, is_timeout: bool = False) -> None:
         """Cancel the present `run`, or else the next. What it has been given already, it gets."""
         if not self._delivered:
-            self.is_due = True
+            self.is_due, self._is_timeout = True, is_timeout
             if self._awaits is None or not self._awaits.done():
                 self._deliver()
 
@@ -51,7 +51,7 @@ class Canceller:
         """Cancel the present `run` at once, and all later ones."""
         self._is_stopped = True
         if not self._delivered:
-            self.is_due = True
+            self.is_due, self._is_timeout = True, False
             self._deliver()
 
     @types.coroutine
@@ -65,6 +65,7 @@ class Canceller:
         step: Any = coroutine.send
         sent = None
         self.has_cancelled = False
+        self._cancelling_before = self.task.cancelling()
         try:
             while True:
                 try:
@@ -92,9 +93,13 @@ class Canceller:
     def _deliver(self) -> None:
         if not self._is_suspended or self._is_shielded():
             return
-        self.task.cancel()
-        self._delivered += 1
-        self.has_cancelled, self.is_due = True, self._insists
+        # The loop's shutdown cancels every task, and a second cancellation would cut a clean-up.
+        # A timeout does not ask, since on Python 3.11 a failed TaskGroup leaves the count raised.
+        is_unwinding = self.task.cancelling() > self._cancelling_before
+        if self._insists or self._is_timeout or not is_unwinding:
+            self.task.cancel()
+            self._delivered += 1
+            self.has_cancelled, self.is_due = True, self._insists
         if self._timer is None:
             delay = _REPEAT_SECONDS if self._insists else PATIENCE_SECONDS
             self._timer = self.task.get_loop().call_later(delay, self._insist)
@@ -119,6 +124,14 @@ class Canceller:
                 return True
             scope = scope._parent_scope  # noqa: SLF001
         return False
+
+
+async def run_uncancelled(awaitable: Awaitable[T], context: Context) -> T:
+    """Await it in `context`, out of the reach of any other `Canceller`."""
+    canceller, task = Canceller(), asyncio.current_task()
+    assert task is not None
+    canceller.attach(task)
+    return await canceller.run(awaitable, context)
 
 
 def _innermost_scope(task: asyncio.Task[Any]) -> Any:

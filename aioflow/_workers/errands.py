@@ -21,8 +21,6 @@ from aioflow._workers.threads import Thread
 from aioflow._workers.timer import Timer, start_timer
 
 R = TypeVar("R")
-LONGEST_SLEEP = 0.1 if sys.platform == "win32" else threading.TIMEOUT_MAX
-"""On Windows, Ctrl-C does not interrupt the wait for a lock."""
 _CHECK_SECONDS = 0.05
 _PUT_OFF_SECONDS = 0.001
 
@@ -164,7 +162,9 @@ def in_the_background(function: Callable[[], object]) -> None:
 
 _put_off: dict[Timer, bool] = {}
 """Whoever pops one raises it."""
+_undelivered: dict[Timer, bool] = {}
 after_fork(_put_off.clear)
+after_fork(_undelivered.clear)
 
 
 def put_off_ctrl_c() -> None:
@@ -174,12 +174,14 @@ def put_off_ctrl_c() -> None:
     def ring() -> None:
         if not is_ready:  # it would land in this function, and the call would not return
             start_timer(time.monotonic() + _PUT_OFF_SECONDS, timer)
-        elif _put_off.pop(timer, False):
+            return
+        if _put_off.pop(timer, False):
             _send_ctrl_c()
+        del _undelivered[timer]
 
     timer = Timer(ring)
     start_timer(time.monotonic() + _PUT_OFF_SECONDS, timer)
-    _put_off[timer] = is_ready = True
+    _put_off[timer] = _undelivered[timer] = is_ready = True
 
 
 def _raise_what_was_put_off() -> None:
@@ -189,9 +191,23 @@ def _raise_what_was_put_off() -> None:
                 raise KeyboardInterrupt
 
 
+def longest_sleep() -> float:
+    """Say how long a blocking call may sleep.
+
+    On Windows, or when it was put off, Ctrl-C may not interrupt the wait for a lock.
+    """
+    return _CHECK_SECONDS if _undelivered or sys.platform == "win32" else threading.TIMEOUT_MAX
+
+
 def _send_ctrl_c() -> None:
     main = threading.main_thread().ident
-    if main is not None and hasattr(signal, "pthread_kill"):
+    assert main is not None
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        import ctypes  # a signal would run the program's own handler again, or be ignored
+
+        exception = ctypes.py_object(KeyboardInterrupt)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(main), exception)
+    elif hasattr(signal, "pthread_kill"):
         signal.pthread_kill(main, signal.SIGINT)
     else:
         _thread.interrupt_main()

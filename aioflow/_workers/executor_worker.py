@@ -1,12 +1,15 @@
 """A worker whose calls run in a user's `Executor`."""
 
 import asyncio
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from aioflow._workers.calls import Backlog, Call, call_on_the_loop, resolve
+from aioflow._workers.calls import Backlog, Call, Function, call_on_the_loop, resolve
 from aioflow._workers.functions import call_in_own_context, discard, is_awaitable
 from aioflow._workers.worker import Worker, WorkerSettings
+
+_NOT_STARTED = object()
 
 
 class ExecutorWorker(Worker):
@@ -15,6 +18,8 @@ class ExecutorWorker(Worker):
         self._executor = executor
         self._running: Future[Any] | None = None
         self._running_until: float | None = None
+        self._wanted: object = None
+        """Stands for the call whose outcome it waits for."""
 
     async def work(self, backlog: Backlog) -> Call | None:
         await self.recover()
@@ -27,6 +32,9 @@ class ExecutorWorker(Worker):
                 self.stopwatch.seconds += call.seconds
             if call.error is not None or call.is_awaitable:
                 return call
+            if call.result is _NOT_STARTED:
+                backlog.put_back([call])
+                break
             backlog.done.append(call)
             if backlog.doorbell is not None:
                 backlog.doorbell.ring()
@@ -34,7 +42,11 @@ class ExecutorWorker(Worker):
 
     async def _make(self, call: Call, backlog: Backlog) -> None:
         try:
-            future = self._executor.submit(call_in_own_context, backlog.fn, call.value)
+            is_in_this_process = isinstance(self._executor, ThreadPoolExecutor)
+            self._wanted = wanted = object()
+            behind_the_gate = partial(self._call_behind_the_gate, wanted)
+            make = behind_the_gate if is_in_this_process else call_in_own_context
+            future = self._executor.submit(make, backlog.fn, call.value)
         except Exception as error:
             call.error = error
             return
@@ -47,9 +59,22 @@ class ExecutorWorker(Worker):
             future.cancel()
             future.add_done_callback(_discard_result)
             raise
+        finally:
+            self._wanted = None
         if call.error is None:
             call.result = future.result()
             call.is_awaitable = backlog.awaits and is_awaitable(call.result)
+
+    def _call_behind_the_gate(self, wanted: object, fn: Function, value: Any) -> Any:
+        """In one of the executor's threads, for which the call may have had to queue."""
+        if self.gate.shut_by:
+            return _NOT_STARTED
+        try:
+            return call_in_own_context(fn, value)
+        except BaseException:
+            if self._wanted is wanted:  # else nobody would open it again
+                self.gate.shut(self)
+            raise
 
     async def recover(self) -> None:
         if self._running is not None:

@@ -42,7 +42,6 @@ class Pool:
 
             settings = dataclasses.replace(settings, gate=SharedGate(settings.workers * functions))
         self.settings, self._where, self._run = settings, where, run
-        self._functions = functions
         self._made = 0
 
     def make_worker(self, fn: Function, on_the_loop: bool) -> Worker:
@@ -53,8 +52,7 @@ class Pool:
         if self._where == "process":
             from aioflow._workers.process.worker import ProcessWorker
 
-            stream = self._run, number // self._functions
-            return ProcessWorker(self.settings, fn, number, stream)
+            return ProcessWorker(self.settings, fn, number, stream=(self._run, number))
         if self._where == "inline" or on_the_loop:
             return Worker(self.settings)
         return ThreadWorker(self.settings)

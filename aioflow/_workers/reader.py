@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from aioflow._workers.calls import Backlog, Bell, Call
-from aioflow._workers.cancelling import Canceller
+from aioflow._workers.cancelling import run_uncancelled
 from aioflow._workers.worker import Worker
 
 _VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
@@ -104,7 +104,7 @@ class Reader:
         """Close a generator, uncancelled. A file or the like is its owner's to close."""
         self.stop()
         if isinstance(self._iterator, AsyncGenerator):
-            await Canceller().run(self._iterator.aclose(), self._context)
+            await run_uncancelled(self._iterator.aclose(), self._context)
         elif not (self._is_async or self._is_container or self._is_exhausted):
             self._worker.clean_up(functools.partial(self._context.run, self._close_generator))
 

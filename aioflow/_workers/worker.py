@@ -112,6 +112,8 @@ class Worker:
         self.stopwatch = Stopwatch()
         self.loop = asyncio.get_running_loop()
         self.is_stopped = False
+        self.is_timeout_fatal = False
+        """Whether a timeout of its present call would end the run."""
         self._canceller = Canceller()
         self._alarm = Alarm(self.loop, self._check_deadline)
         self._deadline: float | None = None
@@ -318,7 +320,9 @@ class Worker:
         if (left := self._deadline - self.loop.time()) > _CLOCK_RESOLUTION:
             return left
         self._is_late = True
-        self._canceller.cancel()
+        if self.is_timeout_fatal:  # and so not only once the call has cleaned up
+            self.gate.shut(self)
+        self._canceller.cancel(is_timeout=True)
         return None
 
     def timeout_error(self) -> Exception:

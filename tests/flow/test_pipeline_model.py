@@ -15,7 +15,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from plans import Fault, Plan
+from plans import Fault, Plan, as_array, from_array
 
 import aioflow
 from aioflow import FIFOQueue, Pipeline
@@ -175,6 +175,12 @@ class Case:
         if options["on_error"] == "handler":
             options["on_error"] = lambda value, _: self.handled.append((step.plan.number, value))
         fn = step.plan.function(step.kind, is_async=step.where == "async")
+        if step.where == "process" and step.kind == "map":  # large enough for shared memory
+            if callable(handler := options["on_error"]) and handler is not Fault:
+                options["on_error"] = lambda array, error: handler(from_array(array), error)
+            arrays = pipeline.map(as_array, executor="inline")
+            arrays = arrays.map(lambda array: as_array(fn(from_array(array))), **options)
+            return arrays.map(from_array, executor="inline")
         if step.kind == "branch":
             both = pipeline.branch({"own": fn, "other": len}, **options)
             return both.map(lambda results: results["own"], executor="inline")

@@ -191,3 +191,41 @@ def test_a_deadlock_names_the_line_in_the_step():
 
     with pytest.raises(DeadlockError, match=r"(?s)in stuck.*dequeue\(\) on FIFOQueue 'never'"):
         run_in_virtual_time(Pipeline([1]).map(stuck).run())
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_no_call_starts_while_a_fatal_timeout_cleans_up(retries):
+    starts, cancelled = [], []
+
+    async def work(item):
+        starts.append(now())
+        try:
+            await asyncio.sleep(0.3 if item else 99)
+        except asyncio.CancelledError:
+            cancelled.append(now())
+            await asyncio.sleep(2)
+            raise
+
+    options = {"workers": 2, "window": 99, "retries": retries, "timeout_ms": 1000}
+    with pytest.raises(TimeoutError):
+        await Pipeline(range(99)).map(work, **options).run()
+    assert cancelled[retries] - 0.3 <= max(starts) <= cancelled[retries]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_loops_shutdown_is_the_one_cancellation(use):
+    closed = []
+
+    async def code():
+        try:
+            await asyncio.sleep(99)
+        finally:
+            await asyncio.sleep(1)
+            closed.append(True)
+
+    async def main():
+        jobs = [asyncio.create_task(USES[use](code)) for _ in range(10)]
+        await asyncio.sleep(1)
+        return jobs
+
+    assert all(job.done() for job in run_in_virtual_time(main())) and len(closed) == 10

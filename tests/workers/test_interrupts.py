@@ -202,6 +202,26 @@ def test_a_call_that_wakes_another_thread_always_does(writes):
         assert q.statistics_nowait().size == (not writes)
 
 
+def test_the_programs_own_handler_runs_once_and_its_interrupt_comes_out():
+    def handler(*_):
+        handled.append(True)
+        raise KeyboardInterrupt
+
+    def read_and_wait():
+        nonlocal got
+        point.arm()
+        got += (blocking.dequeue(),)
+        sys.setprofile(None)
+        if point.where is not None:
+            FIFOQueue(thread_safe=True).blocking.dequeue(timeout_ms=30_000)
+
+    signal.signal(signal.SIGINT, handler)
+    for point in each_point(ctrl_c):
+        (q, blocking), handled, got = typed_queue(), [], []
+        interrupted(point, read_and_wait)
+        assert len(handled) == (point.where is not None) and got + content(q) == [0, 1, 2]
+
+
 def test_a_call_that_times_out_leaves_no_waiter():
     def read():
         with contextlib.suppress(TimeoutError):

@@ -339,6 +339,76 @@ def test_a_script_needs_no_guard_and_its_cached_helpers_work(script):
     assert output_of(child) == ["23416728348467685", "55"]
 
 
+def test_a_scripts_classes_and_caches_last_from_item_to_item(script):
+    child = script("""
+        import functools, os, aioflow
+        @functools.cache
+        def model():
+            return os.urandom(8)
+        class Job:
+            def run(self):
+                self.model = model()
+                return self
+        method = Job.run
+        jobs = aioflow.Pipeline([Job() for _ in range(5)])
+        done = list(jobs.map(lambda job: job.run(), executor="process"))
+        print(len({job.model for job in done}), type(done[0]) is Job, Job.run is method)
+    """)
+    assert output_of(child) == ["1", "True", "True"]
+
+
+def test_a_default_socket_timeout_and_the_functions_own_logging(script, tmp_path):
+    child = script(f"""
+        import logging, socket, aioflow
+        socket.setdefaulttimeout(30)
+        def work(item):
+            logging.basicConfig(filename={str(tmp_path / "log")!r}, format="%(message)s")
+            logging.warning(item)
+        list(aioflow.Pipeline("ab").map(work, executor="process"))
+    """)
+    assert output_of(child) == [] and (tmp_path / "log").read_text() == "a\nb\n"
+
+
+def test_loading_an_item_does_not_count_against_the_timeout():
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (1.2,)
+
+    assert list(in_processes(str, [SlowToLoad()], timeout_ms=1000)) == ["None"]
+
+
+@pytest.mark.parametrize("deaths", [2, 3])
+def test_a_process_that_dies_as_it_starts_is_replaced_twice(journal, deaths):
+    def load():
+        journal.note("starts", None)
+        return os._exit(1) if len(journal.read("starts")) <= deaths else abs
+
+    class Fragile:
+        __call__ = abs
+
+        def __reduce__(self):
+            return load, ()
+
+    if deaths == 2:
+        assert list(in_processes(Fragile(), [-1])) == [1]
+    else:
+        with pytest.raises(aioflow.InvalidArgumentError, match="exited with code 1"):
+            list(in_processes(Fragile(), [-1], on_error="skip"))
+
+
+def test_a_daemon_thread_that_iterates_at_the_exit_says_nothing(script):
+    child = script("""
+        import threading, aioflow
+        started = threading.Event()
+        def read():
+            for _ in aioflow.Pipeline(range(10**9)).map(abs, executor="process"):
+                started.set()
+        threading.Thread(target=read, daemon=True).start()
+        started.wait()
+    """)
+    assert output_of(child) == []
+
+
 def test_it_works_inside_a_daemonic_process(script):
     child = script("""
         import multiprocessing, aioflow
@@ -350,7 +420,7 @@ def test_it_works_inside_a_daemonic_process(script):
     assert output_of(child) == ["10"]
 
 
-@pytest.mark.parametrize("kind", ["sent numpy", "sent random", "imported"])
+@pytest.mark.parametrize("kind", ["sent numpy", "spawned", "sent random", "imported"])
 def test_each_worker_and_run_has_its_own_random_stream(kind, journal, tmp_path, monkeypatch):
     (tmp_path / "seeded.py").write_text("import random\nrng = random.Random(7)\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -358,12 +428,16 @@ def test_each_worker_and_run_has_its_own_random_stream(kind, journal, tmp_path, 
     import seeded
 
     def draws_of_two_runs():
-        rng = np.random.default_rng(7) if kind == "sent numpy" else random.Random(7)
+        rng = np.random.default_rng(7) if kind in ("sent numpy", "spawned") else random.Random(7)
 
         def draw(run):
             journal.note(run, None)
             journal.wait_for(run, 2)  # so that each of the two workers draws once
-            return (seeded.rng if kind == "imported" else rng).random()
+            return first_draw()
+
+        def first_draw():
+            used = seeded.rng if kind == "imported" else rng
+            return (used.spawn(1)[0] if kind == "spawned" else used).random()
 
         names = []
         pipeline = in_processes(draw, names, workers=2)
@@ -371,7 +445,8 @@ def test_each_worker_and_run_has_its_own_random_stream(kind, journal, tmp_path, 
         for _ in range(2):
             names[:] = [os.urandom(8)] * 2
             draws.append(sorted(pipeline))
-        assert rng.random() in draws[0]  # the first worker kept the state, and so did the parent
+        seeded.rng.seed(7)
+        assert first_draw() in draws[0]  # the first worker kept the state, and so did the parent
         return draws
 
     first, second = draws = draws_of_two_runs()

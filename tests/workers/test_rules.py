@@ -124,6 +124,17 @@ async def test_other_workers_stop_even_while_the_loop_is_busy(place, journal):
     assert len(journal.read("waiting")) == 2
 
 
+async def test_calls_that_queue_in_an_executor_do_not_start_after_a_failure():
+    called = []
+    with ThreadPoolExecutor(1) as one, pytest.raises(ZeroDivisionError):
+        await (
+            Pipeline(range(9))
+            .map(lambda n: called.append(n) or 1 / n, workers=8, executor=one)
+            .run()
+        )
+    assert called == [0]
+
+
 async def test_a_worker_starts_nothing_until_a_failure_is_decided(place, journal):
     def steps(item):
         journal.note("calls", item)
@@ -187,7 +198,7 @@ async def test_an_exception_comes_out_as_itself(place, kind):
         yield 0
         raise kind(3)
 
-    is_wrapped = place.name == "process" and not issubclass(kind, Exception)
+    is_wrapped = place.name == "process" and kind is SystemExit
     with pytest.raises(RuntimeError if is_wrapped else kind) as caught:
         await place.map([1], steps).run()
     error = caught.value.__cause__ if is_wrapped else caught.value

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from aioflow._base.errors import DeadlineExceededError
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import END, Item, Marker
 from aioflow._flow.pipeline.pacing import Pace, back_offs
@@ -50,6 +51,7 @@ class CallStage(Stage):
         self._pace = Pace(step.interval)
         self._starts_at_once = step.kind in ("map", "filter") and not step.interval
         """Whether a worker may go from one first try to the next without its task."""
+        self._raises_timeouts = step.raises(DeadlineExceededError)
         self._unfinished = 0
         self._has_input_ended = False
 
@@ -133,6 +135,7 @@ class CallStage(Stage):
     async def _work(self, worker: Worker) -> None:
         backlog = self.backlog
         while await backlog.wait():
+            worker.is_timeout_fatal = self._raises_timeouts and not self.step.retries
             await worker.prepare()
             if self._starts_at_once:
                 item = cast(Item | None, await worker.work(backlog))
@@ -169,7 +172,7 @@ class CallStage(Stage):
         under_way: Awaitable[T] | None = None,
     ) -> T:
         """Return the result of the first try that succeeds. One may be `under_way` already."""
-        pauses = back_offs(self.step.retries)
+        pauses, retries_left = back_offs(), self.step.retries
         while True:
             try:
                 if under_way is not None:
@@ -179,11 +182,12 @@ class CallStage(Stage):
                     await worker.pause(self._pace.wait())
                 return await try_()
             except Exception:
-                if self.engine.is_ending() or (pause := next(pauses, None)) is None:
+                if self.engine.is_ending() or not retries_left:
                     raise
-            under_way = None
+            under_way, retries_left = None, retries_left - 1
+            worker.is_timeout_fatal = self._raises_timeouts and not retries_left
             worker.open_gate()
-            await worker.pause(asyncio.sleep(pause))
+            await worker.pause(asyncio.sleep(next(pauses)))
             await worker.recover()
             self.tally.retried += 1
 
@@ -194,7 +198,7 @@ class CallStage(Stage):
         self.tally.failed += 1
         policy = self.step.on_error
         try:
-            if policy == "raise" or (isinstance(policy, tuple) and not isinstance(error, policy)):
+            if self.step.raises(type(error)):
                 raise error
             if callable(policy):
                 await self._call_handler(worker, partial(policy, item.value, error))

@@ -17,8 +17,9 @@ from aioflow._flow.pipeline.item import END, Item, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.source import Source
 from aioflow._flow.pipeline.stage import Stage
+from aioflow._workers.blocks import end_this_thread_at_exit
 from aioflow._workers.calls import resolve
-from aioflow._workers.errands import LONGEST_SLEEP
+from aioflow._workers.errands import longest_sleep
 from aioflow._workers.portal import Portal
 
 _NOT_THE_ITEMS_FAULT = BackendError, BrokenError, ClosedError, EnqueueCancelledError
@@ -131,6 +132,7 @@ class ThreadConsumer(Consumer):
         if not items or type(items[0]) is Marker:
             self._wait(portal)
         if engine.is_halted or items[0] is END:
+            end_this_thread_at_exit()
             portal.check_loop()
             self._raise_what_ended_it()
             raise StopIteration
@@ -162,7 +164,7 @@ class ThreadConsumer(Consumer):
                 self.engine.doorbell.ring_from_a_thread()
                 if not self._input and not self.engine.is_halted:
                     with contextlib.suppress(queue.Empty):
-                        self._wake_ups.get(timeout=LONGEST_SLEEP)
+                        self._wake_ups.get(timeout=longest_sleep())
                 elif self.engine.is_halted or self._input[0] is END or type(self._input[0]) is Item:
                     return
         finally:

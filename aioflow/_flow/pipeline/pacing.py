@@ -8,10 +8,10 @@ _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.1, 10.0
 _jitter = random.Random()  # not the global one, which a user may have seeded
 
 
-def back_offs(retries: int) -> Iterator[float]:
+def back_offs() -> Iterator[float]:
     """Yield the pause before each retry, in seconds."""
     longest = _FIRST_BACK_OFF
-    for _ in range(retries):
+    while True:
         yield longest * _jitter.uniform(0.5, 1)
         longest = min(2 * longest, _LONGEST_BACK_OFF)
 

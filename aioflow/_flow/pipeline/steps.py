@@ -68,6 +68,11 @@ class CallStep:
     waits_for_threads: bool = True
     allows_from_thread: bool = False
 
+    def raises(self, kind: type[BaseException]) -> bool:
+        """Whether such an error ends the run, with no handler to ask."""
+        policy = self.on_error
+        return not issubclass(kind, policy) if isinstance(policy, tuple) else policy == "raise"
+
 
 @dataclass(frozen=True)
 class ShuffleStep:

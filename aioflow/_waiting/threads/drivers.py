@@ -5,6 +5,7 @@ object's lock. Their `budget` is 0, so no call takes a shortcut past the lock.
 """
 
 import logging
+import math
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from aioflow._waiting.seam import NOT_YET, Caller, Operation
 from aioflow._waiting.task_driver import this_thread
 from aioflow._waiting.threads.sharing import Sharing, inside_a_step
-from aioflow._workers.errands import LONGEST_SLEEP, in_the_background
+from aioflow._workers.errands import in_the_background, longest_sleep
 from aioflow._workers.portal import running_loop, would_block_a_loop
 
 T = TypeVar("T")
@@ -194,8 +195,8 @@ def _wait(
     operation: LocalOperation, sharing: Sharing, caller: _Thread, deadline: float | None
 ) -> Any:
     while True:
-        left = LONGEST_SLEEP if deadline is None else deadline - time.monotonic()
-        woken = caller.asleep.acquire(timeout=max(_A_TURN, min(left, LONGEST_SLEEP)))
+        left = math.inf if deadline is None else deadline - time.monotonic()
+        woken = caller.asleep.acquire(timeout=max(_A_TURN, min(left, longest_sleep())))
         is_late = not woken and deadline is not None and time.monotonic() >= deadline
         if (result := sharing.run_whole(_look_again, operation, is_late)) is not NOT_YET:
             return result

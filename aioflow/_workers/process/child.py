@@ -17,6 +17,9 @@ from aioflow._workers.process import errors, logs, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
 
+_LOADING_SECONDS = 30.0
+"""Unpickling an item may import modules. For this long, that does not count against the timeout."""
+
 
 class Installation(NamedTuple):
     """The first message."""
@@ -36,6 +39,7 @@ class Installation(NamedTuple):
 class _Connection:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)  # it is not, if the parent has a default timeout
         self._socket.set_inheritable(False)
         self._file = self._socket.makefile("rb")
         self._sending = threading.RLock()  # any thread may log
@@ -112,7 +116,7 @@ def _install(setup: Installation, connection: _Connection) -> Callable[[Any], An
     for region in setup.regions:
         os.set_inheritable(region, False)
     fn: Callable[[Any], Any] = pickle.loads(setup.function)
-    logs.Forwarder(connection.send_log).install(setup.logging)
+    logs.forward(setup.logging, connection.send_log)
     if any(setup.stream):
         reseed_generators(setup.stream)
     return fn
@@ -124,7 +128,7 @@ def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connectio
     while (header := connection.next_header()) is not None:
         _, size, number, buffers, _ = header
         serial += 1
-        page.set_status(place, serial, time.monotonic())
+        page.set_status(place, serial, time.monotonic() + _LOADING_SECONDS)
         body = connection.body(size)
         region = regions[number] if regions else None
         if page.is_shut():
@@ -132,13 +136,15 @@ def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connectio
         else:
             began = time.perf_counter()
             try:
-                result = call_in_own_context(fn, wire.decode(body, buffers, region))
+                argument = wire.decode(body, buffers, region)
+                page.set_status(place, serial, time.monotonic())
+                result = call_in_own_context(fn, argument)
                 reply = wire.encode(wire.RESULT, result, region, time.perf_counter() - began)
             except BaseException as error:
                 page.set_flag(place, True)
                 seconds = time.perf_counter() - began
                 reply = wire.encode(wire.FAILURE, errors.pack(error), seconds=seconds)
-            result = None
+            argument = result = None
             _flush_output()
         page.set_status(place, serial, 0)
         connection.send(reply)

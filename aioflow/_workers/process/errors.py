@@ -6,7 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from aioflow._base.exceptions import attributes_of, rebuild
-from aioflow._workers.process.wire import dumps
+from aioflow._workers.process.pickling import dumps
 
 
 class RemoteTraceback(Exception):

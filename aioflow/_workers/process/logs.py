@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from aioflow._workers.process.errors import sendable
 
+_WAS_HANDLED = "aioflow_was_handled"
 _PLAIN = str, int, float, type(None)
 
 
@@ -27,27 +28,38 @@ def settings_here() -> LogSettings:
 
 
 def handle(fields: dict[str, Any]) -> None:
+    was_handled = fields.pop(_WAS_HANDLED)
     record = logging.makeLogRecord(fields)
     logger = logging.getLogger(record.name)
-    if logger.isEnabledFor(record.levelno):
+    if logger.isEnabledFor(record.levelno) and (logger.hasHandlers() or not was_handled):
         logger.handle(record)
 
 
-class Forwarder(logging.Handler):
+def forward(settings: LogSettings, send: Callable[[dict[str, Any]], None]) -> None:
+    """Call this after the function's modules are imported, since they may add handlers too.
+
+    It adds no handler, since `basicConfig` in the function would then do nothing.
+    """
+    logging.disable(settings.disabled_up_to)
+    for name, level in settings.levels.items():
+        logging.getLogger(name).setLevel(level)
+    for name in settings.handled:  # or a record would be written here, and again in the parent
+        logging.getLogger(name).handlers.clear()
+    sender, call_own_handlers = _Sender(send), logging.Logger.callHandlers
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if was_handled := logger.hasHandlers():
+            call_own_handlers(logger, record)
+        vars(record)[_WAS_HANDLED] = was_handled
+        sender.handle(record)
+
+    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
+
+
+class _Sender(logging.Handler):
     def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
         super().__init__()
         self._send = send
-
-    def install(self, settings: LogSettings) -> None:
-        """Call this after the function's modules are imported, since they may add handlers too."""
-        logging.disable(settings.disabled_up_to)
-        for name, level in settings.levels.items():
-            logging.getLogger(name).setLevel(level)
-        for name in settings.handled:
-            logger = logging.getLogger(name)
-            logger.handlers.clear()  # or a record would be written here, and again in the parent
-            logger.propagate = True
-        logging.root.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

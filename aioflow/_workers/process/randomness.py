@@ -20,4 +20,4 @@ def reseed_generators(stream: tuple[int, ...]) -> None:
             each.gauss_next = None
         elif numpy_random is not None and issubclass(kind, bit_generator):
             seed = numpy_random.SeedSequence([*map(int, each.random_raw(4)), *stream])
-            each.state = kind(seed).state
+            each.__init__(seed)  # not its state alone: `spawn` goes by its seed

@@ -4,23 +4,18 @@ Where Linux's `memfd_create` exists, large buffers such as those of arrays go th
 shared memory in place of the socket. They are copied out of it, so that it can be used again.
 """
 
-import functools
-import io
 import mmap
 import os
 import pickle
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
+from aioflow._workers.process.pickling import PLAIN, dumps
 
 _HEADER = struct.Struct("<BQBId")
 HEADER_SIZE = _HEADER.size
 _LARGE_BUFFER = 1 << 16
-_PLAIN = {int, float, str, bytes, bool, type(None)}
-_Cached = type(functools.cache(len))
 
 
 INSTALL, CALL, RESULT, FAILURE, NOT_STARTED, LOG = range(6)
@@ -34,38 +29,9 @@ The body has the sizes of those buffers, and then the pickle.
 read_header = _HEADER.unpack_from
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: Any) -> Any:
-        """A cached function would go by its name, which no process finds in the main script."""
-        if type(obj) is _Cached and not _is_importable(obj):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
-        return super().reducer_override(obj)
-
-
-def _is_importable(function: Any) -> bool:
-    if function.__module__ in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
-        return False
-    found: Any = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is function
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def dumps(value: Any, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
-    if type(value) in _PLAIN:
-        return pickle.dumps(value, 5)
-    file = io.BytesIO()
-    _Pickler(file, 5, buffer_callback).dump(value)
-    return file.getvalue()
-
-
 def encode(kind: int, value: Any, region: "Region | None" = None, seconds: float = 0) -> bytes:
     number = 0 if region is None else region.number
-    if region is None or type(value) in _PLAIN:
+    if region is None or type(value) in PLAIN:
         body = dumps(value)
         return _HEADER.pack(kind, len(body), number, 0, seconds) + body
     large: list[memoryview] = []

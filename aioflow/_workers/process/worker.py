@@ -17,14 +17,19 @@ import numpy as np
 
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._workers.calls import Backlog, Call, Function, Gate, resolve
-from aioflow._workers.functions import ordinary
+from aioflow._workers.functions import as_the_cause, ordinary
 from aioflow._workers.process import errors, launch, logs, wire
 from aioflow._workers.process.child import Installation
 from aioflow._workers.process.page import Page
+from aioflow._workers.process.pickling import dumps
 from aioflow._workers.worker import Alarm, CannotWork, Worker, WorkerSettings
 
 _SHORT_SECONDS = 0.02
 """Beyond this a trip to the loop hardly counts, and a call should not wait behind another."""
+_MOST_STARTS = 3
+"""If so many processes in a row die as they load the function, that is taken to be the cause."""
+_FADING = 0.9
+"""How much a slow call still counts after each further call."""
 _TINY_SECONDS = 0.0002
 """Below this the trip is most of the time."""
 
@@ -35,7 +40,7 @@ def _copy(buffer: memoryview) -> Any:
 
 
 def _most_to_send(seconds: float) -> int:
-    """Say how many calls a process should have at once, given how long its last one took."""
+    """Say how many calls a process should have at once, given how long they may take."""
     if seconds < _TINY_SECONDS:
         return launch.MOST_SENT
     return 2 if seconds < _SHORT_SECONDS else 1
@@ -47,7 +52,7 @@ class TerminatedWorkerError(BrokenProcessPool):
 
 def pickled_function(label: str, fn: Function) -> bytes:
     try:
-        return wire.dumps(fn)
+        return dumps(fn)
     except Exception as error:
         raise _cannot_send(label, error) from error
 
@@ -120,7 +125,7 @@ class ProcessWorker(Worker):
         """Calls are numbered from 1, as they are sent to a process."""
         self._free_since = 0.0
         self._timed_out: Call | None = None
-        self._most_sent = 1
+        self._most_sent, self._longest_lately = 1, 0.0
         self._is_loading = True
         self._load_error: BaseException | None = None
 
@@ -134,14 +139,19 @@ class ProcessWorker(Worker):
         await super().prepare()
         if self._is_usable:
             return
-        await self._end_process()
         try:
-            await self._start_process()
+            for _ in range(_MOST_STARTS):
+                await self._end_process()
+                process = await self._start_process()
+                if self._is_usable:
+                    break
+            else:
+                raise _cannot_send(self.settings.label, self._death(process))
         except Exception as error:
             raise CannotWork(error) from error
         await super().prepare()
 
-    async def _start_process(self) -> None:
+    async def _start_process(self) -> launch.Process:
         label = self.settings.label
         function = pickled_function(label, self._fn)
         self._start_afresh()
@@ -168,8 +178,7 @@ class ProcessWorker(Worker):
             await self._sleep(interruptible=True)
         if self._load_error is not None:
             raise _cannot_send(label, self._load_error)
-        if not self._is_usable:
-            raise _cannot_send(label, self._death(process))
+        return process
 
     async def _end_process(self) -> None:
         process = self._process
@@ -311,14 +320,16 @@ class ProcessWorker(Worker):
             self._unfinished.append(call)
             return
         self.stopwatch.seconds += seconds
-        self._most_sent = _most_to_send(seconds)
+        self._longest_lately = max(seconds, _FADING * self._longest_lately)
+        self._most_sent = _most_to_send(self._longest_lately)
         try:
             outcome = wire.decode(body, buffers, region, _copy)
         except BaseException as error:
             self._fail(call, ordinary(error))
             return
         if kind == wire.FAILURE:
-            self._fail(call, ordinary(errors.unpack(outcome)))
+            failure = errors.unpack(outcome)
+            self._fail(call, as_the_cause(failure) if isinstance(failure, SystemExit) else failure)
             return
         call.result = outcome
         self._backlog.done.append(call)
@@ -352,7 +363,7 @@ class ProcessWorker(Worker):
         if not began:  # its reply is on the way
             return timeout
         if (seconds := time.monotonic() - began) < timeout:
-            return timeout - seconds
+            return min(timeout, timeout - seconds)
         self.gate.shut(self)  # so that it starts no other call before it is killed
         if self._page.status(self._place) != status:
             if not self._unfinished:
