@@ -1,6 +1,7 @@
 """What runs in a worker's process: it loads one function, and answers calls of it."""
 
 import contextlib
+import contextvars
 import os
 import pickle
 import signal
@@ -12,7 +13,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aioflow._workers.forks import after_fork
-from aioflow._workers.functions import call_in_own_context
 from aioflow._workers.process import errors, logs, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
@@ -138,7 +138,7 @@ def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connectio
             try:
                 argument = wire.decode(body, buffers, region)
                 page.set_status(place, serial, time.monotonic())
-                result = call_in_own_context(fn, argument)
+                result = contextvars.copy_context().run(fn, argument)
                 reply = wire.encode(wire.RESULT, result, region, time.perf_counter() - began)
             except BaseException as error:
                 page.set_flag(place, True)

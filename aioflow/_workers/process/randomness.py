@@ -5,17 +5,16 @@ state in every process. They would all draw the same numbers.
 """
 
 import gc
-import random
 import sys
 
 
 def reseed_generators(stream: tuple[int, ...]) -> None:
     """Seed each generator in this process again, from its own state and from `stream`."""
-    numpy_random = sys.modules.get("numpy.random")
+    random, numpy_random = sys.modules.get("random"), sys.modules.get("numpy.random")
     bit_generator = () if numpy_random is None else numpy_random.BitGenerator
     for each in gc.get_objects():
         kind = type(each)  # `isinstance` would ask a lazy proxy for its class
-        if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        if random and issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
             random.Random.seed(each, repr((each.getrandbits(128), stream)))
             each.gauss_next = None
         elif numpy_random is not None and issubclass(kind, bit_generator):

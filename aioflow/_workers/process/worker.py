@@ -11,7 +11,6 @@ import sys
 import time
 from collections import deque
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
 
 import numpy as np
 
@@ -32,11 +31,6 @@ _FADING = 0.9
 """How much a slow call still counts after each further call."""
 _TINY_SECONDS = 0.0002
 """Below this the trip is most of the time."""
-
-
-def _copy(buffer: memoryview) -> Any:
-    """numpy asks for huge pages, which are much quicker to fill."""
-    return np.array(buffer)
 
 
 def _most_to_send(seconds: float) -> int:
@@ -320,10 +314,12 @@ class ProcessWorker(Worker):
             self._unfinished.append(call)
             return
         self.stopwatch.seconds += seconds
-        self._longest_lately = max(seconds, _FADING * self._longest_lately)
+        is_past_the_first = self._answered > 2  # which is often slow for its imports alone
+        self._longest_lately = max(seconds, _FADING * self._longest_lately * is_past_the_first)
         self._most_sent = _most_to_send(self._longest_lately)
         try:
-            outcome = wire.decode(body, buffers, region, _copy)
+            # numpy asks for huge pages, which are much quicker to fill than a bytearray's.
+            outcome = wire.decode(body, buffers, region, copy=np.array)
         except BaseException as error:
             self._fail(call, ordinary(error))
             return
