@@ -95,8 +95,12 @@ class LoopBlock(Block[T]):
             self.abandon()
         elif self.portal.process == os.getpid() and not self._is_abandoned:
             with self._leaving:
-                super().leave(error)
-                self.finish()
+                try:
+                    super().leave(error)
+                    self.finish()
+                except KeyboardInterrupt:
+                    self.finish()
+                    raise
 
     def finish(self) -> None:
         if self.portal.process != os.getpid():

@@ -39,7 +39,6 @@ async def test_a_source_that_was_joined_and_is_closed_later_ends_the_run(both):
     await b.close()
     run = asyncio.create_task(Pipeline(merge(a, b)).batch(4, drop_remainder=True).run())
     await until(a, leased=1, waiting_readers=1)
-    with pytest.raises(TimeoutError):
-        await a.join(timeout_ms=100)
+    await a.join()
     await far.close()
     assert (await run).steps[0].failed == 1

@@ -137,6 +137,28 @@ async def test_a_join_of_one_source_flushes_the_batch():
     assert await drain(sink) == [[1, 2], [3]]
 
 
+async def test_producers_that_join_before_they_close_lose_only_the_last_remainder():
+    a, b, sink = FIFOQueue(), FIFOQueue(), FIFOQueue()
+
+    async def produce(q, delay):
+        async with q.writer():
+            await asyncio.sleep(delay)
+            await q.enqueue_many([delay, delay])
+            await q.join()
+
+    batches = Pipeline(merge(a, b)).map(value_of).batch(3, drop_remainder=True)
+    await asyncio.gather(batches.run(sink), produce(a, 1), produce(b, 2))
+    assert await drain(sink) == [[1, 1, 2]]
+
+
+async def test_a_remainder_from_a_closed_source_goes_back():
+    a, b = await filled([1, 2]), FIFOQueue()
+    await a.close()
+    async with Pipeline(merge(a, b)).batch(3, drop_remainder=True).open():
+        await asyncio.sleep(1)
+    assert await drain(a) == [1, 2]
+
+
 async def test_two_runs_on_one_merge_do_not_wait_for_each_other():
     a, b, sink = await filled(range(5)), await filled(range(5, 10)), FIFOQueue()
     both = Pipeline(merge(a, b)).map(value_of).batch(99)

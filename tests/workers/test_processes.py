@@ -369,6 +369,24 @@ def test_a_default_socket_timeout_and_the_functions_own_logging(script, tmp_path
     assert output_of(child) == [] and (tmp_path / "log").read_text() == "a\nb\n"
 
 
+def test_the_root_loggers_functions_print_once(script):
+    child = script("""
+        import logging, sys, aioflow
+        logging.basicConfig(stream=sys.stdout, format="%(message)s", level="INFO")
+        list(aioflow.Pipeline("ab").map(lambda item: logging.info(item), executor="process"))
+    """)
+    assert output_of(child) == ["a", "b"]
+
+
+def test_pickling_an_item_does_not_count_against_the_timeout():
+    class SlowToSend:
+        def __reduce__(self):
+            time.sleep(0.6)
+            return int, ()
+
+    assert list(in_processes(abs, [0, SlowToSend()] * 2, timeout_ms=500)) == [0] * 4
+
+
 def test_loading_an_item_does_not_count_against_the_timeout():
     class SlowToLoad:
         def __reduce__(self):

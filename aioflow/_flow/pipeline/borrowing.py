@@ -9,7 +9,7 @@ from typing import Any
 from aioflow._base.errors import OutOfRangeError
 from aioflow._contract.iteration import Reads
 from aioflow._contract.leases import Claim, RanDry
-from aioflow._flow.pipeline.item import FLUSH, PARTIAL_FLUSH, Item
+from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.select import EventWait, Merge
 from aioflow._waiting.race import Race
@@ -100,6 +100,8 @@ class MergedBorrower(AsyncIterator[Item]):
                 return self._item(sources[outcome[0]], outcome[1])
             for place in race.dry:
                 self._dry[sources[place]] = sources[place].__port__().closure.closed
+            if not all(self._dry[sources[place]] for place in race.dry):
+                return JOINED_FLUSH
             if race.dry and not all(map(self._dry.get, self._merge.sources)):
                 return PARTIAL_FLUSH
         raise StopAsyncIteration

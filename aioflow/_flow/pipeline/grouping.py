@@ -5,7 +5,7 @@ import random
 from itertools import chain
 
 from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.item import FLUSH, PARTIAL_FLUSH, Item, Loans, Marker
+from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item, Loans, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, ShuffleStep
@@ -101,6 +101,9 @@ class BatchStage(_KeepingStage):
         if not self._step.drop_remainder:
             if self._rows:
                 self._pass_on(self._take_rows())
+        elif marker is JOINED_FLUSH:  # the join must not wait for other sources to fill the batch
+            self.ledger.settle(_loans(self._rows))
+            self._rows = [Item(row.value) for row in self._rows]
         elif marker is not PARTIAL_FLUSH:
             rows = self._take_rows()
             self.tally.failed += len(rows)

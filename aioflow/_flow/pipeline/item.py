@@ -32,4 +32,5 @@ class Marker(Item):
 
 END = Marker("nothing follows")
 FLUSH = Marker("the source waits for what the run holds, so pass on partial batches and buffers")
-PARTIAL_FLUSH = Marker("the same for one of several sources, so cut no remainder")
+PARTIAL_FLUSH = Marker("the same for one closed source of several, so keep a remainder")
+JOINED_FLUSH = Marker("the same for a `join` of one of several, so keep it but not its elements")

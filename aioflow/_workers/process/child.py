@@ -17,7 +17,7 @@ from aioflow._workers.process import errors, logs, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
 
-_LOADING_SECONDS = 30.0
+LOADING_SECONDS = 30.0
 """Unpickling an item may import modules. For this long, that does not count against the timeout."""
 
 
@@ -128,7 +128,7 @@ def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connectio
     while (header := connection.next_header()) is not None:
         _, size, number, buffers, _ = header
         serial += 1
-        page.set_status(place, serial, time.monotonic() + _LOADING_SECONDS)
+        page.set_status(place, serial, time.monotonic() + LOADING_SECONDS)
         body = connection.body(size)
         region = regions[number] if regions else None
         if page.is_shut():

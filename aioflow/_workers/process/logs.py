@@ -38,13 +38,15 @@ def handle(fields: dict[str, Any]) -> None:
 def forward(settings: LogSettings, send: Callable[[dict[str, Any]], None]) -> None:
     """Call this after the function's modules are imported, since they may add handlers too.
 
-    It adds no handler, since `basicConfig` in the function would then do nothing.
+    It is no handler, so that `basicConfig` in the function works whenever it would in the parent.
     """
     logging.disable(settings.disabled_up_to)
     for name, level in settings.levels.items():
         logging.getLogger(name).setLevel(level)
     for name in settings.handled:  # or a record would be written here, and again in the parent
         logging.getLogger(name).handlers.clear()
+    if logging.root.name in settings.handled:  # or `logging.info` would add a handler by itself
+        logging.root.addHandler(logging.NullHandler())
     sender, call_own_handlers = _Sender(send), logging.Logger.callHandlers
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:

@@ -18,7 +18,7 @@ from aioflow._base.errors import InvalidArgumentError
 from aioflow._workers.calls import Backlog, Call, Function, Gate, resolve
 from aioflow._workers.functions import as_the_cause, ordinary
 from aioflow._workers.process import errors, launch, logs, wire
-from aioflow._workers.process.child import Installation
+from aioflow._workers.process.child import LOADING_SECONDS, Installation
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.pickling import dumps
 from aioflow._workers.worker import Alarm, CannotWork, Worker, WorkerSettings
@@ -241,8 +241,7 @@ class ProcessWorker(Worker):
         backlog, sent, messages = self._backlog, self._sent, []
         waiting = backlog.waiting
         its_share = math.ceil((len(waiting) + backlog.in_processes) / self.settings.workers)
-        if not sent:
-            self._free_since = time.monotonic()
+        was_idle = not sent
         while waiting and len(sent) < min(self._most_sent, its_share):
             call = waiting.popleft()
             if call.error is None:
@@ -262,6 +261,8 @@ class ProcessWorker(Worker):
             break
         if messages:
             self._process.send(b"".join(messages))
+            if was_idle:
+                self._free_since = time.monotonic()
             if self.settings.timeout is not None:
                 self._call_alarm.ring_by(self.loop.time() + self.settings.timeout)
 
@@ -355,7 +356,7 @@ class ProcessWorker(Worker):
             return None
         serial, began = status = self._page.status(self._place)
         if serial <= self._answered:  # it has yet to read the call
-            serial, began = self._answered + 1, self._free_since
+            serial, began = self._answered + 1, self._free_since + LOADING_SECONDS
         if not began:  # its reply is on the way
             return timeout
         if (seconds := time.monotonic() - began) < timeout:
