@@ -25,6 +25,22 @@ _CHECK_SECONDS = 0.05
 _PUT_OFF_SECONDS = 0.001
 
 
+_main_thread = threading.main_thread().ident
+
+
+def gets_signals() -> bool:
+    """Whether this is the main thread, which alone runs signal handlers."""
+    return threading.get_ident() == _main_thread
+
+
+def _become_the_main_thread() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+after_fork(_become_the_main_thread)
+
+
 class Errand(Generic[R]):
     """One such call. If `run` raises Ctrl-C, it has had no effect. If it had one, `run` returns."""
 
@@ -116,7 +132,7 @@ _stand_in = Thread("aioflow calls", idle_seconds=5.0)
 
 def _end_the_stand_in() -> None:
     """Python warns of a fork in a program that has other threads."""
-    if threading.get_ident() == threading.main_thread().ident and _stand_in.is_running:
+    if gets_signals() and _stand_in.is_running:
         _stand_in.stop()
         _stand_in.join()
         _stand_in.start_afresh()
@@ -128,7 +144,7 @@ after_fork(_stand_in.start_afresh)
 
 def uninterrupted(function: Callable[[], R]) -> R:
     """Call a function that does not wait, where no signal handler can raise inside it."""
-    if threading.get_ident() != threading.main_thread().ident or not _can_use(_stand_in):
+    if not gets_signals() or not _can_use(_stand_in):
         return function()
     return ThreadErrand(_stand_in, function).run()
 
@@ -185,7 +201,7 @@ def put_off_ctrl_c() -> None:
 
 
 def _raise_what_was_put_off() -> None:
-    if threading.get_ident() == threading.main_thread().ident:
+    if gets_signals():
         for timer in list(_put_off):
             if _put_off.pop(timer, False):
                 raise KeyboardInterrupt
@@ -200,7 +216,7 @@ def longest_sleep() -> float:
 
 
 def _send_ctrl_c() -> None:
-    main = threading.main_thread().ident
+    main = _main_thread
     assert main is not None
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         import ctypes  # a signal would run the program's own handler again, or be ignored

@@ -15,10 +15,8 @@ Start = Callable[[], Awaitable[R]]
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+    """asyncio exports this form too, which saves an exception when there is none."""
+    return asyncio._get_running_loop()  # noqa: SLF001
 
 
 def would_block_a_loop(what: str) -> RuntimeError:

@@ -16,7 +16,7 @@ from aioflow._contract.queue import DeadLetter, ReadableQueue
 from aioflow._contract.statistics import Statistics
 from aioflow._contract.writers import Writable
 from aioflow._local.primitive import Primitive
-from aioflow._local.queue.for_threads import fast_dequeue, fast_enqueue, has_fast_path
+from aioflow._local.queue.for_threads import fast_dequeue, fast_enqueue
 from aioflow._local.queue.operations import Borrow, Dequeue, DequeueMany, Enqueue, EnqueueMany, Join
 from aioflow._local.queue.rules import QueueRules
 from aioflow._waiting.lease import Lease
@@ -232,7 +232,7 @@ class BlockingSubscription(BlockingObject[Statistics], BlockingLeasable[T, B]):
         self.dequeue_up_to = runner.twin(target.dequeue_up_to)
         self.size = runner.twin(target.size)
         self.batches = runner.iterator(target.batches)
-        if isinstance(target, QueueReader) and has_fast_path(target.__port__()):
+        if isinstance(target, QueueReader):
             self.dequeue = fast_dequeue(target.__port__(), self.dequeue)
 
     def __iter__(self) -> Iterator[T]:
@@ -257,7 +257,7 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
         self.enqueue = runner.twin(target.enqueue)
         self.enqueue_many = runner.twin(target.enqueue_many)
         self.join = runner.twin(target.join)
-        if isinstance(target, Queue) and has_fast_path(target.__port__()):
+        if isinstance(target, Queue) and target.__port__().buffer.check is None:
             self.enqueue = fast_enqueue(target.__port__(), self.enqueue)
 
     @property

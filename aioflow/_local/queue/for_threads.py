@@ -1,82 +1,54 @@
-"""The fast path of a plain FIFO queue's blocking `enqueue` and `dequeue`, when they need not wait.
+"""The fast paths of a queue's blocking `enqueue` and `dequeue`, for calls that need not wait.
 
-The usual path takes three times as long, and from the main thread also a trip to another thread, to
-be safe from Ctrl-C. This one is safe where it is. Its data moves in statements that call nothing,
-so no signal handler runs between them, and `settle` can be interrupted and begun again.
+A coroutine and an operation take three times as long as a quiet call, so threads try that first.
+
+The main thread cannot, since Ctrl-C could split it, and its usual path adds a trip to another
+thread. So for a plain FIFO queue it has steps that are safe where they are. Their data moves in
+statements that call nothing, so no signal handler runs between them, and `settle` can be
+interrupted and begun again.
 """
 
-from collections import deque
 from functools import wraps
 from typing import Any
 
 from aioflow._base import arguments
+from aioflow._base.errors import WouldBlockError
 from aioflow._local.queue.buffers import DequeBuffer
 from aioflow._local.queue.rules import QueueRules
-from aioflow._waiting.threads.sharing import Sharing
-from aioflow._workers.errands import put_off_ctrl_c
-
-
-def has_fast_path(rules: QueueRules) -> bool:
-    buffer = rules.buffer
-    return isinstance(buffer, DequeBuffer) and not buffer.schema.typed
-
-
-def _parts(rules: QueueRules) -> tuple[Sharing, deque[Any]]:
-    assert rules.sharing is not None and isinstance(rules.buffer, DequeBuffer)
-    return rules.sharing, rules.buffer.rows
+from aioflow._waiting.seam import NOT_YET
+from aioflow._workers.errands import gets_signals, put_off_ctrl_c
 
 
 def fast_dequeue(rules: QueueRules, usual_path: Any) -> Any:
-    sharing, rows = _parts(rules)
-
-    def take(taken: list[Any]) -> None:
-        is_quiet = rules.size > rules.quiet_read_above
-        if is_quiet or (not rules.watched and not rules.buffer.returned and rules.offers(1)):
-            taken += (rows[0],)
-            del rows[0]
-            rules.size -= 1
-            rules.total_out += 1
-            if not is_quiet:
-                try:
-                    rules.settle()
-                except BaseException:
-                    rules.settle()
-                    raise
+    assert rules.sharing is not None
+    run, take_if_quiet, is_plain = rules.sharing.run, rules.take_if_quiet, _is_plain(rules)
 
     @wraps(usual_path)
     def dequeue(*, timeout_ms: float | None = None) -> Any:
         if timeout_ms is not None:
             arguments.timeout(timeout_ms)
-        taken: list[Any] = []
-        try:
-            sharing.run(take, taken)
-        except KeyboardInterrupt:
-            if not taken:
-                raise
-            put_off_ctrl_c()
-        return taken[0] if taken else usual_path(timeout_ms=timeout_ms)
+        if not gets_signals():
+            if (element := run(take_if_quiet)) is not NOT_YET:
+                return element
+        elif is_plain:
+            taken: list[Any] = []
+            try:
+                run(_take_whole, rules, taken)
+            except KeyboardInterrupt:
+                if not taken:
+                    raise
+                put_off_ctrl_c()
+            if taken:
+                return taken[0]
+        return usual_path(timeout_ms=timeout_ms)
 
     return dequeue
 
 
 def fast_enqueue(rules: QueueRules, usual_path: Any) -> Any:
-    sharing, rows = _parts(rules)
-    may_drop = rules.settings.get("overflow", "wait") != "wait"
-
-    def put(unwritten: list[Any]) -> None:
-        nonlocal rows
-        is_quiet = rules.size < rules.quiet_write_below
-        if is_quiet or (not rules.watched and not may_drop and rules.admits(1)):
-            rows += unwritten
-            del unwritten[0]
-            rules.size += 1
-            rules.total_in += 1
-            if not is_quiet:
-                try:
-                    rules.settle()
-                except BaseException:
-                    rules.settle()
-                    raise
+    """For a queue without `dtypes`."""
+    assert rules.sharing is not None
+    run, put_if_quiet, is_plain = rules.sharing.run, rules.put_if_quiet, _is_plain(rules)
 
     @wraps(usual_path)
     def enqueue(value: Any, *, timeout_ms: float | None = None) -> None:
@@ -84,8 +56,13 @@ def fast_enqueue(rules: QueueRules, usual_path: Any) -> Any:
             arguments.timeout(timeout_ms)
         unwritten = [value]
         try:
-            if not sharing.is_in_a_step():
-                sharing.run(put, unwritten)
+            if not gets_signals():
+                if run(put_if_quiet, value):
+                    return
+            elif is_plain:
+                run(_put_whole, rules, unwritten)
+        except WouldBlockError:  # this has interrupted a step, and the usual path puts it off
+            pass
         except KeyboardInterrupt:
             if unwritten:
                 raise
@@ -94,3 +71,40 @@ def fast_enqueue(rules: QueueRules, usual_path: Any) -> Any:
             usual_path(value, timeout_ms=timeout_ms)
 
     return enqueue
+
+
+def _is_plain(rules: QueueRules) -> bool:
+    return isinstance(rules.buffer, DequeBuffer) and not rules.buffer.schema.typed
+
+
+def _take_whole(rules: QueueRules, taken: list[Any]) -> None:
+    buffer: Any = rules.buffer
+    is_quiet = rules.size > rules.quiet_read_above
+    if is_quiet or (not rules.watched and not buffer.returned and rules.offers(1)):
+        taken += (buffer.rows[0],)
+        del buffer.rows[0]
+        rules.size -= 1
+        rules.total_out += 1
+        try:
+            if not is_quiet:
+                rules.settle()
+        except BaseException:
+            rules.settle()
+            raise
+
+
+def _put_whole(rules: QueueRules, unwritten: list[Any]) -> None:
+    buffer: Any = rules.buffer
+    is_quiet = rules.size < rules.quiet_write_below
+    never_drops = rules.capacity == rules.bound
+    if is_quiet or (not rules.watched and never_drops and rules.admits(1)):
+        buffer.rows += unwritten
+        del unwritten[0]
+        rules.size += 1
+        rules.total_in += 1
+        try:
+            if not is_quiet:
+                rules.settle()
+        except BaseException:
+            rules.settle()
+            raise

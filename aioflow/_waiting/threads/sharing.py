@@ -2,12 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from threading import get_ident
 from typing import Any, TypeVar
 
 from aioflow._base.errors import WouldBlockError
-from aioflow._workers.errands import uninterrupted
+from aioflow._workers.errands import gets_signals, uninterrupted
 from aioflow._workers.timer import Timer, start_timer
 
 T = TypeVar("T")
@@ -36,12 +37,12 @@ class Sharing:
 
     def run(self, step: Callable[..., T], *args: Any) -> T:
         """Take a step under the lock, and then call whatever it has left for afterwards."""
-        me = threading.get_ident()
-        if self._holder == me:
-            raise inside_a_step()
+        me = get_ident()
         if self._holder:
+            if self._holder == me:
+                raise inside_a_step()
             self._let_the_holder_finish()
-        callbacks: Sequence[Callable[[], object]] = ()
+        callbacks = None
         try:
             with self._lock:
                 self._holder = me
@@ -52,11 +53,12 @@ class Sharing:
                     if self.afterwards:
                         callbacks, self.afterwards = self.afterwards, []
         finally:
-            for callback in callbacks:
-                callback()
+            if callbacks is not None:
+                for callback in callbacks:
+                    callback()
 
     def is_in_a_step(self) -> bool:
-        return self._holder == threading.get_ident()
+        return self._holder == get_ident()
 
     def run_soon(self, step: Callable[..., object], *args: Any) -> None:
         """Take a step now, or at the end of the one that this call has interrupted."""
@@ -71,6 +73,8 @@ class Sharing:
 
     def run_whole(self, step: Callable[..., T], *args: Any) -> T:
         """Take a step in such a way that Ctrl-C comes before it or after it."""
+        if not gets_signals():
+            return self.run(step, *args)
         return self.call_whole(lambda: self.run(step, *args))
 
     def call_whole(self, function: Callable[[], T]) -> T:
