@@ -89,6 +89,13 @@ def test_arrays_travel_both_ways_and_are_each_their_own(rows):
         assert np.array_equal(result["b"], item["b"]) and result["b"].flags.writeable
 
 
+@pytest.mark.parametrize("view", [lambda array: array[5:9], memoryview, lambda array: array.flat])
+def test_a_view_of_a_result_keeps_its_values(view):
+    arrays = in_processes(lambda n: np.full(20_000, n), range(60))
+    views = [view(array) for array in arrays if array[0] % 5 == 0]
+    assert [each[0] for each in views] == list(range(0, 60, 5))
+
+
 def test_failures_among_large_items_mix_no_data_up():
     def work(array):
         return array + 1 // int(array[0] % 4 != 3)

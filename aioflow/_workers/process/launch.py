@@ -27,9 +27,12 @@ MOST_SENT = 4
 _RECEIVE_BYTES = 1 << 18
 
 _PROGRAM = """\
-import marshal, sys
+import gc, marshal, sys
+gc.disable()
 sys.path[:], descriptor = marshal.load(sys.stdin.buffer)
 from aioflow._workers.process.child import main
+gc.freeze()  # so that neither the start nor the exit searches our own modules for garbage
+gc.enable()
 main(descriptor)
 """
 _THREAD_VARIABLES = (

@@ -12,8 +12,6 @@ import time
 from collections import deque
 from concurrent.futures.process import BrokenProcessPool
 
-import numpy as np
-
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._workers.calls import Backlog, Call, Function, Gate, resolve
 from aioflow._workers.functions import as_the_cause, ordinary
@@ -21,6 +19,7 @@ from aioflow._workers.process import errors, launch, logs, wire
 from aioflow._workers.process.child import LOADING_SECONDS, Installation
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.pickling import dumps
+from aioflow._workers.process.recycling import Recycler
 from aioflow._workers.worker import Alarm, CannotWork, Worker, WorkerSettings
 
 _SHORT_SECONDS = 0.02
@@ -105,6 +104,7 @@ class ProcessWorker(Worker):
         self._fn, self._place, self._stream = fn, place, stream
         self._process: launch.Process | None = None
         self._replacements = 0
+        self._recycler = Recycler()
         self._is_usable = self._is_in_a_shift = False
         self._woken: asyncio.Future[None] = self.loop.create_future()
         self._call_alarm = Alarm(self.loop, self._check_call)
@@ -186,7 +186,7 @@ class ProcessWorker(Worker):
         while not process.has_ended:
             await self._sleep(interruptible=False)
         process.close()
-        self._process = None
+        self._process, self._recycler = None, Recycler()
 
     async def close(self) -> None:
         await super().close()
@@ -319,8 +319,7 @@ class ProcessWorker(Worker):
         self._longest_lately = max(seconds, _FADING * self._longest_lately * is_past_the_first)
         self._most_sent = _most_to_send(self._longest_lately)
         try:
-            # numpy asks for huge pages, which are much quicker to fill than a bytearray's.
-            outcome = wire.decode(body, buffers, region, copy=np.array)
+            outcome = wire.decode(body, buffers, region, copy=self._recycler.copy)
         except BaseException as error:
             self._fail(call, ordinary(error))
             return
