@@ -5,7 +5,7 @@ comes here first: an item's results, and then the item itself, which only frees 
 """
 
 from collections import deque
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -85,9 +85,12 @@ class FlatMapStage(CallStage):
 
     def _gather(self, item: Item) -> None:
         if values := self._readers[item].collect():
-            for _ in values:
-                self.ledger.share(item.loans)
-            self.window.give(item, [_Result(value, item) for value in values])
+            self._give(item, values)
+
+    def _give(self, item: Item, values: Sequence[Any]) -> None:
+        for _ in values if item.loans else ():
+            self.ledger.share(item.loans)
+        self.window.give(item, [_Result(value, item) for value in values])
 
     def _pass_on(self) -> None:
         while self._in_order:
@@ -105,7 +108,17 @@ class FlatMapStage(CallStage):
 
     async def handle(self, worker: Worker, item: Item) -> None:
         """Only the way to the first result is retried, so that no result comes twice."""
-        reader = await self.with_retries(worker, partial(self._begin, worker, item))
+        results = await self.with_retries(worker, partial(self._begin, worker, item))
+        if isinstance(results, Reader):
+            await self._read(item, results)
+        else:
+            self._give(item, results)
+        if not self.engine.is_halted:  # or it may only have been stopped
+            self.ledger.settle(item.loans)
+            self.tally.done += 1
+            self.finish([item])
+
+    async def _read(self, item: Item, reader: Reader) -> None:
         self._readers[item] = reader
         try:
             if self.engine.is_halted:
@@ -118,14 +131,14 @@ class FlatMapStage(CallStage):
             self._gather(item)
             del self._readers[item]
             await reader.close()
-        if not self.engine.is_halted:  # or it may only have been stopped
-            self.ledger.settle(item.loans)
-            self.tally.done += 1
-            self.finish([item])
 
-    async def _begin(self, worker: Worker, item: Item) -> Reader:
+    async def _begin(self, worker: Worker, item: Item) -> Reader | Sequence[Any]:
+        """Return a reader that has read the first result, or all the results if they are few."""
         context, began = self.engine.context.copy(), worker.stopwatch.seconds
-        results = as_iterable(await worker.call(self.backlog.fn, item.value, context=context))
+        results = await worker.call(self.backlog.fn, item.value, context=context)
+        if type(results) in (list, tuple) and len(results) < _RESULTS_AHEAD:
+            return tuple(results)
+        results = as_iterable(results)
         if not isinstance(results, AsyncIterable):
             results = iterable("what fn gave", results, "fn must give an iterable")
         bell = _ItemsBell(item, self._changed, self.engine.doorbell)

@@ -12,7 +12,8 @@ def reseed_generators(stream: tuple[int, ...]) -> None:
     """Seed each generator in this process again, from its own state and from `stream`."""
     random, numpy_random = sys.modules.get("random"), sys.modules.get("numpy.random")
     bit_generator = () if numpy_random is None else numpy_random.BitGenerator
-    for each in gc.get_objects():
+    of_the_module = [random.random.__self__] if random else []  # `gc.freeze` may have hidden it
+    for each in [*of_the_module, *gc.get_objects()]:
         kind = type(each)  # `isinstance` would ask a lazy proxy for its class
         if random and issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
             random.Random.seed(each, repr((each.getrandbits(128), stream)))
