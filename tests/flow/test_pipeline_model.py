@@ -289,7 +289,8 @@ def check_leftovers(case, expected, is_whole):
     assert not (is_whole and left)
     assert {value[0] for value in set(expected.results) - set(case.got)} <= set(left)
     assert {value[0] for _, value in expected.fatal} <= set(left)
-    if all(step.kind != "flat_map" for step in case.steps):
+    # After a flat_map, which also undoes each batch here, a result may come more than once.
+    if all(step.kind not in ("flat_map", "batch") for step in case.steps):
         assert not {value[0] for value in case.got} & set(left)
 
 
