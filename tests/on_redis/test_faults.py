@@ -142,11 +142,13 @@ async def test_receiver_killed_in_mid_round_is_replaced(backend, spawn, size):
 
 async def test_sender_killed_with_its_segment_open_is_replaced(backend, spawn):
     g = await peer.open_object(backend, "group")
+    # The sender goes first: a slow start must not use up the lease of the stopped process.
+    sender = await spawn("send", "group", lease_ms=3000)
+    await until(g, waiting_writers=1)
     stalled = await spawn("read", "group", lease_ms=3000)
     await until(g, waiting_readers=1)
     stalled.send_signal(signal.SIGSTOP)  # it holds the round at the step where receivers map
     receiver = asyncio.create_task(g.recv(0))
-    sender = await spawn("send", "group")
 
     async def shared():
         return segments(sender.pid) and segments()
