@@ -143,7 +143,7 @@ async def test_receiver_killed_in_mid_round_is_replaced(backend, spawn, size):
 async def test_sender_killed_with_its_segment_open_is_replaced(backend, spawn):
     g = await peer.open_object(backend, "group")
     # The sender goes first: a slow start must not use up the lease of the stopped process.
-    sender = await spawn("send", "group", lease_ms=3000)
+    sender = await spawn("send", "group")
     await until(g, waiting_writers=1)
     stalled = await spawn("read", "group", lease_ms=3000)
     await until(g, waiting_readers=1)
