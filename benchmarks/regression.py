@@ -3,7 +3,7 @@
 import shutil
 from unittest import mock
 
-from released import RELEASE, released
+from released import released
 from servers import Server
 
 from . import across_processes, queues, throughput
@@ -16,9 +16,9 @@ HIGHER_FLOORS = {"Rows in by 256, out by 100": 1.33}
 def with_the_release(contender):
     def run():
         with (
-            mock.patch.object(throughput, "aioflow", released()),
-            mock.patch.object(queues, "aioflow", released()),
-            mock.patch.object(across_processes, "aioflow", released()),
+            mock.patch.object(throughput, "aioflow", released("0.1")),
+            mock.patch.object(queues, "aioflow", released("0.1")),
+            mock.patch.object(across_processes, "aioflow", released("0.1")),
         ):
             return contender()
 
@@ -28,7 +28,7 @@ def with_the_release(contender):
 def against_the_release(table):
     for title, ours, _ in table:
         floor = HIGHER_FLOORS.get(title, FLOOR)
-        yield title, ours, [(f"aioflow at {RELEASE}", with_the_release(ours), floor)]
+        yield title, ours, [("aioflow 0.1", with_the_release(ours), floor)]
 
 
 def table():

@@ -4,50 +4,35 @@ import inspect
 import subprocess
 import sys
 
+import pytest
+from api_listing import described, public_api
 from helpers import ROOT
+from released import COMMITS, released
 
 import aioflow
-import aioflow.abc
-import aioflow.testing
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return f"{inspect.Signature(bare)}{' async' * inspect.iscoroutinefunction(function)}"
-
-
-def described(path, thing):
-    return path + signature(thing) if callable(thing) else path
-
-
-def public_api():
-    for module in (aioflow, aioflow.abc, aioflow.metrics, aioflow.testing):
-        for name in module.__all__:
-            thing, path = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isclass(thing) and issubclass(thing, Exception):
-                yield f"{path} < {', '.join(base.__name__ for base in thing.__bases__)}"
-                continue
-            yield path if module is aioflow.abc else described(path, thing)
-            if inspect.isclass(thing) and module is not aioflow.testing:
-                for member in set(dir(thing)) - set(dir(tuple)):
-                    if not member.startswith("_"):
-                        yield described(f"{path}.{member}", getattr(thing, member))
+def pinned(name):
+    return (ROOT / "tests/data" / name).read_text().splitlines()
 
 
 def test_names_and_signatures():
-    assert sorted(public_api()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+    assert public_api(aioflow) == pinned("public_api.txt")
 
 
-def test_released_names_and_arguments_are_still_there():
+def test_the_pinned_names_are_those_of_the_release():
+    assert public_api(released("0.2")) == pinned("released_api_0.2.txt")
+
+
+@pytest.mark.parametrize("version", COMMITS)
+def test_released_names_and_arguments_are_still_there(version):
     def parts(line):
         name, _, rest = line.partition("(")
         arguments, _, kind = rest.rpartition(")")
         return name, (kind, arguments.split(", "))
 
-    today = dict(map(parts, public_api()))
-    for line in (ROOT / "tests/data/released_api.txt").read_text().splitlines():
-        name, (kind, arguments) = parts(line)
+    today = dict(map(parts, public_api(aioflow)))
+    for name, (kind, arguments) in map(parts, pinned(f"released_api_{version}.txt")):
         assert today[name][0] == kind
         assert [each for each in today[name][1] if each in arguments] == arguments, name
         assert all("=" in each or each == "*" for each in set(today[name][1]) - set(arguments))
