@@ -8,9 +8,9 @@ from typing import Any
 from aioflow import abc
 from aioflow._base import arguments
 from aioflow._base.errors import BackendError, InvalidArgumentError
-from aioflow._blocking_backend import BlockingBackend, Connect, LocalClient, RedisClient
 from aioflow._elements.user_types import UserTypes
-from aioflow._local.backend import LocalBackend
+from aioflow._memory.backend import LocalBackend
+from aioflow._objects.blocking_backend import BlockingBackend, Connect, LocalClient, RedisClient
 
 
 class Connection:
@@ -72,7 +72,7 @@ def connect(
     if not isinstance(url, str):
         raise InvalidArgumentError(f"url must be a str or None; got a {type(url).__name__}")
     try:
-        from aioflow._redis.backend import Client
+        from aioflow._stored.backend import Client
     except ModuleNotFoundError as error:
         raise BackendError(f"a URL needs aioflow's `redis` extra: {error}") from error
     return Connection(partial(Client, url.strip(), container, grace, max_stall, wait, known), None)

@@ -21,7 +21,7 @@ def _live() -> list[Any]:
 @pytest.fixture
 def aioflow_container() -> Iterator[str]:
     """The name of a fresh container, whose shared objects are closed and forgotten afterwards."""
-    from aioflow._local.registry import reset
+    from aioflow._memory.registry import reset
 
     container = f"test-{uuid.uuid4().hex}"
     yield container

@@ -10,14 +10,14 @@ from collections.abc import AsyncIterator, Generator, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, overload, runtime_checkable
 
+from aioflow._base.statistics import KeyedStatistics, MapStatistics, Statistics
 from aioflow._base.variables import B, T
-from aioflow._contract.barrier import Taken, TakenBatch
-from aioflow._contract.catalog import ObjectInfo
-from aioflow._contract.expiry import OnExpire
-from aioflow._contract.members import GroupMember
-from aioflow._contract.queue import DeadLetter, Overflow
-from aioflow._contract.staging_map import Indices, Sizeof
-from aioflow._contract.statistics import KeyedStatistics, MapStatistics, Statistics
+from aioflow._objects.barrier import Taken, TakenBatch
+from aioflow._objects.catalog import ObjectInfo
+from aioflow._objects.expiry import OnExpire
+from aioflow._objects.members import GroupMember
+from aioflow._objects.queue import DeadLetter, Overflow
+from aioflow._objects.staging_map import Indices, Sizeof
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
 

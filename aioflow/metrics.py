@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from aioflow._base.extras import library
-from aioflow._contract.names import Names
+from aioflow._base.names import Names
 from aioflow._waiting import measuring as _measuring
 from aioflow._workers import forks as _forks, threads as _threads
 

@@ -16,7 +16,7 @@ import redis.asyncio
 from servers import Server
 
 import aioflow
-from aioflow._redis.transport import shared_memory
+from aioflow._stored import shared_memory
 
 from .harness import compare, installed
 

@@ -44,7 +44,7 @@ def test_public_classes_report_the_package_as_their_module():
 
 
 def test_redis_objects_have_the_protocols_signatures():
-    from aioflow._redis import backend
+    from aioflow._stored import backend
 
     for name in aioflow.abc.__all__:
         protocol = getattr(aioflow.abc, name)

@@ -16,12 +16,12 @@ import click
 from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError
 from aioflow._cli import output
-from aioflow._contract.catalog import ObjectInfo
 from aioflow._elements.user_types import UserTypes
-from aioflow._redis.backend import Client, RedisBackend
-from aioflow._redis.catalog import Catalog, Record
-from aioflow._redis.peeking import Peek
-from aioflow._redis.protocol.keys import ObjectKeys
+from aioflow._objects.catalog import ObjectInfo
+from aioflow._stored.backend import Client, RedisBackend
+from aioflow._stored.catalog import Catalog, Record
+from aioflow._stored.client.keys import ObjectKeys
+from aioflow._stored.peeking import Peek
 
 _GRACE_SECONDS = 5
 _CUT_PASSWORD = re.compile(r"rediss?://[^/?#]*[/?#][^=]*@")

@@ -7,7 +7,7 @@ from typing import Any
 
 from aioflow._base import arguments
 from aioflow._base.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
-from aioflow._contract.iteration import Poll
+from aioflow._objects.iteration import Poll
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.task_driver import this_thread

@@ -3,8 +3,8 @@
 import math
 from typing import Any, Protocol, TypeVar
 
-from aioflow._contract.closing import Closure
-from aioflow._contract.leases import RanDry
+from aioflow._base.closing import Closure
+from aioflow._objects.leases import RanDry
 from aioflow._waiting.deadlines import Cancellable
 from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Waiter

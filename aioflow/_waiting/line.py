@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from aioflow._contract.closing import Closure
+from aioflow._base.closing import Closure
 from aioflow._waiting.seam import Caller
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from aioflow._contract.names import Names
+from aioflow._base.names import Names
 from aioflow._workers.forks import after_fork
 
 Labels = tuple[str, ...]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError
-from aioflow._contract.leases import RanDry
+from aioflow._objects.leases import RanDry
 from aioflow._waiting.seam import NOT_YET, Caller, Operation
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
-from aioflow._contract import catalog
-from aioflow._contract.closing import Closure, reason_of
-from aioflow._contract.names import Names
-from aioflow._contract.statistics import S
-from aioflow._contract.writers import different_count
+from aioflow._base.closing import Closure, reason_of
+from aioflow._base.names import Names
+from aioflow._base.statistics import S
+from aioflow._objects import catalog
+from aioflow._objects.writers import different_count
 from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.line import Line, Member
 from aioflow._waiting.measuring import Entry

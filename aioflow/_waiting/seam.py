@@ -14,9 +14,9 @@ from asyncio import AbstractEventLoop
 from collections.abc import Awaitable
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from aioflow._base.closing import Closure
 from aioflow._base.errors import DeadlineExceededError
-from aioflow._contract.closing import Closure
-from aioflow._contract.names import Names
+from aioflow._base.names import Names
 
 T = TypeVar("T", covariant=True)
 NOT_YET: Any = object()

@@ -11,7 +11,7 @@ from helpers import cancel, until, waiting
 
 import aioflow
 from aioflow import InvalidArgumentError, MemberLostError
-from aioflow._redis.transport import shared_memory
+from aioflow._stored import shared_memory
 from aioflow.testing import explore_cancellation
 
 pytestmark = pytest.mark.real_loops

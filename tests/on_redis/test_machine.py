@@ -3,8 +3,8 @@
 import pytest
 
 from aioflow import BackendError, OutcomeUnknownError
-from aioflow._redis.protocol.machine import Exchange, TickMachine
-from aioflow._redis.protocol.messages import Code, FollowUp, Verdict
+from aioflow._stored.client.machine import Exchange, TickMachine
+from aioflow._stored.client.messages import Code, FollowUp, Verdict
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 import aioflow
-from aioflow._redis.protocol import scripts
+from aioflow._stored.client import scripts
 
 pytestmark = pytest.mark.real_time
 PLAIN = tuple(part for part in scripts._TICK_PARTS["FIFOQueue"] if part != "quiet_queue")

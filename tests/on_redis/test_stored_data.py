@@ -19,8 +19,8 @@ from helpers import ROOT, drain, tracing_memory, until
 import aioflow
 from aioflow import BackendError, InvalidArgumentError
 from aioflow._elements.user_types import UserTypes
-from aioflow._redis.codec import values as encoding
-from aioflow._redis.transport import shared_memory
+from aioflow._stored import shared_memory
+from aioflow._stored.codec import values as encoding
 
 pytestmark = pytest.mark.real_time
 VALUES = [

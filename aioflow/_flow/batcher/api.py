@@ -9,8 +9,8 @@ from typing import Any, Generic, Self, Unpack, overload
 import anyio
 
 from aioflow._base import arguments
+from aioflow._base.statistics import BatcherStatistics
 from aioflow._base.variables import In, Out
-from aioflow._contract.statistics import BatcherStatistics
 from aioflow._flow.batcher.engine import Engine, Settings, Setup
 from aioflow._flow.batcher.requests import DEFAULT_PRIORITY, Request
 from aioflow._flow.batcher.streams import Done, Stream

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError, ResourceExhaustedError
-from aioflow._contract.names import Names
+from aioflow._base.names import Names
 from aioflow._elements.schema import Schema
 from aioflow._flow.batcher.choosing import Limits
 from aioflow._flow.batcher.requests import Request, Requests

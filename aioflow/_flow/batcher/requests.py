@@ -12,10 +12,10 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
+from aioflow._base.closing import Closure
 from aioflow._base.errors import ClosedError, OverloadedError
-from aioflow._contract.closing import Closure
-from aioflow._contract.names import Names
-from aioflow._contract.statistics import BatcherStatistics
+from aioflow._base.names import Names
+from aioflow._base.statistics import BatcherStatistics
 from aioflow._flow.batcher.choosing import Limits
 from aioflow._flow.batcher.lanes import Lanes
 from aioflow._waiting.line import Line

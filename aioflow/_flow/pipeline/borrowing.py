@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from aioflow._base.errors import OutOfRangeError
-from aioflow._contract.iteration import Reads
-from aioflow._contract.leases import Claim, RanDry
 from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.select import EventWait, Merge
+from aioflow._objects.iteration import Reads
+from aioflow._objects.leases import Claim, RanDry
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import HasPort, Operation
 from aioflow._waiting.task_driver import this_thread

@@ -5,8 +5,8 @@ import contextvars
 from typing import Any, Protocol
 
 from aioflow._base import arguments
+from aioflow._base.closing import Closure
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._contract.closing import Closure
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.item import END
 from aioflow._waiting.seam import HasPort

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aioflow._contract.names import Names
+from aioflow._base.names import Names
 from aioflow._workers.worker import Abandoned, Stopwatch
 
 

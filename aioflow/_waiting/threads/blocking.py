@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from aioflow._contract.iteration import Reads
-from aioflow._contract.statistics import S
+from aioflow._base.statistics import S
+from aioflow._objects.iteration import Reads
 from aioflow._waiting.threads.sharing import Sharing
 from aioflow._workers.blocks import Block, PlainWith
 from aioflow._workers.portal import Portal, Start

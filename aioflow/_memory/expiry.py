@@ -1,0 +1,38 @@
+"""`ttl_ms`, `on_expire` and `remember_ms`, for barriers and maps."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+
+from aioflow._objects.expiry import Expired, KeySettings, report
+from aioflow._waiting.deadlines import Deadlines, OnDue
+
+
+class Expiry:
+    def __init__(self, label: str, keys: KeySettings, on_due: OnDue, on_forgotten: OnDue) -> None:
+        self._label = label
+        self.on_expire = keys.on_expire
+        self._ends = None if keys.ttl_ms is None else Deadlines(keys.ttl_ms / 1000, on_due)
+        self.memory = None
+        """The keys that have completed or expired lately, if repeated parts are to be dropped."""
+        if keys.remember_ms is not None:
+            self.memory = Deadlines(keys.remember_ms / 1000, on_forgotten)
+        self.timers = [each for each in (self._ends, self.memory) if each is not None]
+        self.total = 0
+
+    def start(self, keys: Iterable[Hashable]) -> None:
+        if self._ends is not None:
+            self._ends.start(keys)
+
+    def stop(self, keys: Iterable[Hashable]) -> None:
+        if self._ends is not None:
+            self._ends.stop(keys)
+
+    def remember(self, keys: Sequence[Hashable]) -> None:
+        if self.memory is not None:
+            self.memory.stop(keys)
+            self.memory.start(keys)
+
+    def count(self, ended: list[Expired]) -> Callable[[], None]:
+        """Count keys that have ended, and return the callback that reports them."""
+        self.total += len(ended)
+        return partial(report, self._label, self.on_expire, ended)

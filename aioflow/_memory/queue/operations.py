@@ -1,0 +1,197 @@
+"""A queue's waiting calls."""
+
+from typing import Any
+
+from aioflow._memory.loan import Borrowing, LocalLoan
+from aioflow._memory.queue.rules import ALL_ROOM, QueueRules
+from aioflow._waiting.counted_line import CountedRead
+from aioflow._waiting.rules import Waiter
+from aioflow._waiting.seam import NOT_YET, Caller
+
+
+class _Writing(Waiter[None]):
+    __slots__ = ()
+    rules: QueueRules
+
+    def admit(self) -> None:
+        if self.rules.closure.closed:
+            raise self.rules.closure.refused_write()
+
+    def enlist(self, caller: Caller) -> Any:
+        """A write that waits behind another affects nobody."""
+        rules = self.rules
+        if caller.loop is not rules.loop or not caller.patient or rules.closure.closed:
+            return super().enlist(caller)
+        self.caller = caller
+        waiting = self.line.waiting
+        if waiting:
+            waiting[self] = None
+            return NOT_YET
+        return rules.add_first_writer(self)
+
+
+class Enqueue(_Writing):
+    __slots__ = ("error", "held", "row", "want")
+    can_be_put_off = True
+
+    def __init__(self, rules: QueueRules, row: Any) -> None:
+        self.rules = rules
+        self.line = rules.writers
+        self.row = row
+        self.want = 1
+        self.error = None
+
+    def call(self) -> str:
+        return "enqueue()"
+
+    def go_ahead(self) -> Any:
+        rules = self.rules
+        if not rules.put_if_quiet(self.row):
+            if not rules.admits(1):
+                return NOT_YET
+            rules.put(self.row)
+        return None
+
+    def commit(self) -> None:
+        if self.error is not None:
+            raise self.take_error()
+        line = self.line
+        del line.woken[self]
+        line.held -= 1
+        self.rules.put(self.row)
+
+
+class EnqueueMany(_Writing):
+    """A batch that is larger than the capacity streams: it is driven again until it is `done`."""
+
+    def __init__(self, rules: QueueRules, rows: Any, count: int) -> None:
+        self.rules, self.line = rules, rules.writers
+        self.rows, self.count = rows, count
+        self.done = 0
+        self.refit(rules.capacity)
+
+    def refit(self, capacity: int) -> None:
+        self.streams = self.count > capacity or self.done > 0
+        self.want = ALL_ROOM if self.streams else self.count
+
+    def call(self) -> str:
+        return f"enqueue_many({self.count} rows)"
+
+    def enlist(self, caller: Caller) -> None:
+        if self.done:  # it has kept its place
+            self.caller = caller
+            self.rules.settle()
+        elif self.streams and not caller.patient:
+            self.admit()
+            raise caller.out_of_time(f"{self.rules.label}: {self.call()}", self.rules.state())
+        else:
+            super().enlist(caller)
+
+    def move(self) -> None:
+        rules, stop = self.rules, self.count
+        if self.streams:
+            stop = min(stop, self.done + max(1, rules.room()))
+        rules.put_many(self.rows, self.done, stop)
+        self.done = stop
+        if stop < self.count:
+            self.line.add(self)
+            self.line.waiting.move_to_end(self, last=False)
+        else:
+            rules.settle()
+
+
+class _Reading(CountedRead[Any]):
+    rules: QueueRules
+
+    def __init__(self, rules: QueueRules) -> None:
+        self.rules = rules
+        self.line = rules.readers
+
+    def enlist(self, caller: Caller) -> Any:
+        """A read that waits behind another affects nobody."""
+        rules = self.rules
+        if caller.loop is not rules.loop or not caller.patient or rules.closure.closed:
+            return super().enlist(caller)
+        self.caller = caller
+        waiting = self.line.waiting
+        if waiting:
+            waiting[self] = None
+            return NOT_YET
+        return rules.add_first_reader(self)
+
+
+class Dequeue(_Reading):
+    __slots__ = ("error", "held", "least", "want")  # read faster than the defaults on a class
+
+    def __init__(self, rules: QueueRules) -> None:
+        self.rules = rules
+        self.line = rules.readers
+        self.want = self.least = 1
+        self.error = None
+
+    def call(self) -> str:
+        return "dequeue()"
+
+    def go_ahead(self) -> Any:
+        rules = self.rules
+        element = rules.take_if_quiet()
+        return rules.take() if element is NOT_YET and rules.offers(1) else element
+
+    def commit(self) -> Any:
+        if self.error is not None:
+            raise self.take_error()
+        line = self.line
+        del line.woken[self]
+        line.held -= 1
+        return self.rules.take()
+
+
+class DequeueMany(_Reading):
+    def __init__(
+        self, rules: QueueRules, method: str, count: int, small: bool, linger: float | None
+    ) -> None:
+        super().__init__(rules)
+        self.method = method
+        self.ask_for(count, small, linger)
+
+    def call(self) -> str:
+        return f"{self.method}({self.want})"
+
+    def move(self) -> Any:
+        return self.rules.take_many(self.rows_to_take(self.rules.spare()))
+
+
+class Borrow(Borrowing):
+    rules: QueueRules
+
+    def admit(self) -> None:
+        self.rules.watched |= self.flushes
+
+    def move(self) -> LocalLoan:
+        rules = self.rules
+        lent = rules.lend(self.rows_to_take(rules.spare()), self.claim)
+        loan = LocalLoan(rules, lent, lent.rows, self.claim)
+        loan.failed_before = any(row.attempts for row in lent.again)
+        copy = rules.buffer.copy_batch if self.as_batch else rules.buffer.copy_one
+        try:
+            loan.value = copy(lent)
+        except MemoryError:
+            loan.put_back()
+            raise
+        return loan
+
+
+class Join(Waiter[None]):
+    rules: QueueRules
+
+    def __init__(self, rules: QueueRules) -> None:
+        self.rules, self.line = rules, rules.joiners
+
+    def call(self) -> str:
+        return "join()"
+
+    def admit(self) -> None:
+        self.rules.watched = True
+
+    def move(self) -> None:
+        pass

@@ -1,0 +1,87 @@
+"""What becomes of an element whose lease fails: retries, and dead letters."""
+
+from typing import Any
+
+from aioflow._base.closing import reason_of
+from aioflow._base.names import Names
+from aioflow._memory.queue.buffers import Buffer, Lent, Returned
+from aioflow._memory.queue.rules import QueueRules
+from aioflow._objects.leases import Claim
+from aioflow._objects.queue import DeadLetter
+from aioflow._waiting.deadlines import Deadlines
+
+
+class RetryRules(QueueRules):
+    def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
+        self.dead_letters: QueueRules | None = None
+        self.dead_letters_queue: Any = None
+        """The public object over those rules."""
+        super().__init__(names, capacity, buffer, **settings)
+        self._max_attempts: int | None = settings.get("max_attempts")
+        self._resting: dict[int, Returned] = {}
+        """The rows that wait for a retry, by their places."""
+        if delay := settings.get("retry_after_ms"):
+            self.timers = [Deadlines(delay / 1000, self._retry)]
+
+    def lend(self, count: int, claim: Claim | None) -> Lent:
+        if self._max_attempts:
+            count = self.buffer.leasable_together(count)
+        return super().lend(count, claim)
+
+    def put_back(self, lent: Lent, failure: Exception | None) -> None:
+        if failure is None or not (self._max_attempts or self.timers):
+            super().put_back(lent, None)
+            return
+        rows, reason = self.buffer.rows_of(lent), reason_of(failure) or ""
+        if self._max_attempts:
+            rows = [row._replace(attempts=row.attempts + 1) for row in rows]
+            for row in rows:
+                if row.attempts == self._max_attempts:
+                    self._bury(DeadLetter(row.element, row.attempts, reason))
+            rows = [row for row in rows if row.attempts < self._max_attempts]
+        if self.timers:
+            self._resting |= {row.place: row for row in rows}
+            self.retrying += len(rows)
+            self.timers[0].follow_loop()
+            self.timers[0].start([row.place for row in rows])
+        else:
+            self.buffer.take_back(rows)
+            self.size += len(rows)
+        self.count_leased(-lent.rows)
+
+    def _retry(self, places: list[int]) -> None:
+        self.buffer.take_back(map(self._resting.pop, places))
+        self.size += len(places)
+        self.retrying -= len(places)
+        self.count_leased(0)
+
+    def _bury(self, letter: DeadLetter) -> None:
+        """It goes in even if someone has closed the dead letters."""
+        assert self.dead_letters is not None
+        self.dead += 1
+        self.dead_letters.put(letter)
+
+    def look_out(self) -> None:
+        super().look_out()
+        letters = self.dead_letters
+        if letters is None or not self.closure.closed:
+            return
+        if self.closure.reason is not None and letters.closure.reason is None:
+            letters.close_now(cancel=True, error=self.closure.cause)
+        elif self.is_drained() and not letters.closure.closed:
+            letters.close_now(cancel=False, error=None)
+        self.watched = self.watched or not letters.closure.closed
+
+    def after_close(self) -> None:
+        self.watched = True
+        super().after_close()
+
+    def delete(self) -> None:
+        if self.dead_letters is not None:
+            self.dead_letters.delete()
+        super().delete()
+
+    def reset(self) -> None:
+        super().reset()
+        if self.dead_letters is not None:
+            self.dead_letters.reset()

@@ -1,0 +1,338 @@
+"""The rules that all queues share: who may write, who may read, and when the end comes.
+
+Invariants:
+- `size` counts the rows in the buffer, those held for woken readers included.
+- Leased rows take up room, from the moment that they are held for the lease.
+- A reader waits only if it is not first, or if fewer rows are spare than it needs.
+- Once the woken writers have run, a writer waits only if it is not first, or lacks room.
+- No reader gets the clean end while a waiting write, a held row or a leased row could satisfy it.
+- A write while `size < quiet_write_below`, or a read while `size > quiet_read_above`, is *quiet*:
+  it need not wait and affects no waiter, so it may go straight to the buffer.
+"""
+
+from threading import get_ident
+from typing import Any
+
+from aioflow._base import arguments
+from aioflow._base.errors import InvalidArgumentError
+from aioflow._base.names import Names
+from aioflow._base.statistics import Statistics
+from aioflow._memory.loan import Carried
+from aioflow._memory.queue.buffers import Buffer, Lent
+from aioflow._objects.leases import Claim
+from aioflow._waiting.counted_line import CountedLine, CountedRead
+from aioflow._waiting.line import Line, Member
+from aioflow._waiting.rules import Rules
+from aioflow._waiting.seam import NOT_YET
+
+_UNBOUNDED = 1 << 62
+ALL_ROOM = 1 << 63
+"""Wanted by a streaming write, so that no other writer gets in between its rows."""
+_SMALL_INT = 1 << 29
+"""Keeps a bound among the ints that CPython compares on its fast path."""
+
+
+class QueueRules(Rules[Statistics]):
+    # With over 30 names in an instance's dict, CPython would read each of them more slowly.
+    __slots__ = (
+        "_away",
+        "_floor",
+        "_gathers",
+        "_open_room",
+        "buffer",
+        "capacity",
+        "quiet_read_above",
+        "quiet_write_below",
+        "size",
+        "total_in",
+        "total_out",
+        "watched",
+    )
+    writers: Line[Member]
+    readers: CountedLine
+    _was_reset = False
+
+    def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
+        capacity = arguments.limit("capacity", capacity)
+        settings |= {"capacity": capacity, **buffer.schema.settings()}
+        super().__init__(names, settings, Line(), CountedLine())
+        self.buffer = buffer
+        self.size = self.total_in = self.total_out = self.dropped = self.dead = 0
+        self.quiet_write_below = self.quiet_read_above = 0
+        self.joiners: Line[Member] = Line()
+        self.watched = False
+        """Whether `look_out` has anything to do."""
+        self._floor: int = settings.get("min_after_dequeue", 0)
+        self._gathers = buffer.gathers
+        self.leased = self.retrying = 0
+        self.carried = Carried()
+        self._set_bounds(capacity)
+
+    def _set_bounds(self, capacity: int | None) -> None:
+        self.bound = capacity or _UNBOUNDED
+        """How many rows it keeps."""
+        waits = self.settings.get("overflow", "wait") == "wait"
+        self.capacity = self.bound if waits else _UNBOUNDED
+        """Beyond how many rows a writer waits."""
+        for write in self.writers.waiting:
+            write.refit(self.capacity)
+        self.count_leased(0)
+
+    def apply_capacity(self, capacity: int | None) -> None:
+        if capacity is not None and capacity <= self._floor:
+            raise InvalidArgumentError(
+                f"{self.label}: capacity={capacity} must be over min_after_dequeue={self._floor}"
+            )
+        self._set_bounds(capacity)
+
+    def reset(self) -> None:
+        self._was_reset = True  # the close that follows serves the joiners
+        super().reset()
+
+    def delete(self) -> None:
+        super().delete()
+        self.buffer.lend(self.size)
+        self.size, self._floor = 0, _UNBOUNDED  # nor can a leased row that comes back be read
+
+    # Moving rows
+
+    def admits(self, rows: int) -> bool:
+        """Whether a write need not wait."""
+        if self.closure.closed:
+            raise self.closure.refused_write()
+        if self.writers.waiting or self.room() < rows:
+            return False
+        if self.thread != get_ident():
+            self.guard()
+        return True
+
+    def put_if_quiet(self, row: Any) -> bool:
+        """`Queue.enqueue` has these lines in itself, as `dequeue` has those of `take_if_quiet`."""
+        if self.size >= self.quiet_write_below:
+            return False
+        self.buffer.push(row)
+        self.size += 1
+        self.total_in += 1
+        return True
+
+    def take_if_quiet(self) -> Any:
+        if self.size <= self.quiet_read_above:
+            return NOT_YET
+        self.size -= 1
+        self.total_out += 1
+        return self.buffer.pop()
+
+    def put(self, row: Any) -> None:
+        push = self.buffer.push
+        push(row)
+        self.size += 1
+        self.total_in += 1
+        if self.readers.waiting or not self.writers.woken:  # else the last woken writer settles
+            self.settle()
+
+    def put_many(self, rows: Any, start: int, stop: int) -> None:
+        """Add rows. The caller must settle, unless the write is quiet."""
+        self.buffer.extend(rows, start, stop)
+        self.size += stop - start
+        self.total_in += stop - start
+
+    def offers(self, rows: int) -> bool:
+        """Whether a read need not wait."""
+        readers = self.readers
+        if readers.waiting or self.size - self._floor - readers.held < rows:
+            return False
+        if self.thread != get_ident():
+            self.guard()
+        return True
+
+    def take(self) -> Any:
+        buffer, readers, writers = self.buffer, self.readers, self.writers
+        pop = buffer.pop_returned if buffer.returned else buffer.pop
+        element = pop()
+        self.size -= 1
+        self.total_out += 1
+        if readers.waiting:
+            if writers.waiting or not readers.woken:  # else the last woken reader settles
+                self.settle()
+        elif not writers.woken or self.sharing:  # else the last woken writer does, in this thread
+            self.settle()
+        return element
+
+    def take_many(self, count: int) -> Any:
+        batch = self.buffer.pop_many(count)
+        self.size -= count
+        self.total_out += count
+        self.settle()
+        return batch
+
+    def lend(self, count: int, claim: Claim | None) -> Lent:
+        lent = self.buffer.lend(count)
+        self.size -= count
+        self.carried.count(count, claim)
+        self.count_leased(count)
+        return lent
+
+    def acknowledge(self, lent: Lent) -> None:
+        self.total_out += lent.rows
+        self.count_leased(-lent.rows)
+
+    def put_back(self, lent: Lent, failure: Exception | None) -> None:
+        self.buffer.restore(lent)
+        self.size += lent.rows
+        self.count_leased(-lent.rows)
+
+    def count_leased(self, change: int) -> None:
+        self.leased += change
+        self._away = self.leased + self.retrying - self.carried.rows
+        room = min(self.bound - self._away, _SMALL_INT)
+        self._open_room = 0 if self.closure.closed else room
+        self.settle()
+
+    # Counting
+
+    def counted(self) -> int:
+        """Count the rows that no reader has gathered."""
+        if not self._gathers:
+            return self.size
+        return 0 if self.readers.waiting else self.size - self.readers.held
+
+    def occupied(self) -> int:
+        """Count the rows that take up room."""
+        about_to_be_leased = self.readers.held_in_room if self._gathers else 0
+        return self.counted() + about_to_be_leased + self._away
+
+    def room(self) -> int:
+        return self.capacity - self.occupied() - self.writers.held
+
+    def spare(self) -> int:
+        """Count the rows that a reader could take and that are not held for one."""
+        return self.size - self._floor - self.readers.held
+
+    def leftovers(self) -> int:
+        return self.size + self.leased + self.retrying
+
+    def statistics(self) -> Statistics:
+        counts = self.counts(self.counted(), self.total_in, self.total_out)
+        return Statistics(*counts, leased=self.leased, dropped=self.dropped, dead=self.dead)
+
+    def waiters(self) -> list[Member]:
+        return [*super().waiters(), *self.joiners.members()]
+
+    def has_waiters(self) -> bool:
+        return super().has_waiters() or bool(self.joiners.count())
+
+    def state(self) -> str:
+        aside = {"gathered": self.size - self.counted(), "retrying": self.retrying}
+        return super().state() + "".join(f", {name}={n}" for name, n in aside.items() if n)
+
+    # Serving
+
+    def add_first_writer(self, write: Member) -> Any:
+        """Let a write wait on the open queue. If that is full, there is nobody to serve."""
+        self.writers.waiting[write] = None
+        if self.readers.waiting or self.size - self.readers.held < self.capacity:
+            self.settle()
+            return None
+        self.quiet_write_below, self.quiet_read_above = 0, _UNBOUNDED
+        return NOT_YET
+
+    def add_first_reader(self, read: CountedRead[Any]) -> Any:
+        """Let a read wait on the open queue. If that is empty, there is nobody to serve."""
+        self.readers.waiting[read] = None
+        if self.writers.waiting or self.size > self.readers.held:
+            self.settle()
+            return None
+        self.quiet_write_below, self.quiet_read_above = 0, _UNBOUNDED
+        return NOT_YET
+
+    def settle(self) -> None:
+        """Serve both lines, and work out which calls are now quiet."""
+        writers, readers, too_few = self.writers, self.readers, 0
+        if readers.waiting:
+            if writers.waiting and not self._gathers:
+                self._serve_writers()  # so that a priority reader sees every row that fits
+            too_few = readers.serve(self.size - self._floor, self)
+        if writers.waiting:
+            too_few = 0
+            self._serve_writers()
+            if readers.waiting and self.closure.closed:  # its last writer may have gone
+                readers.serve(self.size - self._floor, self)
+        if readers.waiting:
+            room = self._open_room - writers.held
+            self.quiet_write_below = too_few and min(self.size + too_few, room)
+        elif writers.waiting:
+            self.quiet_write_below = 0
+        else:
+            leaving = readers.held - readers.held_in_room
+            gathered = leaving if self._gathers and self._open_room else 0
+            self.quiet_write_below = self._open_room + gathered - writers.held
+        # A writer that is already woken will wake the others when it runs, all in one go.
+        if readers.waiting or self.buffer.returned or (writers.waiting and not writers.woken):
+            self.quiet_read_above = _UNBOUNDED
+        else:
+            self.quiet_read_above = self._floor + readers.held
+        if self.watched:
+            self.look_out()
+
+    def look_out(self) -> None:
+        """Serve those who wait for the queue to be empty, or forgotten."""
+        joiners = self.joiners
+        if self.closure.reason is not None:
+            for joiner in list(joiners.waiting):
+                joiners.fail(joiner, self.closure.broken())
+        elif self._was_reset or self.is_drained():
+            for joiner in list(joiners.waiting):
+                joiners.grant(joiner, 0)
+        if (joiners.waiting or self.closure.closed) and not self.writers.count():
+            self.readers.tell_flushers()
+        self.watched = bool(joiners.waiting or self.readers.flushers)
+        self.quiet_read_above = max(self.quiet_read_above, 1)
+
+    def is_drained(self) -> bool:
+        return not (self.leftovers() or self.writers.count())
+
+    def stop_quiet_reads(self) -> None:
+        self.quiet_read_above = _UNBOUNDED
+
+    def serve(self, line: Line[Any]) -> None:
+        if line is self.writers:
+            self._serve_writers()
+        elif line is self.joiners:
+            self.look_out()
+        else:
+            self.readers.serve(self.size - self._floor, self)
+
+    def _serve_writers(self) -> None:
+        writers = self.writers
+        waiting, room = writers.waiting, self.capacity - self.occupied()
+        if room <= writers.held and self._gathers:
+            return
+        while waiting:
+            write = next(iter(waiting))
+            want = write.want
+            if want > room - writers.held:
+                can_stream = want == ALL_ROOM and room > 0 and not writers.woken
+                if not can_stream and (self._gathers or not self._deadlocked()):
+                    return
+            writers.grant(write, want)
+
+    def _deadlocked(self) -> bool:
+        """Whether only a write over the capacity can help the first reader."""
+        readers = self.readers
+        if not readers.waiting or readers.woken or self.writers.woken:
+            return False
+        return not self._away and next(iter(readers.waiting)).least > self.spare()
+
+    def once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
+        if self.writers.count():
+            return None
+        if read.small and spare > 0:
+            return spare
+        # An error must wake everyone, however long a lease's block takes.
+        awaited = self.leftovers() - self.carried.unawaited
+        within_reach = awaited if self.closure.reason is None else self.size
+        return 0 if within_reach < (1 if read.small else read.want) else None
+
+    def after_close(self) -> None:
+        self._floor = self._open_room = 0
+        self.settle()

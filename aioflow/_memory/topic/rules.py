@@ -1,0 +1,171 @@
+"""A value goes to every subscription or to none.
+
+Invariants:
+- A publisher waits only if it is not first, or if a subscription that makes it wait is full.
+- While one waits, each such subscription is in `_full`, and tells of every change.
+- Room that is held for woken publishers counts as taken, so `_full` is stale once one has left.
+- The subscriptions are closed once the topic is, and no publisher is left.
+"""
+
+from typing import Any
+
+from aioflow._base.names import Names
+from aioflow._base.statistics import Statistics
+from aioflow._elements.schema import Schema
+from aioflow._memory.queue.dropping import DroppingRules
+from aioflow._memory.queue.retries import RetryRules
+from aioflow._waiting.line import Line, Member
+from aioflow._waiting.rules import Rules, Waiter
+
+
+class SubscriptionRules(RetryRules):
+    topic: "TopicRules | None" = None
+
+    def look_out(self) -> None:
+        super().look_out()
+        if self.topic is not None:
+            self.topic.review(self)
+
+    def guard(self) -> None:
+        if self.topic is not None:
+            Rules.guard(self.topic)
+        super().guard()
+
+    def after_close(self) -> None:
+        topic, self.topic = self.topic, None
+        super().after_close()
+        if topic is not None:
+            topic.unsubscribe(self)
+
+
+class DroppingSubscriptionRules(SubscriptionRules, DroppingRules):
+    pass
+
+
+class TopicRules(Rules[Statistics]):
+    writers: Line[Member]
+
+    def __init__(self, names: Names, schema: Schema) -> None:
+        super().__init__(names, schema.settings(), Line(), Line())
+        self._named = schema.named
+        self._subscriptions: dict[SubscriptionRules, None] = {}
+        self._full: set[SubscriptionRules] = set()
+        self._held_when_full = 0
+        self._all_were_guarded = False
+        """Whether the last `guard` passed for every subscription."""
+        self._published = self._handed_over = self._dropped = 0
+
+    def subscribe(self, subscription: SubscriptionRules) -> None:
+        """This takes constant time, unless the topic was last used by another thread."""
+        last_thread = self.thread
+        super().guard()
+        if self.thread != last_thread or not self._all_were_guarded:
+            self.guard()
+        self._subscriptions[subscription] = None
+        if self._has_ended():
+            self._end(subscription)
+        else:
+            subscription.topic = self
+
+    def unsubscribe(self, subscription: SubscriptionRules) -> None:
+        self._subscriptions.pop(subscription, None)
+        self._full.discard(subscription)
+        if not self._has_ended():
+            self.settle()
+
+    def review(self, subscription: SubscriptionRules) -> None:
+        if subscription not in self._full:
+            return
+        if subscription.room() > self.writers.held:
+            self._full.remove(subscription)
+            self.settle()
+        else:
+            self._watch(subscription)
+
+    def _watch(self, subscription: SubscriptionRules) -> None:
+        subscription.watched = True
+        subscription.stop_quiet_reads()
+
+    def guard(self) -> None:
+        super().guard()
+        self._all_were_guarded = False
+        for subscription in self._subscriptions:
+            if subscription.thread != self.thread:
+                subscription.guard()
+        self._all_were_guarded = True
+
+    def admits(self) -> bool:
+        """Whether a publisher need not wait."""
+        if self.closure.closed:
+            raise self.closure.refused_write()
+        self.guard()
+        held = self.writers.held
+        for each in self._subscriptions:
+            if each.size + held >= each.quiet_write_below and each.room() <= held:
+                return False
+        return not self.writers.waiting
+
+    def put(self, value: Any) -> None:
+        self._full.clear()  # or one of them could wake a publisher while the others lack the value
+        self._published += 1
+        self._handed_over += len(self._subscriptions)
+        for each in self._subscriptions:
+            row = value.copy() if self._named else value
+            if not each.put_if_quiet(row):
+                dropped = each.dropped
+                each.put(row)
+                self._dropped += each.dropped - dropped
+
+    def serve(self, line: Line[Any]) -> None:
+        writers = self.writers
+        if writers.held < self._held_when_full:
+            self._full.clear()
+        while writers.waiting and not self._full:
+            self._held_when_full = writers.held
+            self._full = {each for each in self._subscriptions if each.room() <= writers.held}
+            for each in self._full:
+                self._watch(each)
+            if not self._full:
+                writers.grant(next(iter(writers.waiting)), 1)
+
+    def settle(self) -> None:
+        self.serve(self.writers)
+        if not self.writers.waiting:
+            self._full.clear()
+        if self._has_ended():
+            for each in self._subscriptions:
+                self._end(each)
+
+    def _has_ended(self) -> bool:
+        return self.closure.closed and not self.writers.count()
+
+    def _end(self, subscription: SubscriptionRules) -> None:
+        subscription.topic = None
+        subscription.close_now(self.closure.cancelled, self.closure.cause)
+
+    def leftovers(self) -> int:
+        return 0  # each subscription answers for its own
+
+    def statistics(self) -> Statistics:
+        backlog = max((each.size for each in list(self._subscriptions)), default=0)
+        counts = self.counts(backlog, self._published, self._handed_over)
+        return Statistics(*counts, dropped=self._dropped)
+
+
+class Publish(Waiter[None]):
+    rules: TopicRules
+    can_be_put_off = True
+
+    def __init__(self, rules: TopicRules, value: Any) -> None:
+        self.rules, self.line, self.value = rules, rules.writers, value
+
+    def call(self) -> str:
+        return "publish()"
+
+    def admit(self) -> None:
+        if self.rules.closure.closed:
+            raise self.rules.closure.refused_write()
+
+    def move(self) -> None:
+        self.rules.put(self.value)
+        self.rules.settle()

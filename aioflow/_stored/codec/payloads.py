@@ -1,0 +1,78 @@
+"""A write's bytes, as pieces: small ones go inside a tick, and large ones share a blob.
+
+A piece is `[rows, bytes]`, or `[rows, blob, offset, length]`. Its rows are equally long.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from aioflow._base.errors import ResourceExhaustedError
+from aioflow._stored.codec.values import Bytes, Format2Parts, check_size
+
+Piece = list[Any]
+
+CHUNK = 1 << 20
+MAX_PIECES = 100_000
+_INLINE_PIECE = 1 << 10
+_INLINE_CALL = 1 << 18
+
+
+class Payload:
+    """The pieces of one write, and the blob that the large ones share."""
+
+    def __init__(self, label: str, items: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
+        if len(items) > MAX_PIECES:
+            raise ResourceExhaustedError(
+                f"{label}: {len(items)} keys or objects are over the limit of {MAX_PIECES} for "
+                "one call on Redis"
+            )
+        self.pieces: list[Piece] = []
+        self.parts: list[Bytes] = []
+        self.nbytes = inline = 0
+        self.needs_format_2 = False
+        for rows, parts in items:
+            self.needs_format_2 |= type(parts) is Format2Parts
+            size = sum(map(len, parts))
+            if not size or (size < _INLINE_PIECE and inline < _INLINE_CALL):
+                self.pieces.append([rows, b"".join(parts)])
+                inline += size
+            else:
+                self.pieces.append([rows, None, self.nbytes, size])
+                self.parts += parts
+                self.nbytes += size
+        self.weight = inline + min(self.nbytes, CHUNK)
+        """About how many bytes this adds to a tick."""
+        self.chunks = -(-self.nbytes // CHUNK)
+        if self.nbytes:
+            check_size(label, self.nbytes)
+            self.blob = b"%s.%d" % (os.urandom(12).hex().encode(), self.chunks)
+            for piece in self.pieces:
+                piece[1] = self.blob if piece[1] is None else piece[1]
+
+    def cut(self) -> Iterator[Bytes]:
+        """Yield the blob's chunks."""
+        pending: list[Bytes] = []
+        room = CHUNK
+        for whole in self.parts:
+            part = memoryview(whole)
+            while len(part) >= room:
+                yield b"".join([*pending, part[:room]]) if pending else part[:room]
+                part, pending, room = part[room:], [], CHUNK
+            pending += [part] if part else []
+            room -= len(part)
+        if pending:
+            yield b"".join(pending)
+
+
+def size_of(piece: Piece) -> int:
+    return len(piece[1]) if len(piece) == 2 else int(piece[3])
+
+
+def split(data: Bytes, sizes: list[int]) -> list[Bytes]:
+    """Return the parts that `data` joins."""
+    parts, offset = [], 0
+    for size in sizes:
+        parts.append(data[offset : offset + size])
+        offset += size
+    return parts

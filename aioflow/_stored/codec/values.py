@@ -1,0 +1,205 @@
+"""Keys and values as bytes. Nothing is pickled, and decoding trusts no size that it reads.
+
+A value is a MessagePack header followed by the raw little-endian bytes of its arrays, in order.
+In the header, what MessagePack lacks is a list that starts with an empty extension as its tag.
+"""
+
+import functools
+import math
+import operator
+import re
+import struct
+from collections.abc import Hashable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from aioflow._base.arguments import brief
+from aioflow._base.errors import InvalidArgumentError, ResourceExhaustedError
+from aioflow._elements.casting import Array
+from aioflow._elements.component import object_array
+from aioflow._elements.user_types import UserTypes
+from aioflow._stored.codec import standard_types
+
+Bytes = bytes | memoryview
+
+MAX_BYTES = 1 << 30
+MAX_KEY_BYTES = 1 << 16
+_MAX_DEPTH = 100
+_ALIGNMENT = 16
+_LENGTH = struct.Struct("<I")
+_PLAIN = {type(None), bool, float, str, bytes}
+_ONLY_TEXT = frozenset({str})
+_DTYPE = re.compile(r"[<|][biufcSUMm][1-9]\d{0,9}(\[\w{1,12}\])?")
+_FORMAT_1_TAGS = "tuple", "array", "scalar", "objects", "int", "complex", "set", "frozenset", "dict"
+_FORMAT_2_TAGS = "standard", "user"
+_TAGS = {
+    name: msgpack.ExtType(code, b"") for code, name in enumerate(_FORMAT_1_TAGS + _FORMAT_2_TAGS)
+}
+
+
+class Format2Parts(list[Bytes]):
+    """The bytes of a value that a format 1 client would take for corrupt, and so remove."""
+
+
+def encode_key(label: str, key: Any) -> bytes:
+    """Return bytes that sort as keys of one type do, and that differ between types."""
+    if isinstance(key, str):
+        encoded = b"s" + key.encode("utf-8", "surrogatepass")
+    elif isinstance(key, bytes):
+        encoded = b"b" + key
+    else:
+        try:
+            encoded = b"i" + (operator.index(key) + (1 << 63)).to_bytes(8, "big")
+        except (TypeError, OverflowError):
+            raise InvalidArgumentError(
+                f"{label}: on Redis, a key is a str, bytes or an int64; got {brief(key)}"
+            ) from None
+    if len(encoded) - 1 > MAX_KEY_BYTES:
+        raise InvalidArgumentError(f"{label}: key {brief(key)} is over {MAX_KEY_BYTES} bytes")
+    return encoded
+
+
+def decode_key(encoded: bytes) -> Hashable:
+    if encoded[:1] == b"i":
+        return int.from_bytes(encoded[1:], "big") - (1 << 63)
+    return encoded[1:].decode("utf-8", "surrogatepass") if encoded[:1] == b"s" else encoded[1:]
+
+
+def check_size(label: str, nbytes: int) -> None:
+    if nbytes > MAX_BYTES:
+        raise ResourceExhaustedError(
+            f"{label}: {nbytes} bytes are over the limit of {MAX_BYTES} for one call on Redis"
+        )
+
+
+def raw(array: Array) -> memoryview:
+    """Return an array's little-endian bytes in C order, without a copy if it has them."""
+    plain = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return plain.reshape(-1).view(np.uint8).data
+
+
+class _Found:
+    """What tagging a value comes upon."""
+
+    needs_format_2 = False
+
+    def __init__(self, label: str, types: UserTypes) -> None:
+        self.label, self.types = label, types
+        self.arrays: list[Array] = []
+
+
+def encode(label: str, value: Any, types: UserTypes) -> list[Bytes]:
+    """Return a value's bytes, in parts that may share memory with its arrays."""
+    found = _Found(label, types)
+    packer = msgpack.Packer(unicode_errors="surrogatepass", buf_size=256)
+    header = packer.pack(_tagged(found, value, 0))
+    size = _LENGTH.size + len(header)
+    check_size(label, size + sum([array.nbytes for array in found.arrays]))
+    parts: list[Bytes] = [_LENGTH.pack(len(header)) + header]
+    for array in found.arrays:
+        padding = -size % _ALIGNMENT
+        parts += bytes(padding), raw(array)
+        size += padding + array.nbytes
+    return Format2Parts(parts) if found.needs_format_2 else parts
+
+
+def _each_tagged(found: _Found, depth: int, items: Any) -> list[Any]:
+    return [_tagged(found, item, depth) for item in items]
+
+
+def _tagged(found: _Found, value: Any, depth: int) -> Any:
+    label, kind = found.label, type(value)
+    if kind in _PLAIN:
+        if (kind is str or kind is bytes) and len(value) > MAX_BYTES:
+            check_size(label, len(value))
+        return value
+    if kind is int:
+        if -(1 << 63) <= value < 1 << 64:
+            return value
+        return [_TAGS["int"], value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
+    if depth > _MAX_DEPTH:
+        raise InvalidArgumentError(
+            f"{label}: a value nested over {_MAX_DEPTH} deep cannot be stored"
+        )
+
+    if kind is dict and _ONLY_TEXT.issuperset(map(type, value)):
+        return {key: _tagged(found, item, depth + 1) for key, item in value.items()}
+    each = functools.partial(_each_tagged, found, depth + 1)
+    if kind is list:
+        return each(value)
+    if kind is dict:
+        return [_TAGS["dict"], *each(item for pair in value.items() for item in pair)]
+    if kind in (tuple, set, frozenset):
+        return [_TAGS[kind.__name__], *each(value)]
+    if kind is complex:
+        return [_TAGS["complex"], value.real, value.imag]
+    if kind in (bytearray, np.bytes_):
+        return bytes(value)
+    if kind is np.str_:
+        return str.__str__(value)
+    if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+        if value.dtype.kind in "OT":
+            return [_TAGS["objects"], value.shape, *each(value.flat)]
+        dtype = value.dtype.newbyteorder("<").str
+        if _DTYPE.fullmatch(dtype):
+            found.arrays.append(value)
+            return [
+                _TAGS["scalar" if isinstance(value, np.generic) else "array"],
+                dtype,
+                value.shape,
+            ]
+    found.needs_format_2 = True
+    if kind in standard_types.FORMS:
+        return [_TAGS["standard"], kind.__name__, *each(standard_types.FORMS[kind][0](value))]
+    if kind in found.types:
+        return [_TAGS["user"], kind.__name__, *each([found.types.take_apart(value)])]
+    raise InvalidArgumentError(
+        f"{label}: {brief(value)} of type {kind.__name__} would not come back from Redis as it is; "
+        "use None, numbers, text, bytes, arrays, times, the classes given to connect(types=...), "
+        "and lists, tuples, sets and dicts of those"
+    )
+
+
+def decode(data: Bytes, types: UserTypes, *, copy: bool) -> Any:
+    """Return the value in `data`. Without `copy`, its arrays are views of `data`."""
+    [length] = _LENGTH.unpack_from(data)
+    end = _LENGTH.size + length
+    header = data[_LENGTH.size : end]
+    if length > 64:  # unpacking allocates for a list's claimed length; skipping does not
+        checker = msgpack.Unpacker(max_buffer_size=len(header), read_size=len(header))
+        checker.feed(header)
+        checker.skip()
+
+    def untag(items: list[Any]) -> Any:
+        nonlocal end
+        if not items or type(items[0]) is not msgpack.ExtType:
+            return items
+        tag, rest = _NAMES[items[0]], items[1:]
+        if tag in ("array", "scalar"):
+            if not _DTYPE.fullmatch(rest[0]) or any(type(n) is not int or n < 0 for n in rest[1]):
+                raise ValueError("bad dtype or shape")
+            end += -end % _ALIGNMENT
+            array = np.frombuffer(data, rest[0], math.prod(rest[1]), end).reshape(rest[1])
+            end += array.nbytes
+            return array[()] if tag == "scalar" else array.copy() if copy else array
+        return types.build(*rest) if tag == "user" else _BUILDERS[tag](rest)
+
+    value = msgpack.unpackb(header, list_hook=untag, unicode_errors="surrogatepass")
+    if end != len(data):
+        raise ValueError(f"{len(data)} bytes where the header describes {end}")
+    return value
+
+
+_NAMES = {tag: name for name, tag in _TAGS.items()}
+_BUILDERS: dict[str, Any] = {
+    "standard": lambda rest: standard_types.BUILDERS[rest[0]](*rest[1:]),
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "dict": lambda rest: dict(zip(rest[::2], rest[1::2], strict=True)),
+    "int": lambda rest: int.from_bytes(rest[0], "little", signed=True),
+    "complex": lambda rest: complex(*rest),
+    "objects": lambda rest: object_array(rest[1:]).reshape(rest[0]),
+}

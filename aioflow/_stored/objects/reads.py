@@ -1,0 +1,199 @@
+"""Reads and loans: calls that are granted pieces, and are ready once those are fetched."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from aioflow._base.closing import reason_of
+from aioflow._base.errors import (
+    BackendError,
+    FlowError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+)
+from aioflow._elements.user_types import UnreadableError
+from aioflow._objects.leases import Claim, RanDry
+from aioflow._stored.client.call import Call
+from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
+from aioflow._stored.codec.payloads import Piece, size_of
+from aioflow._stored.codec.values import MAX_BYTES, Bytes
+from aioflow._stored.objects.stored import Stored
+from aioflow._waiting.seam import Caller
+
+
+class Decoder(NamedTuple):
+    """How to make a result of a grant."""
+
+    pieces: Callable[[Any], list[Piece]]
+    value: Callable[[Any, Bytes, list[int]], Any]
+    """Takes the grant, the bytes of its pieces, and the length of each."""
+
+
+class Read(Call):
+    _data: Bytes | None = None
+    _trouble: BaseException | None = None
+    _fetching: asyncio.Task[None] | None = None
+
+    def __init__(self, stored: Stored, what: str, request: Request, decoder: Decoder) -> None:
+        stored.session.network.require_home(stored.label)
+        super().__init__(stored.session, what, request)
+        self.stored, self._decoder = stored, decoder
+
+    def decide(self, verdict: Verdict) -> None:
+        if verdict.code is Code.OK and self.verdict is None and not self.cancelled:
+            try:
+                self._gather(self._decoder.pieces(verdict.value))
+            except Exception as error:
+                self._trouble = error
+        super().decide(verdict)
+
+    def _gather(self, pieces: list[Piece]) -> None:
+        self._sizes = list(map(size_of, pieces))
+        if self._is_too_large():
+            raise ResourceExhaustedError(
+                f"{self.stored.label}: {self.what} is over the limit of {MAX_BYTES} bytes for "
+                "one call on Redis; nothing was removed"
+            )
+        self._data = self.session.blobs.at_hand(pieces)
+        if self._data is None:
+            self._fetching = self.session.network.spawn(self._fetch(pieces))
+            self._fetching.add_done_callback(self._fetched)
+
+    def _is_too_large(self) -> bool:
+        """The server stops short only if the call allows it. One piece this large is corrupt."""
+        exact_batch = self.request.get("want", 1) > 1 and not self.request["small"]
+        return exact_batch and max(self._sizes) <= MAX_BYTES < sum(self._sizes)
+
+    async def _fetch(self, pieces: list[Piece]) -> None:
+        self._data = await self.session.blobs.fetch(pieces)
+
+    def _fetched(self, task: asyncio.Task[None]) -> None:
+        self._fetching = None
+        self._trouble = (
+            self.session.network.disconnected() if task.cancelled() else task.exception()
+        )
+        self.caller.wake()
+
+    def ready(self) -> bool:
+        return self.verdict is not None and self._fetching is None
+
+    def commit(self) -> Any:
+        value = self.decoded()
+        self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+        return value
+
+    def decoded(self) -> Any:
+        """Return the result, or raise. The grant stays this client's."""
+        verdict, data, self._data = self.verdict, self._data, None
+        assert verdict is not None
+        if verdict.code is not Code.OK:
+            raise self.stored.error(self, verdict)
+        self.session.require_held(self)
+        try:
+            if self._trouble is not None:
+                raise self._trouble
+            assert data is not None
+            return self._decoder.value(verdict.value, data, self._sizes)
+        except UnreadableError as error:
+            what = f"{self.stored.label}: a stored value cannot be read here, and stays"
+            raise InvalidArgumentError(f"{what}; {error}") from error.__cause__
+        except (BackendError, ResourceExhaustedError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._corrupt(error) from None
+        finally:
+            self._trouble = None
+
+    def _corrupt(self, error: Exception) -> FlowError:
+        alone = self.request.get("want", 1) == 1
+        if alone:  # or it would block every later read
+            self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+        fate = "it was removed" if alone else "read one at a time to remove it"
+        return BackendError(
+            f"{self.stored.label}: a stored value is corrupt ({error!r:.200}); {fate}"
+        )
+
+    def withdraw(self) -> None:
+        if self._fetching is not None:
+            self._fetching.cancel()
+        super().withdraw()
+
+
+class Borrow(Read):
+    """A read that is its own `Loan`."""
+
+    def enlist(self, caller: Caller) -> None:
+        self.request["lease"] = True
+        super().enlist(caller)
+
+    def commit(self) -> Any:
+        self.value = self.decoded()
+        self._handle = self.stored.handle()  # the client must stay for as long as the loan
+        return self
+
+    @property
+    def failed_before(self) -> bool:
+        if self.verdict is None or not self.stored.settings.get("max_attempts"):
+            return False
+        return any(entry[2:] for entry in self.verdict.value)
+
+    def acknowledge(self) -> Awaitable[None] | None:
+        return self._confirm()
+
+    async def _confirm(self) -> None:
+        try:
+            self.session.network.require_home(self.stored.label)
+        except BackendError:
+            self.put_back()
+            raise
+        self.session.require_held(self)
+        await self.stored.change({"op": "confirm", "target": self.request["id"]}, insists=True)
+        if self.client != self.session.machine.client:
+            self.session.require_held(self)
+
+    def put_back(self, failure: Exception | None = None) -> None:
+        self.session.network.run_at_home(partial(self._put_back, reason_of(failure)))
+
+    def _put_back(self, reason: str | None) -> None:
+        if reason is None or self.client != self.session.machine.client:
+            self.withdraw()
+        else:
+            text = reason.encode("utf-8", "replace")
+            request: Request = {"op": "fail", "target": self.request["id"], "reason": text}
+            Call(self.session, "lease()", request, insists=True).enlist(Caller())
+
+
+class Carry(Borrow):
+    """A pipeline's loan. As for a plain read, nobody waits for its acknowledgement."""
+
+    def __init__(self, stored: Stored, request: Request, decoder: Decoder, claim: Claim) -> None:
+        request["carried"], request["flushes"] = True, claim.flushes
+        request["unawaited"] = not claim.delays_end
+        super().__init__(stored, f"a pipeline's read of {request['want']}", request, decoder)
+
+    def commit(self) -> Any:
+        if self.verdict is not None and self.verdict.code is Code.DRY:
+            raise RanDry
+        return super().commit()
+
+    def acknowledge(self) -> None:
+        self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+
+
+def counted_read(
+    stored: Stored, request: Request, want: int, small: bool, linger: float | None, most: int
+) -> Request:
+    """Complete the request of a reader of a queue or a barrier."""
+    small = small or linger is not None
+    if want > most and not small:
+        raise ResourceExhaustedError(
+            f"{stored.label}: {want} elements are over the limit of {most} for one call on Redis"
+        )
+    request["want"] = request["least"] = min(want, most)
+    request["small"] = small
+    if linger is not None:
+        request["linger"] = min(linger * 1000, 1e15)
+    if linger == 0:
+        request["least"] = 1
+    return request
