@@ -37,13 +37,13 @@ MUTATIONS = {
         "_memory/queue/rules.py",
         "if readers.waiting and self.closure.closed:",
         "if False:",
-        "tests/memory/test_queue_shortcuts.py",
+        "tests/memory/test_queue_fast_paths.py",
     ),
-    "shortcuts: a quiet read passes rows that came back": (
+    "fast paths: a fast read passes rows that came back": (
         "_memory/queue/rules.py",
         "or self.buffer.returned or (",
         "or (",
-        "tests/memory/test_queue_shortcuts.py",
+        "tests/memory/test_queue_fast_paths.py",
     ),
     "recounting: waiting inserts keep their first count": (
         "_memory/barrier/rules.py",
@@ -143,8 +143,8 @@ MUTATIONS = {
     ),
     "Redis: a cancelled write does not wait for its verdict": (
         "_stored/client/call.py",
-        "return self.insists or (self.writes and bool(self.client))",
-        "return self.insists",
+        "return self.is_shielded or (self.writes and bool(self.client))",
+        "return self.is_shielded",
         "tests/on_redis/test_cancelled_writes.py",
     ),
     "Redis: a grant is believed after a stall": (
@@ -153,11 +153,11 @@ MUTATIONS = {
         "",
         "tests/on_redis/test_wake_ups.py",
     ),
-    "Redis: the shortcut writes past the capacity": (
-        "_stored/lua/quiet_queue.lua",
+    "Redis: the fast path writes past the capacity": (
+        "_stored/lua/fast_path.lua",
         "- S.size - S.held",
         "- S.size",
-        "tests/on_redis/test_quiet_queue.py",
+        "tests/on_redis/test_fast_path.py",
     ),
     "Redis: a cancelled read keeps its rows": (
         "_stored/lua/calls.lua",

@@ -83,7 +83,7 @@ def _is_event(source: Any) -> bool:
 
 
 def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
-    """The shortcut: take from a source that has an element, if those before surely have none."""
+    """The fast path: take from a source that has an element, if those before surely have none."""
     driver = this_thread.driver
     if driver.budget:
         for source in sources:

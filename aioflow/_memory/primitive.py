@@ -13,7 +13,7 @@ from aioflow._waiting.seam import Driver, Operation
 from aioflow._waiting.task_driver import TaskDriver
 from aioflow._waiting.threads.blocking import LocalRunner, Runner
 from aioflow._waiting.threads.drivers import Locked, SharedTaskDriver, ThreadDriver, put_off
-from aioflow._waiting.threads.sharing import Sharing
+from aioflow._waiting.threads.lock import StepLock
 
 T = TypeVar("T")
 
@@ -41,35 +41,35 @@ class Primitive(Generic[S], metaclass=_Registered):
 
     def __init__(self, rules: Rules[S], thread_safe: bool) -> None:
         self._rules = rules
-        if thread_safe and rules.sharing is None:
-            rules.share(Sharing())
-        if rules.sharing is None:
+        if thread_safe and rules.lock is None:
+            rules.use_lock(StepLock())
+        if rules.lock is None:
             self._writing, self._reading = TaskDriver(), TaskDriver()
         else:
-            self._writing = self._reading = SharedTaskDriver(rules.sharing)
+            self._writing = self._reading = SharedTaskDriver(rules.lock)
 
     def __for_threads__(self, may_block_a_loop: bool = False) -> tuple[Self, Runner]:
         """Return the same object with drivers that block, and what runs its methods."""
-        sharing = self._rules.sharing
-        if sharing is None:
+        lock = self._rules.lock
+        if lock is None:
             raise RuntimeError(
                 f"{self._rules.label} has no .blocking: make it with thread_safe=True"
             )
-        twin, driver = copy.copy(self), ThreadDriver(sharing, may_block_a_loop)
+        twin, driver = copy.copy(self), ThreadDriver(lock, may_block_a_loop)
         vars(twin).update(_writing=driver, _reading=driver)
-        return twin, LocalRunner(self, sharing, may_block_a_loop)
+        return twin, LocalRunner(self, lock, may_block_a_loop)
 
     def _now(self, operation: Waiter[T]) -> T:
-        sharing = self._rules.sharing
-        if sharing is not None and sharing.is_in_a_step():
-            put_off(operation, sharing)
+        lock = self._rules.lock
+        if lock is not None and lock.is_in_a_step():
+            put_off(operation, lock)
             return cast(T, None)
         result: T = self._rules.exclusively(run_now, operation)
         return result
 
     def _for_a_task(self, operation: Waiter[T]) -> Operation[T]:
-        sharing = self._rules.sharing
-        return operation if sharing is None else Locked(operation, sharing)
+        lock = self._rules.lock
+        return operation if lock is None else Locked(operation, lock)
 
     def __port__(self) -> Rules[S]:
         return self._rules

@@ -31,7 +31,7 @@ def register(new: T, rules: Rules[Any]) -> T:
         if shared is not new:
             existing = to_match(shared_rules.settings, first_capacity, rules.settings)
             names.require_same(existing, rules.settings)
-            if rules.sharing is not None and shared_rules.sharing is None:
+            if rules.lock is not None and shared_rules.lock is None:
                 raise InvalidArgumentError(
                     f"shared_name {names.shared_name!r} already exists without thread_safe=True"
                 )

@@ -10,7 +10,7 @@ from aioflow._base.variables import K, V
 from aioflow._elements.casting import Array
 from aioflow._elements.schema import Schema
 from aioflow._objects.iteration import Readable, Reads
-from aioflow._objects.leases import Claim, Leasable
+from aioflow._objects.leases import Borrowable, LoanTerms
 
 
 class Taken(NamedTuple, Generic[K, V]):
@@ -69,12 +69,17 @@ def too_many_keys(label: str, count: int, capacity: float) -> FlowError:
     )
 
 
-class ReadableBarrier(Readable[Taken[K, V]], Leasable[Taken[K, V], TakenBatch[K]]):
+class ReadableBarrier(Readable[Taken[K, V]], Borrowable[Taken[K, V], TakenBatch[K]]):
     async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
         raise NotImplementedError
 
     async def _take_many(
-        self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
+        self,
+        count: int,
+        small: bool,
+        awaits_incomplete: bool,
+        linger: float | None,
+        timeout: float | None,
     ) -> TakenBatch[K]:
         raise NotImplementedError
 
@@ -91,7 +96,7 @@ class ReadableBarrier(Readable[Taken[K, V]], Leasable[Taken[K, V], TakenBatch[K]
 
         Once the barrier is closed, `allow_small_batch` takes what is ready; with
         `wait_for_incomplete`, it first waits for the incomplete keys. `linger_ms` implies
-        `allow_small_batch`, and settles for fewer once that long has passed since the call first
+        `allow_small_batch`, and accepts fewer once that long has passed since the call first
         had a key, or when `timeout_ms` runs out with one there.
 
         Raises:
@@ -104,18 +109,18 @@ class ReadableBarrier(Readable[Taken[K, V]], Leasable[Taken[K, V], TakenBatch[K]
         count = arguments.count("num_elements", num_elements)
         self._schema.require_shapes()
         small = bool(allow_small_batch) or linger is not None
-        patient = not small or bool(wait_for_incomplete)
-        return await self._take_many(count, small, patient, linger, timeout)
+        awaits_incomplete = not small or bool(wait_for_incomplete)
+        return await self._take_many(count, small, awaits_incomplete, linger, timeout)
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[TakenBatch[K]]:
         """Iterate over batches of up to `n` until every key, incomplete ones too, is taken."""
-        claim = Claim(self._batch_size(n, 1), arguments.linger(linger_ms))
+        terms = LoanTerms(self._batch_size(n, 1), arguments.linger(linger_ms))
         return Reads(
             self,
             lambda: self.take_many(
                 n, allow_small_batch=True, wait_for_incomplete=True, linger_ms=linger_ms
             ),
-            claim,
+            terms,
         )
 
     def _read_one(self) -> Coroutine[Any, Any, Taken[K, V]]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from typing import Any, Generic, TypeVar
 
 from aioflow._base.errors import OutOfRangeError
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 
 T = TypeVar("T")
 
@@ -14,10 +14,10 @@ class Reads(AsyncIterator[T]):
     """Repeats a read until the clean end. Unlike a generator, it survives a cancelled step."""
 
     def __init__(
-        self, source: object, read: Callable[[], Awaitable[T]], claim: Claim | None = None
+        self, source: object, read: Callable[[], Awaitable[T]], terms: LoanTerms | None = None
     ) -> None:
         self.source = source
-        self.claim = claim or Claim()
+        self.terms = terms or LoanTerms()
         """The same read, for a pipeline."""
         self._read = read
 

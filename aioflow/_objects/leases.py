@@ -10,7 +10,7 @@ One = TypeVar("One")
 Many = TypeVar("Many")
 
 
-class Claim(NamedTuple):
+class LoanTerms(NamedTuple):
     """How a pipeline borrows: what it holds takes up no room in the source."""
 
     rows: int | None = None
@@ -26,7 +26,7 @@ class RanDry(Exception):
     """The source's end, or a `join`, may be waiting for what the claimant holds."""
 
 
-class Leasable(Generic[One, Many]):
+class Borrowable(Generic[One, Many]):
     _schema: Schema
 
     def _lease(self, n: int | None, timeout: float | None) -> AbstractAsyncContextManager[Any]:

@@ -7,7 +7,7 @@ from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.variables import B, T
 from aioflow._objects.iteration import Readable, Reads
-from aioflow._objects.leases import Claim, Leasable
+from aioflow._objects.leases import Borrowable, LoanTerms
 
 Overflow = Literal["wait", "drop_oldest", "drop_newest"]
 
@@ -41,7 +41,7 @@ def retry_settings(max_attempts: int | None, retry_after_ms: float) -> dict[str,
     return {"max_attempts": max_attempts, "retry_after_ms": delay or None}
 
 
-class ReadableQueue(Readable[T], Leasable[T, B]):
+class ReadableQueue(Readable[T], Borrowable[T, B]):
     async def dequeue(self, *, timeout_ms: float | None = None) -> T:
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class ReadableQueue(Readable[T], Leasable[T, B]):
     ) -> B:
         """As `dequeue_many`, but take a short batch from a closed queue.
 
-        With `linger_ms`, also settle for fewer once that long has passed since the call first
+        With `linger_ms`, also accept fewer once that long has passed since the call first
         had a row, or when `timeout_ms` runs out with a row there.
 
         Raises:
@@ -83,8 +83,8 @@ class ReadableQueue(Readable[T], Leasable[T, B]):
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
         """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
-        claim = Claim(self._batch_size(n, 1), arguments.linger(linger_ms))
-        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms), claim)
+        terms = LoanTerms(self._batch_size(n, 1), arguments.linger(linger_ms))
+        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms), terms)
 
     def _read_one(self) -> Coroutine[Any, Any, T]:
         return self.dequeue()

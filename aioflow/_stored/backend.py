@@ -291,6 +291,6 @@ class Client(AbstractAsyncContextManager[RedisBackend]):
         reachable = [each for each in self._objects if each.session.failures < _TRIES_OF_AN_OUTAGE]
         with anyio.move_on_after(self._grace):
             for each in reachable:
-                await each.finish_chores()
+                await each.finish_tasks()
             for each, call in [(each, each.leave()) for each in reachable]:
                 await each.driver.run(call, None)

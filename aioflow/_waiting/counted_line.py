@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class CountedRead(Waiter[T]):
-    """A call that wants `want` rows and would now settle for `least`."""
+    """A call that wants `want` rows and would now accept `least`."""
 
     least = 1
     small = False
@@ -32,7 +32,7 @@ class CountedRead(Waiter[T]):
         self.linger = linger
 
     def start_lingering(self) -> None:
-        clock = self.rules.sharing or self.caller.loop
+        clock = self.rules.lock or self.caller.loop
         if self.timer is None and self.linger not in (None, math.inf) and clock:
             self.timer = clock.call_at(clock.time() + (self.linger or 0), self._lingered)
 
@@ -79,10 +79,10 @@ class CountedLine(Line[CountedRead[Any]]):
         self.held_in_room = 0
         """How many of the rows in `held` are for reads that keep their room."""
 
-    def remove(self, member: CountedRead[Any]) -> None:
-        if member.keeps_room and member in self.woken:
-            self.held_in_room -= member.held
-        super().remove(member)
+    def remove(self, waiter: CountedRead[Any]) -> None:
+        if waiter.keeps_room and waiter in self.woken:
+            self.held_in_room -= waiter.held
+        super().remove(waiter)
 
     def tell_flushers(self) -> None:
         for read in [read for read in self.flushers if read in self.waiting]:

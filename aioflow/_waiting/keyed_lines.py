@@ -7,10 +7,10 @@ from math import inf
 from typing import Any, TypeVar
 
 from aioflow._waiting.first_fit import FirstFit
-from aioflow._waiting.line import Line, Member
+from aioflow._waiting.line import Line, WaitingCall
 
 
-class KeyedWrite(Member):
+class KeyedWrite(WaitingCall):
     """A write that needs `want` room (keys in a barrier, bytes in a map) and maybe a slot."""
 
     keys: Collection[Hashable] = ()
@@ -39,32 +39,32 @@ class KeyedWriters(Line[Write]):
         if self._slotless is not None:
             self._slotless.put(write, inf if write.slot and not write.urgent else size)
 
-    def add(self, member: Write) -> None:
-        super().add(member)
-        self._index(member)
-        for key in member.keys:
-            self.by_key.setdefault(key, {})[member] = None
+    def add(self, waiter: Write) -> None:
+        super().add(waiter)
+        self._index(waiter)
+        for key in waiter.keys:
+            self.by_key.setdefault(key, {})[waiter] = None
 
-    def remove(self, member: Write) -> None:
-        if member in self.woken:
-            self.held_slots -= member.slot
-        elif member not in self.waiting:
+    def remove(self, waiter: Write) -> None:
+        if waiter in self.woken:
+            self.held_slots -= waiter.slot
+        elif waiter not in self.waiting:
             return
-        super().remove(member)
-        self._all.discard(member)
+        super().remove(waiter)
+        self._all.discard(waiter)
         if self._slotless is not None:
-            self._slotless.discard(member)
-        for key in member.keys:
+            self._slotless.discard(waiter)
+        for key in waiter.keys:
             writes = self.by_key[key]
-            del writes[member]
+            del writes[waiter]
             if not writes:
                 del self.by_key[key]
 
-    def grant(self, member: Write, amount: int) -> bool:
-        granted = super().grant(member, amount)
+    def grant(self, waiter: Write, amount: int) -> bool:
+        granted = super().grant(waiter, amount)
         if granted:
-            self.held_slots += member.slot
-            self._index(member)
+            self.held_slots += waiter.slot
+            self._index(waiter)
         return granted
 
     def fail_all(self, make_error: Callable[[], BaseException]) -> None:
@@ -98,7 +98,7 @@ class KeyedWriters(Line[Write]):
 ANY_KEY: Any = object()
 
 
-class KeyedRead(Member):
+class KeyedRead(WaitingCall):
     """A read of one key of a map, or of `ANY_KEY`."""
 
     key: Hashable = ANY_KEY
@@ -123,10 +123,10 @@ class KeyedReaders(Line[KeyedRead]):
         line = self.by_key.get(key)
         return next(iter(line)) if line else None
 
-    def add(self, member: KeyedRead) -> None:
-        self.waiting[member] = None
-        member.ticket = next(self._tickets)
-        self._enlist(member)
+    def add(self, waiter: KeyedRead) -> None:
+        self.waiting[waiter] = None
+        waiter.ticket = next(self._tickets)
+        self._enlist(waiter)
 
     def _enlist(self, read: KeyedRead) -> OrderedDict[KeyedRead, None]:
         line = self.by_key.get(read.key)
@@ -143,24 +143,24 @@ class KeyedReaders(Line[KeyedRead]):
             del table[key]
         self.changed.append(key)
 
-    def grant(self, member: KeyedRead, amount: int) -> bool:
-        granted = super().grant(member, amount)
+    def grant(self, waiter: KeyedRead, amount: int) -> bool:
+        granted = super().grant(waiter, amount)
         if granted:
-            self._drop(self.by_key, member.key, member)
-            self.claims.setdefault(member.claim, {})[member] = None
+            self._drop(self.by_key, waiter.key, waiter)
+            self.claims.setdefault(waiter.claim, {})[waiter] = None
         return granted
 
-    def revoke(self, member: KeyedRead) -> None:
-        super().revoke(member)
-        self._drop(self.claims, member.claim, member)
-        line = self._enlist(member)
-        older = list(takewhile(lambda other: other.ticket < member.ticket, line))
-        for read in reversed([*older, member]):
+    def revoke(self, waiter: KeyedRead) -> None:
+        super().revoke(waiter)
+        self._drop(self.claims, waiter.claim, waiter)
+        line = self._enlist(waiter)
+        older = list(takewhile(lambda other: other.ticket < waiter.ticket, line))
+        for read in reversed([*older, waiter]):
             line.move_to_end(read, last=False)
 
-    def remove(self, member: KeyedRead) -> None:
-        if member in self.woken:
-            self._drop(self.claims, member.claim, member)
-        elif member in self.waiting:
-            self._drop(self.by_key, member.key, member)
-        super().remove(member)
+    def remove(self, waiter: KeyedRead) -> None:
+        if waiter in self.woken:
+            self._drop(self.claims, waiter.claim, waiter)
+        elif waiter in self.waiting:
+            self._drop(self.by_key, waiter.key, waiter)
+        super().remove(waiter)

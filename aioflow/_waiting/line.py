@@ -1,8 +1,8 @@
 """The calls that wait for one thing, and what is held for those that were woken.
 
 Invariants:
-- A member is in `waiting`, in `woken`, or in neither because it has failed or left.
-- `held` is the sum of what the woken members hold.
+- A waiter is in `waiting`, in `woken`, or in neither because it has failed or left.
+- `held` is the sum of what the woken waiters hold.
 """
 
 import copy
@@ -14,7 +14,7 @@ from aioflow._base.closing import Closure
 from aioflow._waiting.seam import Caller
 
 
-class Member:
+class WaitingCall:
     """A call, as a line sees it. The defaults are on the class so that making one is cheap."""
 
     __slots__ = ()  # lets the commonest calls do without a dict
@@ -45,62 +45,62 @@ class Ending:
         self._closure = copy.copy(closure)  # a later close must not change the outcome
         self._state = state and f" ({state})"
 
-    def error_for(self, read: Member) -> BaseException:
+    def error_for(self, read: WaitingCall) -> BaseException:
         return self._closure.ended_read(read.call() + self._state)
 
 
-M = TypeVar("M", bound=Member)
+M = TypeVar("M", bound=WaitingCall)
 
 
 class Line(Generic[M]):
-    """Keeps its members oldest first. Whatever concerns one member takes constant time."""
+    """Keeps its waiters oldest first. Whatever concerns one waiter takes constant time."""
 
     def __init__(self) -> None:
         self.waiting: OrderedDict[M, None] = OrderedDict()
         self.woken: dict[M, None] = {}
         self.held = 0
 
-    def members(self) -> list[M]:
+    def waiters(self) -> list[M]:
         return [*self.woken, *self.waiting]
 
     def count(self) -> int:
         return len(self.woken) + len(self.waiting)
 
-    def add(self, member: M) -> None:
-        self.waiting[member] = None
+    def add(self, waiter: M) -> None:
+        self.waiting[waiter] = None
 
-    def grant(self, member: M, amount: int) -> bool:
-        """Wake a member and hold `amount` for it. One whose caller has gone is dropped instead."""
-        if not member.caller.wake():
-            self.remove(member)
+    def grant(self, waiter: M, amount: int) -> bool:
+        """Wake a waiter and hold `amount` for it. One whose caller has gone is dropped instead."""
+        if not waiter.caller.wake():
+            self.remove(waiter)
             return False
-        del self.waiting[member]
-        self.woken[member] = None
-        member.held = amount
+        del self.waiting[waiter]
+        self.woken[waiter] = None
+        waiter.held = amount
         self.held += amount
         return True
 
-    def revoke(self, member: M) -> None:
-        """Take back what a woken member holds. It waits again, at the front."""
-        del self.woken[member]
-        self.held -= member.held
-        self.waiting[member] = None
-        self.waiting.move_to_end(member, last=False)
+    def revoke(self, waiter: M) -> None:
+        """Take back what a woken waiter holds. It waits again, at the front."""
+        del self.woken[waiter]
+        self.held -= waiter.held
+        self.waiting[waiter] = None
+        self.waiting.move_to_end(waiter, last=False)
 
-    def remove(self, member: M) -> None:
-        """Forget a member and release what it holds. It may have been removed already."""
-        if member in self.woken:
-            del self.woken[member]
-            self.held -= member.held
+    def remove(self, waiter: M) -> None:
+        """Forget a waiter and release what it holds. It may have been removed already."""
+        if waiter in self.woken:
+            del self.woken[waiter]
+            self.held -= waiter.held
         else:
-            self.waiting.pop(member, None)
+            self.waiting.pop(waiter, None)
 
-    def fail(self, member: M, error: BaseException | Ending) -> None:
+    def fail(self, waiter: M, error: BaseException | Ending) -> None:
         """End a call with an error, whether it is waiting or woken."""
-        member.error = error
-        member.caller.wake()
-        self.remove(member)
+        waiter.error = error
+        waiter.caller.wake()
+        self.remove(waiter)
 
     def fail_all(self, make_error: Callable[[], BaseException]) -> None:
-        for member in self.members():
-            self.fail(member, make_error())
+        for waiter in self.waiters():
+            self.fail(waiter, make_error())

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class _NowaitCaller(Caller):
-    patient = False
+    may_wait = False
 
     def out_of_time(self, call: str, state: str) -> FlowError:
         return WouldBlockError(f"{call} would wait ({state})")

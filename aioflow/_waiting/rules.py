@@ -16,10 +16,10 @@ from aioflow._base.statistics import S
 from aioflow._objects import catalog
 from aioflow._objects.writers import different_count
 from aioflow._waiting.deadlines import Deadlines
-from aioflow._waiting.line import Line, Member
+from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.measuring import Entry
 from aioflow._waiting.seam import NOT_YET, Caller
-from aioflow._waiting.threads.sharing import Sharing
+from aioflow._waiting.threads.lock import StepLock
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Rules(Generic[S]):
         self.closure = Closure(names.label)
         self.writers, self.readers = writers, readers
         self.timers: Sequence[Deadlines] = ()
-        self.sharing: Sharing | None = None
+        self.lock: StepLock | None = None
         """Set if the object is thread-safe."""
         self.thread = 0
         self._writers_expected = 0
@@ -83,33 +83,33 @@ class Rules(Generic[S]):
     def adopt_callbacks(self, other: Self) -> None:
         """Take over the callbacks that a later user of the name gives and this object lacks."""
 
-    def share(self, sharing: Sharing | None) -> None:
-        """Make the new object thread-safe, unless `sharing` is None."""
-        self.sharing = sharing
-        if sharing is not None:
+    def use_lock(self, lock: StepLock | None) -> None:
+        """Make the new object thread-safe, unless `lock` is None."""
+        self.lock = lock
+        if lock is not None:
             for deadlines in self.timers:
-                deadlines.use(sharing)
+                deadlines.use(lock)
 
     def exclusively(self, step: Callable[..., T], *args: Any) -> T:
-        return step(*args) if self.sharing is None else self.sharing.run(step, *args)
+        return step(*args) if self.lock is None else self.lock.run(step, *args)
 
     def look(self, step: Callable[[], T]) -> T:
         """As `exclusively`, for a step that changes nothing."""
-        return step() if self.sharing is None else self.sharing.look(step)
+        return step() if self.lock is None else self.lock.look(step)
 
     def exclusively_soon(self, step: Callable[..., object], *args: Any) -> None:
         """As `exclusively`, for a step that a signal handler or a finaliser may put off."""
-        if self.sharing is None:
+        if self.lock is None:
             step(*args)
         else:
-            self.sharing.run_soon(step, *args)
+            self.lock.run_soon(step, *args)
 
     def call_back(self, callback: Callable[[], object]) -> None:
         """Run users' code, once the object has settled: now, or when its lock is released."""
-        if self.sharing is None:
+        if self.lock is None:
             callback()
         else:
-            self.sharing.afterwards.append(callback)
+            self.lock.afterwards.append(callback)
 
     def close(self, cancel: bool, error: BaseException | None) -> None:
         reason_of(error)  # so that a close that is put off cannot fail
@@ -174,8 +174,8 @@ class Rules(Generic[S]):
         unfinished = self._writers_expected - len(self._writers_finished)
         return str(self.statistics()) + (f", unfinished_writers={unfinished}" if unfinished else "")
 
-    def waiters(self) -> list[Member]:
-        return [*self.writers.members(), *self.readers.members()]
+    def waiters(self) -> list[WaitingCall]:
+        return [*self.writers.waiters(), *self.readers.waiters()]
 
     def has_waiters(self) -> bool:
         return bool(self.writers.count() or self.readers.count())
@@ -184,7 +184,7 @@ class Rules(Generic[S]):
         """Refuse to go on from a thread other than that of the waiters and the timers."""
         if self.deleted:
             raise catalog.deleted(self.label)
-        if self.sharing is not None:
+        if self.lock is not None:
             return
         if self.thread != get_ident():
             if self.has_waiters():
@@ -196,8 +196,8 @@ class Rules(Generic[S]):
     def run_in_own_thread(self, step: Callable[[], None]) -> None:
         """Take a step that must not be refused: now, or soon in the thread of the waiters."""
         loop = self.loop
-        if self.sharing is not None:
-            self.sharing.run_soon(step)
+        if self.lock is not None:
+            self.lock.run_soon(step)
         elif self.thread != get_ident() and self.has_waiters() and loop and not loop.is_closed():
             loop.call_soon_threadsafe(self.run_in_own_thread, step)
         else:
@@ -211,7 +211,7 @@ class Rules(Generic[S]):
         return f"<{self.label}: {self.look(self.state)}>"
 
 
-class Waiter(Member, Generic[T]):
+class Waiter(WaitingCall, Generic[T]):
     """An `Operation` that waits in one of an object's lines. Subclasses supply `move`."""
 
     __slots__ = ("caller", "line", "rules")
@@ -224,7 +224,7 @@ class Waiter(Member, Generic[T]):
     def guard(self) -> None:
         self.rules.guard()
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         """Refuse a call that can never succeed, and work out what it needs."""
 
     def move(self) -> T:
@@ -232,16 +232,16 @@ class Waiter(Member, Generic[T]):
         raise NotImplementedError
 
     def go_ahead(self) -> Any:
-        """The shortcut under a lock: make the call if it need not wait, or else give `NOT_YET`."""
+        """The fast path under a lock: make the call if it need not wait, or else give `NOT_YET`."""
         return NOT_YET
 
     def enlist(self, caller: Caller) -> Any:
         rules = self.rules
         self.guard()
-        self.admit()
+        self.validate()
         self.caller = caller
         self.line.add(self)
-        if caller.patient:
+        if caller.may_wait:
             rules.loop = caller.loop
             rules.settle()
 

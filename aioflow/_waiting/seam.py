@@ -28,7 +28,7 @@ class Caller:
 
     __slots__ = ()
     loop: AbstractEventLoop | None = None
-    patient = True
+    may_wait = True
     """If false, `last_chance` follows `enlist` at once, and enlisting must affect nobody else."""
 
     def wake(self) -> bool:
@@ -50,7 +50,7 @@ class Operation(Protocol[T]):
     def enlist(self, caller: Caller) -> Any:
         """Join the line, or raise if the call is refused.
 
-        For a patient caller it may return `NOT_YET`, which saves asking whether it is `ready`.
+        If the caller may wait, returning `NOT_YET` saves it from asking whether this is `ready`.
         """
 
     def ready(self) -> bool:
@@ -60,7 +60,7 @@ class Operation(Protocol[T]):
         """Whether it is ready, and has not failed."""
 
     def last_chance(self) -> None:
-        """At the deadline: settle for less, or else fail. It may be repeated."""
+        """At the deadline: accept less, or else fail. It may be repeated."""
 
     def commit(self) -> T:
         """Move the data and settle, or raise."""
@@ -114,8 +114,8 @@ class HasPort(Protocol):
     """Any object of ours. The method is a dunder so that it is no part of the public API.
 
     One that `await` reads from also has `__read__`, which returns that read as an operation, and
-    `__poll__`, its shortcut, which takes and returns an element or gives a `Poll`. One that lends
-    has `__claim__`, which takes a `Claim` and returns an operation that gives a `Loan`.
+    `__poll__`, its fast path, which takes and returns an element or gives a `Poll`. One that lends
+    has `__claim__`, which takes a `LoanTerms` and returns an operation that gives a `Loan`.
     """
 
     def __port__(self) -> Port: ...

@@ -64,7 +64,7 @@ class Sleeper(Caller):
         "_loop",
         "gone",
         "loop",
-        "patient",
+        "may_wait",
         "resume",
         "wakeups",
     )

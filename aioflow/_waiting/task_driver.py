@@ -33,10 +33,10 @@ class TaskDriver:
         caller.wakeups = wakeups
         caller.resume = None
         caller.gone = False
-        caller.patient = timeout is None or timeout > 0
+        caller.may_wait = timeout is None or timeout > 0
         try:
             if operation.enlist(caller) is not NOT_YET:
-                if not caller.patient:
+                if not caller.may_wait:
                     operation.last_chance()
                 if operation.ready():
                     yield from self.pause()

@@ -59,7 +59,7 @@ class Request(Waiter[Any]):
 
     def enlist(self, caller: Caller) -> Any:
         rules = self.rules
-        if caller.loop is not rules.loop or rules.closure.closed or not caller.patient:
+        if caller.loop is not rules.loop or rules.closure.closed or not caller.may_wait:
             rules.refuse(self, caller)
         if (observers or rules.limits.linger) and caller.loop:
             self.arrived = caller.loop.time()

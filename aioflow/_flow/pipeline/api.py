@@ -130,7 +130,7 @@ class Pipeline(Generic[T]):
     ) -> "Pipeline[Any]":
         """Give lists of `n` items or, with `dtypes`, arrays that are checked and padded.
 
-        With `linger_ms`, settle for fewer once the first has waited that long.
+        With `linger_ms`, accept fewer once the first has waited that long.
         """
         name = self._unused("batch")
         return self._then(steps.batch_step(name, n, linger_ms, dtypes, shapes, drop_remainder))

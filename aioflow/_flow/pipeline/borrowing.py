@@ -11,7 +11,7 @@ from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.select import EventWait, Merge
 from aioflow._objects.iteration import Reads
-from aioflow._objects.leases import Claim, RanDry
+from aioflow._objects.leases import LoanTerms, RanDry
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import HasPort, Operation
 from aioflow._waiting.task_driver import this_thread
@@ -23,7 +23,7 @@ def origin_of(source: Any) -> Any:
     return source.source if isinstance(source, Reads) else source
 
 
-def lends(source: Any) -> bool:
+def can_borrow_from(source: Any) -> bool:
     return hasattr(type(origin_of(source)), "__claim__")
 
 
@@ -35,7 +35,7 @@ def counts_attempts(source: Any) -> bool:
 
 
 def is_thread_safe(origin: HasPort) -> bool:
-    return getattr(origin.__port__(), "sharing", None) is not None
+    return getattr(origin.__port__(), "lock", None) is not None
 
 
 class Borrower(AsyncIterator[Item]):
@@ -43,20 +43,20 @@ class Borrower(AsyncIterator[Item]):
 
     def __init__(self, source: Any, ledger: Ledger, *, flushes: bool, delays_end: bool) -> None:
         self._origin, self._ledger, self._flushes = origin_of(source), ledger, flushes
-        claim = source.claim if isinstance(source, Reads) else Claim()
-        self._claim = claim._replace(delays_end=delays_end)
+        terms = source.terms if isinstance(source, Reads) else LoanTerms()
+        self._terms = terms._replace(delays_end=delays_end)
 
     async def __anext__(self) -> Item:
         try:
-            loan = await this_thread.driver.run(self._origin.__claim__(self._claim), None)
+            loan = await this_thread.driver.run(self._origin.__claim__(self._terms), None)
         except OutOfRangeError:
             raise StopAsyncIteration from None
         except RanDry:
-            self._claim = self._claim._replace(flushes=False)
+            self._terms = self._terms._replace(flushes=False)
             return FLUSH
         self._ledger.add(loan)
-        if self._flushes and not self._claim.flushes:
-            self._claim = self._claim._replace(flushes=True)
+        if self._flushes and not self._terms.flushes:
+            self._terms = self._terms._replace(flushes=True)
         return Item(loan.value, (loan,))
 
 
@@ -78,8 +78,10 @@ class MergedBorrower(AsyncIterator[Item]):
     ) -> None:
         self._merge = Merge(merge.sources)  # each run has its own turns
         self._ledger, self._flushes = ledger, flushes
-        self._claim = Claim(delays_end=delays_end)
-        self._lenders = {each for each in merge.sources if lends(each) and can_borrow(each)}
+        self._terms = LoanTerms(delays_end=delays_end)
+        self._lenders = {
+            each for each in merge.sources if can_borrow_from(each) and can_borrow(each)
+        }
         self._dry: dict[Any, bool] = {}
         """The sources that have run dry, and whether each was closed by then or only joined."""
         self._holds_items = False
@@ -125,7 +127,7 @@ class MergedBorrower(AsyncIterator[Item]):
     def _read(self, source: Any) -> Operation[Any]:
         flushes = self._holds_items and source not in self._dry
         operation: Operation[Any] = (
-            source.__claim__(self._claim._replace(flushes=flushes))
+            source.__claim__(self._terms._replace(flushes=flushes))
             if source in self._lenders
             else source.__read__()
         )

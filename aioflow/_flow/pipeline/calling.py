@@ -99,7 +99,7 @@ class CallStage(Stage):
             for item in items:
                 if not item.result:
                     item.is_dropped = True
-                    self.ledger.settle(item.loans)
+                    self.ledger.acknowledge(item.loans)
         else:
             for item in items:
                 item.value = item.result
@@ -210,7 +210,7 @@ class CallStage(Stage):
         if policy == "release":
             self.ledger.charge(item.loans, error)
         else:
-            self.ledger.settle(item.loans)
+            self.ledger.acknowledge(item.loans)
 
     async def _call_handler(self, worker: Worker, handler: Callable[[], Any]) -> None:
         context = self.engine.context.copy()
@@ -228,7 +228,7 @@ class CallStage(Stage):
             return
         self.engine.fail(error)
         if self.step.consumes_failed_item:
-            self.ledger.settle(item.loans)
+            self.ledger.acknowledge(item.loans)
         else:
             self.ledger.charge(item.loans, error)
 

@@ -47,7 +47,7 @@ class Consumer:
     def _consume(self, item: Item) -> None:
         self.tally.done += 1
         if item.loans:
-            self.engine.ledger.settle(item.loans)
+            self.engine.ledger.acknowledge(item.loans)
 
     def _skip_markers(self) -> None:
         while self._input and type(self._input[0]) is Marker and self._input[0] is not END:

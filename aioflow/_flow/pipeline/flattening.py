@@ -114,7 +114,7 @@ class FlatMapStage(CallStage):
         else:
             self._give(item, results)
         if not self.engine.is_halted:  # or it may only have been stopped
-            self.ledger.settle(item.loans)
+            self.ledger.acknowledge(item.loans)
             self.tally.done += 1
             self.finish([item])
 

@@ -102,14 +102,14 @@ class BatchStage(_KeepingStage):
             if self._rows:
                 self._pass_on(self._take_rows())
         elif marker is JOINED_FLUSH:  # the join must not wait for other sources to fill the batch
-            self.ledger.settle(_loans(self._rows))
+            self.ledger.acknowledge(_loans(self._rows))
             self._rows = [Item(row.value) for row in self._rows]
         elif marker is not PARTIAL_FLUSH:
             rows = self._take_rows()
             self.tally.failed += len(rows)
             # A source that lends ends with a flush. So what `END` cuts was drained, and goes back.
             if marker is FLUSH:
-                self.ledger.settle(_loans(rows))
+                self.ledger.acknowledge(_loans(rows))
 
     def halt(self) -> None:
         self._take_rows()

@@ -24,7 +24,7 @@ class Ledger:
             if loan in self._items:
                 self._items[loan] += 1
 
-    def settle(self, loans: Loans) -> None:
+    def acknowledge(self, loans: Loans) -> None:
         """Note that an item was taken, skipped or filtered out."""
         for loan in loans:
             if self._items.get(loan) == 1:

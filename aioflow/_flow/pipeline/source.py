@@ -4,7 +4,12 @@ from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from typing import Any
 
-from aioflow._flow.pipeline.borrowing import Borrower, MergedBorrower, is_thread_safe, lends
+from aioflow._flow.pipeline.borrowing import (
+    Borrower,
+    MergedBorrower,
+    can_borrow_from,
+    is_thread_safe,
+)
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import END, Item, Marker
 from aioflow._flow.pipeline.report import Tally
@@ -67,7 +72,7 @@ class Source(Stage):
         if isinstance(source, Merge):
             can_borrow = is_thread_safe if options.is_in_another_thread else lambda _: True
             return MergedBorrower(source, self.ledger, can_borrow=can_borrow, **how)
-        return Borrower(source, self.ledger, **how) if lends(source) else None
+        return Borrower(source, self.ledger, **how) if can_borrow_from(source) else None
 
     async def _read(self) -> None:
         try:

@@ -20,11 +20,11 @@ from aioflow._objects.barrier import (
 )
 from aioflow._objects.expiry import KeySettings, OnExpire
 from aioflow._objects.lease import Lease
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 from aioflow._objects.writers import Writable
 from aioflow._waiting.seam import Operation
 from aioflow._waiting.threads.blocking import (
-    BlockingLeasable,
+    BlockingBorrowable,
     BlockingObject,
     BlockingWritable,
     Runner,
@@ -87,7 +87,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         timeout = arguments.timeout(timeout_ms)
         rules, writing = self._rules, self._writing
         place, cell = self._check_part(component, key, value)
-        if writing.budget and rules.admits(place, key):
+        if writing.budget and rules.can_put(place, key):
             writing.budget -= 1
             rules.insert(place, key, cell)
         else:
@@ -97,7 +97,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         """As `insert`, but raise `WouldBlockError` in place of waiting."""
         rules = self._rules
         place, cell = self._check_part(component, key, value)
-        if rules.sharing is None and rules.admits(place, key):
+        if rules.lock is None and rules.can_put(place, key):
             rules.insert(place, key, cell)
         else:
             self._now(Insert(rules, place, [key], cell))
@@ -129,7 +129,7 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         timeout = arguments.timeout(timeout_ms)
         rules, writing = self._rules, self._writing
         place, listed, block = check_parts(self._schema, component, keys, values)
-        if writing.budget and (located := rules.admits_many(place, listed)) is not None:
+        if writing.budget and (located := rules.can_put_many(place, listed)) is not None:
             writing.budget -= 1
             rules.insert_many(place, located, block)
         else:
@@ -151,25 +151,30 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
         """
         timeout = arguments.timeout(timeout_ms)
         rules, reading = self._rules, self._reading
-        if reading.budget and rules.offers(1):
+        if reading.budget and rules.can_take(1):
             reading.budget -= 1
             return rules.take()
         return await reading.run(Take(rules), timeout)
 
     async def _take_many(
-        self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
+        self,
+        count: int,
+        small: bool,
+        awaits_incomplete: bool,
+        linger: float | None,
+        timeout: float | None,
     ) -> TakenBatch[K]:
         rules, reading = self._rules, self._reading
-        if count and reading.budget and rules.offers(count):
+        if count and reading.budget and rules.can_take(count):
             reading.budget -= 1
             return rules.take_many(count)
-        return await reading.run(TakeMany(rules, count, small, patient, linger), timeout)
+        return await reading.run(TakeMany(rules, count, small, awaits_incomplete, linger), timeout)
 
     def __read__(self) -> Operation[Any]:
         return self._for_a_task(Take(self._rules))
 
-    def __claim__(self, claim: Claim) -> Operation[Any]:
-        return self._for_a_task(Borrow(self._rules, claim.rows, claim))
+    def __claim__(self, terms: LoanTerms) -> Operation[Any]:
+        return self._for_a_task(Borrow(self._rules, terms.rows, terms))
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
@@ -189,7 +194,9 @@ class Barrier(Primitive[KeyedStatistics], ReadableBarrier[K, V], Writable):
 
 
 class BlockingBarrier(
-    BlockingObject[KeyedStatistics], BlockingLeasable[Taken[K, V], TakenBatch[K]], BlockingWritable
+    BlockingObject[KeyedStatistics],
+    BlockingBorrowable[Taken[K, V], TakenBatch[K]],
+    BlockingWritable,
 ):
     """`barrier.blocking`: a twin of each async method of `Barrier`, for plain threads.
 

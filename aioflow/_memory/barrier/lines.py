@@ -22,14 +22,14 @@ class Inserts(KeyedWriters[WaitingInsert]):
     rows = 0
     """The most new keys that the waiting inserts could bring."""
 
-    def add(self, member: WaitingInsert) -> None:
-        super().add(member)
-        self.rows += len(member.listed)
+    def add(self, waiter: WaitingInsert) -> None:
+        super().add(waiter)
+        self.rows += len(waiter.listed)
 
-    def remove(self, member: WaitingInsert) -> None:
-        if member in self.waiting or member in self.woken:
-            self.rows -= len(member.listed)
-        super().remove(member)
+    def remove(self, waiter: WaitingInsert) -> None:
+        if waiter in self.waiting or waiter in self.woken:
+            self.rows -= len(waiter.listed)
+        super().remove(waiter)
 
 
 def _needed(read: CountedRead[Any]) -> int:
@@ -40,15 +40,15 @@ class Takes(CountedLine):
     _largest: FirstFit[CountedRead[Any]] | None = None
     """From the close on, the takes by minus the number of keys that they must have."""
 
-    def add(self, member: CountedRead[Any]) -> None:
-        super().add(member)
+    def add(self, waiter: CountedRead[Any]) -> None:
+        super().add(waiter)
         if self._largest is not None:
-            self._largest.put(member, -_needed(member))
+            self._largest.put(waiter, -_needed(waiter))
 
-    def remove(self, member: CountedRead[Any]) -> None:
-        super().remove(member)
+    def remove(self, waiter: CountedRead[Any]) -> None:
+        super().remove(waiter)
         if self._largest is not None:
-            self._largest.discard(member)
+            self._largest.discard(waiter)
 
     def end_hopeless(self, rules: Counted, within_reach: int) -> None:
         """End the takes that need more keys than can ever come, wherever they stand."""

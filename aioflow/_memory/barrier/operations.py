@@ -25,7 +25,7 @@ class Insert(WaitingInsert, Waiter[None]):
         keys = brief(list(self.keys))
         return f"insert of component {self.component} for {keys}, with {self.want} new keys"
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         self.rules.plan(self)
 
     def move(self) -> None:
@@ -55,16 +55,21 @@ class TakeMany(CountedRead[TakenBatch]):
     rules: BarrierRules
 
     def __init__(
-        self, rules: BarrierRules, count: int, small: bool, patient: bool, linger: float | None
+        self,
+        rules: BarrierRules,
+        count: int,
+        small: bool,
+        awaits_incomplete: bool,
+        linger: float | None,
     ) -> None:
         self.rules, self.line = rules, rules.readers
         self.ask_for(count, small, linger)
-        self.awaits_incomplete = patient
+        self.awaits_incomplete = awaits_incomplete
 
     def call(self) -> str:
         return f"take_many({self.want})"
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         rules = self.rules
         if rules.closure.closed and not rules.within_reach(self.awaits_incomplete):
             raise rules.closure.ended_read(f"{self.call()} ({rules.state()})")
@@ -74,7 +79,7 @@ class TakeMany(CountedRead[TakenBatch]):
             super().enlist(caller)
         else:  # an empty batch waits behind nobody
             self.rules.guard()
-            self.admit()
+            self.validate()
 
     def move(self) -> TakenBatch:
         return self.rules.take_many(self.rows_to_take(self.rules.spare()))
@@ -86,8 +91,8 @@ class Borrow(Borrowing):
     def move(self) -> LocalLoan:
         rules, schema = self.rules, self.rules.schema
         count = self.rows_to_take(rules.spare())
-        lent, (indices, keys, blocks) = rules.lend(count, self.claim)
-        loan = LocalLoan(rules, lent, count, self.claim)
+        borrowed, (indices, keys, blocks) = rules.borrow(count, self.terms)
+        loan = LocalLoan(rules, borrowed, count, self.terms)
         if self.as_batch:
             loan.value = TakenBatch(indices, keys, schema.pack(blocks))
         else:

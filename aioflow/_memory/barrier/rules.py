@@ -21,10 +21,10 @@ from aioflow._elements.schema import Schema
 from aioflow._memory.barrier.lines import Inserts, Takes, WaitingInsert
 from aioflow._memory.barrier.table import NEW, JoinTable, Rows
 from aioflow._memory.expiry import Expiry
-from aioflow._memory.loan import Carried
+from aioflow._memory.loan import PipelineLoans
 from aioflow._objects.barrier import Taken, TakenBatch, given_twice, too_many_keys
 from aioflow._objects.expiry import Expired, KeySettings, expired
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.line import Line
 from aioflow._waiting.rules import Rules
@@ -59,7 +59,7 @@ class BarrierRules(Rules[KeyedStatistics]):
         self._capacity = capacity or inf
         self._table = JoinTable(schema)
         self._total_in = self._total_out = self._leased = self._dropped = 0
-        self.carried = Carried()
+        self.pipeline_loans = PipelineLoans()
 
     def adopt_callbacks(self, other: Self) -> None:
         self.expiry.on_expire = self.expiry.on_expire or other.expiry.on_expire
@@ -72,15 +72,15 @@ class BarrierRules(Rules[KeyedStatistics]):
 
     # Writing
 
-    def admits(self, place: int, key: Hashable) -> bool:
+    def can_put(self, place: int, key: Hashable) -> bool:
         """Refuse a part that can never go in. Return whether it need not wait."""
         cost = self._cost(key, place, 1)
         if cost is None:
             raise given_twice(self.schema, place, key)
         return self._has_room(cost)
 
-    def admits_many(self, place: int, keys: list[Hashable]) -> Located | None:
-        """As `admits`. Return where the parts go, if they need not wait."""
+    def can_put_many(self, place: int, keys: list[Hashable]) -> Located | None:
+        """As `can_put`. Return where the parts go, if they need not wait."""
         located = self.locate(place, keys)
         return located if self._has_room(int(np.count_nonzero(located.slots == NEW))) else None
 
@@ -125,9 +125,9 @@ class BarrierRules(Rules[KeyedStatistics]):
         place, keys = write.component, write.listed
         if len(keys) == 1:
             arguments.key(self.label, keys[0])
-            self.admits(place, keys[0])
+            self.can_put(place, keys[0])
         else:
-            self.admits_many(place, keys)
+            self.can_put_many(place, keys)
         write.keys = Counter(keys)
         write.costs = {key: self._cost(key, place, n) or 0 for key, n in write.keys.items()}
         write.want = sum(write.costs.values())
@@ -187,7 +187,7 @@ class BarrierRules(Rules[KeyedStatistics]):
 
     # Removing
 
-    def offers(self, count: int) -> bool:
+    def can_take(self, count: int) -> bool:
         """Whether a take need not wait."""
         self.guard()
         return not self.readers.waiting and self.spare() >= count
@@ -204,23 +204,23 @@ class BarrierRules(Rules[KeyedStatistics]):
         self.settle()
         return TakenBatch(indices, keys, self.schema.pack(blocks))
 
-    def lend(self, count: int, claim: Claim | None) -> tuple[list[int], Rows]:
+    def borrow(self, count: int, terms: LoanTerms | None) -> tuple[list[int], Rows]:
         """Return the ranks that the table keeps for the keys, and a copy of them."""
-        lent = self._table.lend(count)
+        borrowed = self._table.borrow(count)
         self._leased += count
-        self.carried.count(count, claim)
+        self.pipeline_loans.count(count, terms)
         self.settle()
-        return lent
+        return borrowed
 
-    def acknowledge(self, lent: list[int]) -> None:
-        self._leased -= len(lent)
-        self._total_out += len(lent)
-        self._table.forget(lent)
+    def acknowledge(self, borrowed: list[int]) -> None:
+        self._leased -= len(borrowed)
+        self._total_out += len(borrowed)
+        self._table.forget(borrowed)
         self.settle()
 
-    def put_back(self, lent: list[int], failure: Exception | None) -> None:
-        self._leased -= len(lent)
-        self._table.take_back(lent)
+    def put_back(self, borrowed: list[int], failure: Exception | None) -> None:
+        self._leased -= len(borrowed)
+        self._table.take_back(borrowed)
         self.settle()
 
     def discard(self, key: Hashable) -> bool:
@@ -255,13 +255,15 @@ class BarrierRules(Rules[KeyedStatistics]):
 
     def _room(self) -> float:
         unclaimed = 0 if self.readers.waiting else self.spare()
-        leased = self._leased - self.carried.rows + self.readers.held_in_room
+        leased = self._leased - self.pipeline_loans.rows + self.readers.held_in_room
         return self._capacity - len(self._table.incomplete) - unclaimed - leased
 
     def within_reach(self, with_incomplete: bool) -> int:
         """Return the most keys that a take on the closed barrier could ever get."""
         # An error must wake everyone, however long a lease's block takes.
-        may_return = self._leased - self.carried.unawaited if self.closure.reason is None else 0
+        may_return = (
+            self._leased - self.pipeline_loans.unawaited if self.closure.reason is None else 0
+        )
         incomplete = len(self._table.incomplete) if with_incomplete else 0
         return len(self._table.ready) + incomplete + may_return + self.writers.rows
 

@@ -48,7 +48,7 @@ class JoinTable:
         self.incomplete: dict[Hashable, int] = {}
         self.ready: list[int] = []
         """A heap of ranks: a key's number in order of arrival, above its slot."""
-        self._lent: dict[int, list[int]] = {}
+        self._borrowed: dict[int, list[int]] = {}
         """The ranks of each loan, by the id of that list. Its keys keep their slots."""
         self._columns = [component.empty(0) for component in self._components]
         self._boxed = [c for c, column in enumerate(self._columns) if column.dtype.hasobject]
@@ -171,17 +171,17 @@ class JoinTable:
         self._release(slots, slots.tolist())
         return rows
 
-    def lend(self, count: int) -> tuple[list[int], Rows]:
+    def borrow(self, count: int) -> tuple[list[int], Rows]:
         ranks = self._next_ranks(count)
-        self._lent[id(ranks)] = ranks
+        self._borrowed[id(ranks)] = ranks
         return ranks, self._copy(_int_array(ranks, count) & _SLOT_MASK)
 
-    def forget(self, lent: list[int]) -> None:
-        slots = _int_array(self._lent.pop(id(lent)), len(lent)) & _SLOT_MASK
+    def forget(self, borrowed: list[int]) -> None:
+        slots = _int_array(self._borrowed.pop(id(borrowed)), len(borrowed)) & _SLOT_MASK
         self._release(slots, slots.tolist())
 
-    def take_back(self, lent: list[int]) -> None:
-        for rank in self._lent.pop(id(lent)):
+    def take_back(self, borrowed: list[int]) -> None:
+        for rank in self._borrowed.pop(id(borrowed)):
             heapq.heappush(self.ready, rank)
 
     def _next_ranks(self, count: int) -> list[int]:
@@ -231,7 +231,7 @@ class JoinTable:
     def _resize(self, total: int) -> None:
         """Move the keys to the first slots of new arrays, renumbered in order of arrival."""
         waiting = np.fromiter(self.incomplete.values(), np.int64)
-        complete = np.fromiter(chain(self.ready, *self._lent.values()), np.int64)
+        complete = np.fromiter(chain(self.ready, *self._borrowed.values()), np.int64)
         ranks = np.sort(np.concatenate([self._ranks[waiting], complete]))
         old, used = ranks & _SLOT_MASK, len(ranks)
 
@@ -247,7 +247,7 @@ class JoinTable:
         self._ranks = np.arange(total, dtype=np.int64) * ((1 << _SLOT_BITS) + 1)
         waiting = np.flatnonzero(self._missing[:used])
         self.incomplete = dict(zip(self._keys[waiting].tolist(), waiting.tolist(), strict=True))
-        for some in (self.ready, *self._lent.values()):
+        for some in (self.ready, *self._borrowed.values()):
             some[:] = self._ranks[np.searchsorted(ranks, sorted(some))].tolist()
         self._free = list(range(total - 1, used - 1, -1))
         self._arrivals = used

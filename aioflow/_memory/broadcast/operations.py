@@ -30,7 +30,7 @@ class _Join(Participant, Waiter[Any]):
         present = broadcast.attendance(len(round_.members), round_.size, round_.sender is not None)
         return f"{'send' if self.sends else 'recv'}({brief(self.key)}) [{present}]"
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         if self.sends and self.rules.closure.closed:
             raise self.rules.closure.refused_write()
         self.round = self.rules.round_of(self.key)
@@ -56,7 +56,7 @@ class Recv(_Join):
 
     def last_chance(self) -> None:
         """A call that fills its round gets one more turn, in which the sender commits."""
-        if not self.caller.patient and not self._spared:
+        if not self.caller.may_wait and not self._spared:
             self._spared = True
             self.rules.settle()
             if self in self.round.members and self.round.is_full():

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from aioflow._memory.broadcast.roster import Seat
-from aioflow._waiting.line import Member
+from aioflow._waiting.line import WaitingCall
 
 Facts = dict[str, Hashable]
 """The dtype and the shape that a member gives or expects."""
@@ -21,7 +21,7 @@ class Share(NamedTuple):
     operation: str = BROADCAST
 
 
-class Participant(Member):
+class Participant(WaitingCall):
     round: "Round"
     operation = BROADCAST
     value: Any = None

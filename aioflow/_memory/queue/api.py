@@ -24,12 +24,12 @@ from aioflow._memory.queue.operations import (
 from aioflow._memory.queue.rules import QueueRules
 from aioflow._objects.iteration import Poll, Reads
 from aioflow._objects.lease import Lease
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 from aioflow._objects.queue import DeadLetter, ReadableQueue
 from aioflow._objects.writers import Writable
 from aioflow._waiting.seam import NOT_YET, Operation
 from aioflow._waiting.threads.blocking import (
-    BlockingLeasable,
+    BlockingBorrowable,
     BlockingObject,
     BlockingWritable,
     Runner,
@@ -63,14 +63,14 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
             timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
         rules, reading = self._rules, self._reading
         size, budget = rules.size, reading.budget
-        if size > rules.quiet_read_above and budget:
+        if size > rules.fast_read_above and budget:
             rules.size = size - 1
             reading.budget = budget - 1
             rules.total_out += 1
             pop = self._pop
             return pop()
         element: T
-        if size and budget and not rules.readers.waiting and rules.offers(1):
+        if size and budget and not rules.readers.waiting and rules.can_take(1):
             reading.budget -= 1
             element = rules.take()
         else:
@@ -81,7 +81,7 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
         """As `dequeue`, but raise `WouldBlockError` in place of waiting."""
         rules = self._rules
         element: T = (
-            rules.take() if rules.sharing is None and rules.offers(1) else self._now(Dequeue(rules))
+            rules.take() if rules.lock is None and rules.can_take(1) else self._now(Dequeue(rules))
         )
         return element
 
@@ -93,12 +93,12 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
         if not count:
             await reading.pause()
             batch = self._schema.stack([])
-        elif rules.size - count >= rules.quiet_read_above and reading.budget:
+        elif rules.size - count >= rules.fast_read_above and reading.budget:
             reading.budget -= 1
             batch = rules.buffer.pop_many(count)
             rules.size -= count
             rules.total_out += count
-        elif reading.budget and rules.offers(count):
+        elif reading.budget and rules.can_take(count):
             reading.budget -= 1
             batch = rules.take_many(count)
         else:
@@ -113,14 +113,14 @@ class QueueReader(Primitive[Statistics], ReadableQueue[T, B]):
 
     def __poll__(self) -> Any:
         rules = self._rules
-        if rules.sharing is not None:
+        if rules.lock is not None:
             return _UNSURE
-        if rules.size and rules.offers(1):
+        if rules.size and rules.can_take(1):
             return rules.take()
         return _UNSURE if rules.closure.closed else _NOTHING
 
-    def __claim__(self, claim: Claim) -> Operation[Any]:
-        return self._for_a_task(Borrow(self._rules, claim.rows, claim))
+    def __claim__(self, terms: LoanTerms) -> Operation[Any]:
+        return self._for_a_task(Borrow(self._rules, terms.rows, terms))
 
     def _lease(self, n: int | None, timeout: float | None) -> Lease[Any]:
         return Lease(lambda: self._reading.run(Borrow(self._rules, n), timeout))
@@ -149,13 +149,13 @@ class Queue(QueueReader[T, B], Writable):
         writing = self._writing
         size = rules.size
         budget = writing.budget
-        if size < rules.quiet_write_below and budget:
+        if size < rules.fast_write_below and budget:
             push = self._push
             push(value)
             rules.size = size + 1
             writing.budget = budget - 1
             rules.total_in += 1
-        elif budget and not rules.writers.waiting and rules.admits(1):
+        elif budget and not rules.writers.waiting and rules.can_put(1):
             writing.budget -= 1
             rules.put(value)
         else:
@@ -166,11 +166,11 @@ class Queue(QueueReader[T, B], Writable):
         if self._check is not None:
             value = self._check(value)
         rules = self._rules
-        sharing = rules.sharing
-        if sharing is None and rules.put_if_quiet(value):
+        lock = rules.lock
+        if lock is None and rules.put_if_fast(value):
             return
         write = Enqueue(rules, value)
-        if (sharing and sharing.is_in_a_step()) or rules.exclusively(write.go_ahead) is NOT_YET:
+        if (lock and lock.is_in_a_step()) or rules.exclusively(write.go_ahead) is NOT_YET:
             self._now(write)
 
     async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
@@ -190,10 +190,10 @@ class Queue(QueueReader[T, B], Writable):
         count, rows = rules.buffer.check_many(values)
         if not count:
             await writing.pause()
-        elif rules.size + count <= rules.quiet_write_below and writing.budget:
+        elif rules.size + count <= rules.fast_write_below and writing.budget:
             writing.budget -= 1
             rules.put_many(rows, 0, count)
-        elif writing.budget and rules.admits(count):
+        elif writing.budget and rules.can_put(count):
             writing.budget -= 1
             rules.put_many(rows, 0, count)
             rules.settle()
@@ -225,7 +225,7 @@ class Queue(QueueReader[T, B], Writable):
         await self._reading.run(Join(self._rules), arguments.timeout(timeout_ms))
 
 
-class BlockingSubscription(BlockingObject[Statistics], BlockingLeasable[T, B]):
+class BlockingSubscription(BlockingObject[Statistics], BlockingBorrowable[T, B]):
     """`subscription.blocking`: a twin of each async method of `Subscription`, for plain threads.
 
     The arguments, results and errors are the same. Use a plain `with` for its blocks, and a plain

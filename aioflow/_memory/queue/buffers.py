@@ -18,7 +18,7 @@ class Returned(NamedTuple):
     """How many of its leases have failed, if the queue counts them."""
 
 
-class Lent(NamedTuple):
+class Borrowed(NamedTuple):
     """Rows that have left a buffer and may come back."""
 
     rows: int
@@ -33,8 +33,8 @@ class Lent(NamedTuple):
 class Buffer:
     """Holds objects as they are, and typed elements as rows that are packed when they are checked.
 
-    Rows that were lent and came back wait in `returned`, a heap by their old places, ahead of all
-    the others. `push`, `pop` and `take` know nothing of them.
+    Rows that were borrowed and came back wait in `returned`, a heap by their old places, ahead of
+    all the others. `push`, `pop` and `take` know nothing of them.
     """
 
     gathers = True
@@ -83,33 +83,33 @@ class Buffer:
         return heapq.heappop(self.returned).element
 
     def pop_many(self, count: int) -> Any:
-        lent = self.lend(count)
+        borrowed = self.borrow(count)
         try:
-            return self.copy_batch(lent)
+            return self.copy_batch(borrowed)
         except MemoryError:  # padding can make a batch far larger than its rows
-            self.restore(lent)
+            self.restore(borrowed)
             raise
 
-    def lend(self, count: int) -> Lent:
+    def borrow(self, count: int) -> Borrowed:
         again: list[Returned] = []
         while self.returned and len(again) < count:
             again.append(heapq.heappop(self.returned))
         first_place = self._places
         self._places += count - len(again)
-        return Lent(count, again, first_place, self.take(count - len(again)))
+        return Borrowed(count, again, first_place, self.take(count - len(again)))
 
-    def restore(self, lent: Lent) -> None:
-        self.take_back(self.rows_of(lent))
+    def restore(self, borrowed: Borrowed) -> None:
+        self.take_back(self.rows_of(borrowed))
 
-    def rows_of(self, lent: Lent) -> list[Returned]:
-        fresh = enumerate(self.elements(lent.taken), lent.first_place)
-        return [*lent.again, *itertools.starmap(Returned, fresh)]
+    def rows_of(self, borrowed: Borrowed) -> list[Returned]:
+        fresh = enumerate(self.elements(borrowed.taken), borrowed.first_place)
+        return [*borrowed.again, *itertools.starmap(Returned, fresh)]
 
     def take_back(self, rows: Iterable[Returned]) -> None:
         for row in rows:
             heapq.heappush(self.returned, row)
 
-    def leasable_together(self, most: int) -> int:
+    def borrowable_together(self, most: int) -> int:
         """Count the next rows, up to `most`, that may share a lease: a failed one goes alone."""
         front: list[Returned] = []
         while self.returned and len(front) < most and not self.returned[0].attempts:
@@ -121,24 +121,26 @@ class Buffer:
     def drop(self, count: int, after: int) -> None:
         """Remove the `count` oldest rows but for the first `after`."""
         if len(self.returned) > after:
-            kept = self.lend(after)
-            self.lend(count)
+            kept = self.borrow(after)
+            self.borrow(count)
             self.restore(kept)
             return
         missing, first_place = after - len(self.returned), self._places
         if missing:  # set them aside once, however many drops follow
             self._places += missing
-            self.restore(Lent(missing, [], first_place, self.take(missing)))
+            self.restore(Borrowed(missing, [], first_place, self.take(missing)))
         self.take(count)
 
-    def copy_batch(self, lent: Lent) -> Any:
-        if not lent.again:
-            return self.batch(lent.taken)
-        return self.schema.stack([row.element for row in lent.again] + self.elements(lent.taken))
+    def copy_batch(self, borrowed: Borrowed) -> Any:
+        if not borrowed.again:
+            return self.batch(borrowed.taken)
+        return self.schema.stack(
+            [row.element for row in borrowed.again] + self.elements(borrowed.taken)
+        )
 
-    def copy_one(self, lent: Lent) -> Any:
+    def copy_one(self, borrowed: Borrowed) -> Any:
         return self.schema.own(
-            lent.again[0].element if lent.again else self.elements(lent.taken)[0]
+            borrowed.again[0].element if borrowed.again else self.elements(borrowed.taken)[0]
         )
 
 

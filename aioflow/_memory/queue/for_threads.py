@@ -20,15 +20,15 @@ from aioflow._workers.errands import gets_signals, put_off_ctrl_c
 
 
 def fast_dequeue(rules: QueueRules, usual_path: Any) -> Any:
-    assert rules.sharing is not None
-    run, take_if_quiet, is_plain = rules.sharing.run, rules.take_if_quiet, _is_plain(rules)
+    assert rules.lock is not None
+    run, take_if_fast, is_plain = rules.lock.run, rules.take_if_fast, _is_plain(rules)
 
     @wraps(usual_path)
     def dequeue(*, timeout_ms: float | None = None) -> Any:
         if timeout_ms is not None:
             arguments.timeout(timeout_ms)
         if not gets_signals():
-            if (element := run(take_if_quiet)) is not NOT_YET:
+            if (element := run(take_if_fast)) is not NOT_YET:
                 return element
         elif is_plain:
             taken: list[Any] = []
@@ -47,8 +47,8 @@ def fast_dequeue(rules: QueueRules, usual_path: Any) -> Any:
 
 def fast_enqueue(rules: QueueRules, usual_path: Any) -> Any:
     """For a queue without `dtypes`."""
-    assert rules.sharing is not None
-    run, put_if_quiet, is_plain = rules.sharing.run, rules.put_if_quiet, _is_plain(rules)
+    assert rules.lock is not None
+    run, put_if_fast, is_plain = rules.lock.run, rules.put_if_fast, _is_plain(rules)
 
     @wraps(usual_path)
     def enqueue(value: Any, *, timeout_ms: float | None = None) -> None:
@@ -57,7 +57,7 @@ def fast_enqueue(rules: QueueRules, usual_path: Any) -> Any:
         unwritten = [value]
         try:
             if not gets_signals():
-                if run(put_if_quiet, value):
+                if run(put_if_fast, value):
                     return
             elif is_plain:
                 run(_put_whole, rules, unwritten)
@@ -79,14 +79,14 @@ def _is_plain(rules: QueueRules) -> bool:
 
 def _take_whole(rules: QueueRules, taken: list[Any]) -> None:
     buffer: Any = rules.buffer
-    is_quiet = rules.size > rules.quiet_read_above
-    if is_quiet or (not rules.watched and not buffer.returned and rules.offers(1)):
+    is_fast = rules.size > rules.fast_read_above
+    if is_fast or (not rules.watched and not buffer.returned and rules.can_take(1)):
         taken += (buffer.rows[0],)
         del buffer.rows[0]
         rules.size -= 1
         rules.total_out += 1
         try:
-            if not is_quiet:
+            if not is_fast:
                 rules.settle()
         except BaseException:
             rules.settle()
@@ -95,15 +95,15 @@ def _take_whole(rules: QueueRules, taken: list[Any]) -> None:
 
 def _put_whole(rules: QueueRules, unwritten: list[Any]) -> None:
     buffer: Any = rules.buffer
-    is_quiet = rules.size < rules.quiet_write_below
+    is_fast = rules.size < rules.fast_write_below
     never_drops = rules.capacity == rules.bound
-    if is_quiet or (not rules.watched and never_drops and rules.admits(1)):
+    if is_fast or (not rules.watched and never_drops and rules.can_put(1)):
         buffer.rows += unwritten
         del unwritten[0]
         rules.size += 1
         rules.total_in += 1
         try:
-            if not is_quiet:
+            if not is_fast:
                 rules.settle()
         except BaseException:
             rules.settle()

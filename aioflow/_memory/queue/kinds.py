@@ -58,9 +58,9 @@ class _Queue(Queue[T, B]):
             name = f"{rules.names.name} dead letters" if rules.names.name else "dead letters"
             names = Names("FIFOQueue", name, None, rules.names.container)
             letters = RetryRules(names, None, DequeBuffer(Schema(names.label, None, None)))
-            letters.share(rules.sharing)
+            letters.use_lock(rules.lock)
             rules.dead_letters, rules.dead_letters_queue = letters, _DeadLetters(letters)
-            rules.look_out()
+            rules.serve_watchers()
         queue: FIFOQueue[DeadLetter[T]] = rules.dead_letters_queue
         return queue
 

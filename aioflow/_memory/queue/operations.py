@@ -13,14 +13,14 @@ class _Writing(Waiter[None]):
     __slots__ = ()
     rules: QueueRules
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         if self.rules.closure.closed:
             raise self.rules.closure.refused_write()
 
     def enlist(self, caller: Caller) -> Any:
         """A write that waits behind another affects nobody."""
         rules = self.rules
-        if caller.loop is not rules.loop or not caller.patient or rules.closure.closed:
+        if caller.loop is not rules.loop or not caller.may_wait or rules.closure.closed:
             return super().enlist(caller)
         self.caller = caller
         waiting = self.line.waiting
@@ -46,8 +46,8 @@ class Enqueue(_Writing):
 
     def go_ahead(self) -> Any:
         rules = self.rules
-        if not rules.put_if_quiet(self.row):
-            if not rules.admits(1):
+        if not rules.put_if_fast(self.row):
+            if not rules.can_put(1):
                 return NOT_YET
             rules.put(self.row)
         return None
@@ -81,8 +81,8 @@ class EnqueueMany(_Writing):
         if self.done:  # it has kept its place
             self.caller = caller
             self.rules.settle()
-        elif self.streams and not caller.patient:
-            self.admit()
+        elif self.streams and not caller.may_wait:
+            self.validate()
             raise caller.out_of_time(f"{self.rules.label}: {self.call()}", self.rules.state())
         else:
             super().enlist(caller)
@@ -110,7 +110,7 @@ class _Reading(CountedRead[Any]):
     def enlist(self, caller: Caller) -> Any:
         """A read that waits behind another affects nobody."""
         rules = self.rules
-        if caller.loop is not rules.loop or not caller.patient or rules.closure.closed:
+        if caller.loop is not rules.loop or not caller.may_wait or rules.closure.closed:
             return super().enlist(caller)
         self.caller = caller
         waiting = self.line.waiting
@@ -134,8 +134,8 @@ class Dequeue(_Reading):
 
     def go_ahead(self) -> Any:
         rules = self.rules
-        element = rules.take_if_quiet()
-        return rules.take() if element is NOT_YET and rules.offers(1) else element
+        element = rules.take_if_fast()
+        return rules.take() if element is NOT_YET and rules.can_take(1) else element
 
     def commit(self) -> Any:
         if self.error is not None:
@@ -164,17 +164,17 @@ class DequeueMany(_Reading):
 class Borrow(Borrowing):
     rules: QueueRules
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         self.rules.watched |= self.flushes
 
     def move(self) -> LocalLoan:
         rules = self.rules
-        lent = rules.lend(self.rows_to_take(rules.spare()), self.claim)
-        loan = LocalLoan(rules, lent, lent.rows, self.claim)
-        loan.failed_before = any(row.attempts for row in lent.again)
+        borrowed = rules.borrow(self.rows_to_take(rules.spare()), self.terms)
+        loan = LocalLoan(rules, borrowed, borrowed.rows, self.terms)
+        loan.failed_before = any(row.attempts for row in borrowed.again)
         copy = rules.buffer.copy_batch if self.as_batch else rules.buffer.copy_one
         try:
-            loan.value = copy(lent)
+            loan.value = copy(borrowed)
         except MemoryError:
             loan.put_back()
             raise
@@ -190,7 +190,7 @@ class Join(Waiter[None]):
     def call(self) -> str:
         return "join()"
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         self.rules.watched = True
 
     def move(self) -> None:

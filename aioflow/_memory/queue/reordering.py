@@ -8,7 +8,7 @@ from typing import Any
 
 from aioflow._elements.ranking import check_rank, plain_ranks
 from aioflow._elements.schema import Schema
-from aioflow._memory.queue.buffers import Buffer, Lent
+from aioflow._memory.queue.buffers import Borrowed, Buffer
 
 
 class HeapBuffer(Buffer):
@@ -63,9 +63,9 @@ class HeapBuffer(Buffer):
     def batch(self, taken: Any) -> Any:
         return super().batch([entry[2] for entry in taken])
 
-    def restore(self, lent: Lent) -> None:
+    def restore(self, borrowed: Borrowed) -> None:
         """A row's place is its rank, so a more urgent one that came meanwhile stays ahead."""
-        for entry in lent.taken:
+        for entry in borrowed.taken:
             heapq.heappush(self._heap, entry)
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from aioflow._base.closing import reason_of
 from aioflow._base.names import Names
-from aioflow._memory.queue.buffers import Buffer, Lent, Returned
+from aioflow._memory.queue.buffers import Borrowed, Buffer, Returned
 from aioflow._memory.queue.rules import QueueRules
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 from aioflow._objects.queue import DeadLetter
 from aioflow._waiting.deadlines import Deadlines
 
@@ -23,16 +23,16 @@ class RetryRules(QueueRules):
         if delay := settings.get("retry_after_ms"):
             self.timers = [Deadlines(delay / 1000, self._retry)]
 
-    def lend(self, count: int, claim: Claim | None) -> Lent:
+    def borrow(self, count: int, terms: LoanTerms | None) -> Borrowed:
         if self._max_attempts:
-            count = self.buffer.leasable_together(count)
-        return super().lend(count, claim)
+            count = self.buffer.borrowable_together(count)
+        return super().borrow(count, terms)
 
-    def put_back(self, lent: Lent, failure: Exception | None) -> None:
+    def put_back(self, borrowed: Borrowed, failure: Exception | None) -> None:
         if failure is None or not (self._max_attempts or self.timers):
-            super().put_back(lent, None)
+            super().put_back(borrowed, None)
             return
-        rows, reason = self.buffer.rows_of(lent), reason_of(failure) or ""
+        rows, reason = self.buffer.rows_of(borrowed), reason_of(failure) or ""
         if self._max_attempts:
             rows = [row._replace(attempts=row.attempts + 1) for row in rows]
             for row in rows:
@@ -47,7 +47,7 @@ class RetryRules(QueueRules):
         else:
             self.buffer.take_back(rows)
             self.size += len(rows)
-        self.count_leased(-lent.rows)
+        self.count_leased(-borrowed.rows)
 
     def _retry(self, places: list[int]) -> None:
         self.buffer.take_back(map(self._resting.pop, places))
@@ -61,8 +61,8 @@ class RetryRules(QueueRules):
         self.dead += 1
         self.dead_letters.put(letter)
 
-    def look_out(self) -> None:
-        super().look_out()
+    def serve_watchers(self) -> None:
+        super().serve_watchers()
         letters = self.dead_letters
         if letters is None or not self.closure.closed:
             return

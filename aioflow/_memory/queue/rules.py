@@ -6,8 +6,8 @@ Invariants:
 - A reader waits only if it is not first, or if fewer rows are spare than it needs.
 - Once the woken writers have run, a writer waits only if it is not first, or lacks room.
 - No reader gets the clean end while a waiting write, a held row or a leased row could satisfy it.
-- A write while `size < quiet_write_below`, or a read while `size > quiet_read_above`, is *quiet*:
-  it need not wait and affects no waiter, so it may go straight to the buffer.
+- A write while `size < fast_write_below`, or a read while `size > fast_read_above`, is on the *fast
+  path*: it need not wait and affects no waiter, so it may go straight to the buffer.
 """
 
 from threading import get_ident
@@ -17,11 +17,11 @@ from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.names import Names
 from aioflow._base.statistics import Statistics
-from aioflow._memory.loan import Carried
-from aioflow._memory.queue.buffers import Buffer, Lent
-from aioflow._objects.leases import Claim
+from aioflow._memory.loan import PipelineLoans
+from aioflow._memory.queue.buffers import Borrowed, Buffer
+from aioflow._objects.leases import LoanTerms
 from aioflow._waiting.counted_line import CountedLine, CountedRead
-from aioflow._waiting.line import Line, Member
+from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.rules import Rules
 from aioflow._waiting.seam import NOT_YET
 
@@ -41,14 +41,14 @@ class QueueRules(Rules[Statistics]):
         "_open_room",
         "buffer",
         "capacity",
-        "quiet_read_above",
-        "quiet_write_below",
+        "fast_read_above",
+        "fast_write_below",
         "size",
         "total_in",
         "total_out",
         "watched",
     )
-    writers: Line[Member]
+    writers: Line[WaitingCall]
     readers: CountedLine
     _was_reset = False
 
@@ -58,14 +58,14 @@ class QueueRules(Rules[Statistics]):
         super().__init__(names, settings, Line(), CountedLine())
         self.buffer = buffer
         self.size = self.total_in = self.total_out = self.dropped = self.dead = 0
-        self.quiet_write_below = self.quiet_read_above = 0
-        self.joiners: Line[Member] = Line()
+        self.fast_write_below = self.fast_read_above = 0
+        self.joiners: Line[WaitingCall] = Line()
         self.watched = False
-        """Whether `look_out` has anything to do."""
+        """Whether `serve_watchers` has anything to do."""
         self._floor: int = settings.get("min_after_dequeue", 0)
         self._gathers = buffer.gathers
         self.leased = self.retrying = 0
-        self.carried = Carried()
+        self.pipeline_loans = PipelineLoans()
         self._set_bounds(capacity)
 
     def _set_bounds(self, capacity: int | None) -> None:
@@ -91,12 +91,12 @@ class QueueRules(Rules[Statistics]):
 
     def delete(self) -> None:
         super().delete()
-        self.buffer.lend(self.size)
+        self.buffer.borrow(self.size)
         self.size, self._floor = 0, _UNBOUNDED  # nor can a leased row that comes back be read
 
     # Moving rows
 
-    def admits(self, rows: int) -> bool:
+    def can_put(self, rows: int) -> bool:
         """Whether a write need not wait."""
         if self.closure.closed:
             raise self.closure.refused_write()
@@ -106,17 +106,17 @@ class QueueRules(Rules[Statistics]):
             self.guard()
         return True
 
-    def put_if_quiet(self, row: Any) -> bool:
-        """`Queue.enqueue` has these lines in itself, as `dequeue` has those of `take_if_quiet`."""
-        if self.size >= self.quiet_write_below:
+    def put_if_fast(self, row: Any) -> bool:
+        """`Queue.enqueue` has these lines in itself, as `dequeue` has those of `take_if_fast`."""
+        if self.size >= self.fast_write_below:
             return False
         self.buffer.push(row)
         self.size += 1
         self.total_in += 1
         return True
 
-    def take_if_quiet(self) -> Any:
-        if self.size <= self.quiet_read_above:
+    def take_if_fast(self) -> Any:
+        if self.size <= self.fast_read_above:
             return NOT_YET
         self.size -= 1
         self.total_out += 1
@@ -131,12 +131,12 @@ class QueueRules(Rules[Statistics]):
             self.settle()
 
     def put_many(self, rows: Any, start: int, stop: int) -> None:
-        """Add rows. The caller must settle, unless the write is quiet."""
+        """Add rows. The caller must settle, unless the write is on the fast path."""
         self.buffer.extend(rows, start, stop)
         self.size += stop - start
         self.total_in += stop - start
 
-    def offers(self, rows: int) -> bool:
+    def can_take(self, rows: int) -> bool:
         """Whether a read need not wait."""
         readers = self.readers
         if readers.waiting or self.size - self._floor - readers.held < rows:
@@ -154,7 +154,7 @@ class QueueRules(Rules[Statistics]):
         if readers.waiting:
             if writers.waiting or not readers.woken:  # else the last woken reader settles
                 self.settle()
-        elif not writers.woken or self.sharing:  # else the last woken writer does, in this thread
+        elif not writers.woken or self.lock:  # else the last woken writer does, in this thread
             self.settle()
         return element
 
@@ -165,25 +165,25 @@ class QueueRules(Rules[Statistics]):
         self.settle()
         return batch
 
-    def lend(self, count: int, claim: Claim | None) -> Lent:
-        lent = self.buffer.lend(count)
+    def borrow(self, count: int, terms: LoanTerms | None) -> Borrowed:
+        borrowed = self.buffer.borrow(count)
         self.size -= count
-        self.carried.count(count, claim)
+        self.pipeline_loans.count(count, terms)
         self.count_leased(count)
-        return lent
+        return borrowed
 
-    def acknowledge(self, lent: Lent) -> None:
-        self.total_out += lent.rows
-        self.count_leased(-lent.rows)
+    def acknowledge(self, borrowed: Borrowed) -> None:
+        self.total_out += borrowed.rows
+        self.count_leased(-borrowed.rows)
 
-    def put_back(self, lent: Lent, failure: Exception | None) -> None:
-        self.buffer.restore(lent)
-        self.size += lent.rows
-        self.count_leased(-lent.rows)
+    def put_back(self, borrowed: Borrowed, failure: Exception | None) -> None:
+        self.buffer.restore(borrowed)
+        self.size += borrowed.rows
+        self.count_leased(-borrowed.rows)
 
     def count_leased(self, change: int) -> None:
         self.leased += change
-        self._away = self.leased + self.retrying - self.carried.rows
+        self._away = self.leased + self.retrying - self.pipeline_loans.rows
         room = min(self.bound - self._away, _SMALL_INT)
         self._open_room = 0 if self.closure.closed else room
         self.settle()
@@ -215,8 +215,8 @@ class QueueRules(Rules[Statistics]):
         counts = self.counts(self.counted(), self.total_in, self.total_out)
         return Statistics(*counts, leased=self.leased, dropped=self.dropped, dead=self.dead)
 
-    def waiters(self) -> list[Member]:
-        return [*super().waiters(), *self.joiners.members()]
+    def waiters(self) -> list[WaitingCall]:
+        return [*super().waiters(), *self.joiners.waiters()]
 
     def has_waiters(self) -> bool:
         return super().has_waiters() or bool(self.joiners.count())
@@ -227,13 +227,13 @@ class QueueRules(Rules[Statistics]):
 
     # Serving
 
-    def add_first_writer(self, write: Member) -> Any:
+    def add_first_writer(self, write: WaitingCall) -> Any:
         """Let a write wait on the open queue. If that is full, there is nobody to serve."""
         self.writers.waiting[write] = None
         if self.readers.waiting or self.size - self.readers.held < self.capacity:
             self.settle()
             return None
-        self.quiet_write_below, self.quiet_read_above = 0, _UNBOUNDED
+        self.fast_write_below, self.fast_read_above = 0, _UNBOUNDED
         return NOT_YET
 
     def add_first_reader(self, read: CountedRead[Any]) -> Any:
@@ -242,11 +242,11 @@ class QueueRules(Rules[Statistics]):
         if self.writers.waiting or self.size > self.readers.held:
             self.settle()
             return None
-        self.quiet_write_below, self.quiet_read_above = 0, _UNBOUNDED
+        self.fast_write_below, self.fast_read_above = 0, _UNBOUNDED
         return NOT_YET
 
     def settle(self) -> None:
-        """Serve both lines, and work out which calls are now quiet."""
+        """Serve both lines, and work out which calls may take the fast path."""
         writers, readers, too_few = self.writers, self.readers, 0
         if readers.waiting:
             if writers.waiting and not self._gathers:
@@ -259,22 +259,22 @@ class QueueRules(Rules[Statistics]):
                 readers.serve(self.size - self._floor, self)
         if readers.waiting:
             room = self._open_room - writers.held
-            self.quiet_write_below = too_few and min(self.size + too_few, room)
+            self.fast_write_below = too_few and min(self.size + too_few, room)
         elif writers.waiting:
-            self.quiet_write_below = 0
+            self.fast_write_below = 0
         else:
             leaving = readers.held - readers.held_in_room
             gathered = leaving if self._gathers and self._open_room else 0
-            self.quiet_write_below = self._open_room + gathered - writers.held
+            self.fast_write_below = self._open_room + gathered - writers.held
         # A writer that is already woken will wake the others when it runs, all in one go.
         if readers.waiting or self.buffer.returned or (writers.waiting and not writers.woken):
-            self.quiet_read_above = _UNBOUNDED
+            self.fast_read_above = _UNBOUNDED
         else:
-            self.quiet_read_above = self._floor + readers.held
+            self.fast_read_above = self._floor + readers.held
         if self.watched:
-            self.look_out()
+            self.serve_watchers()
 
-    def look_out(self) -> None:
+    def serve_watchers(self) -> None:
         """Serve those who wait for the queue to be empty, or forgotten."""
         joiners = self.joiners
         if self.closure.reason is not None:
@@ -286,19 +286,19 @@ class QueueRules(Rules[Statistics]):
         if (joiners.waiting or self.closure.closed) and not self.writers.count():
             self.readers.tell_flushers()
         self.watched = bool(joiners.waiting or self.readers.flushers)
-        self.quiet_read_above = max(self.quiet_read_above, 1)
+        self.fast_read_above = max(self.fast_read_above, 1)
 
     def is_drained(self) -> bool:
         return not (self.leftovers() or self.writers.count())
 
-    def stop_quiet_reads(self) -> None:
-        self.quiet_read_above = _UNBOUNDED
+    def stop_fast_reads(self) -> None:
+        self.fast_read_above = _UNBOUNDED
 
     def serve(self, line: Line[Any]) -> None:
         if line is self.writers:
             self._serve_writers()
         elif line is self.joiners:
-            self.look_out()
+            self.serve_watchers()
         else:
             self.readers.serve(self.size - self._floor, self)
 
@@ -329,7 +329,7 @@ class QueueRules(Rules[Statistics]):
         if read.small and spare > 0:
             return spare
         # An error must wake everyone, however long a lease's block takes.
-        awaited = self.leftovers() - self.carried.unawaited
+        awaited = self.leftovers() - self.pipeline_loans.unawaited
         within_reach = awaited if self.closure.reason is None else self.size
         return 0 if within_reach < (1 if read.small else read.want) else None
 

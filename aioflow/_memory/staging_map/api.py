@@ -98,7 +98,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
         entry = self._entry(key, values, indices)
         if writing.budget and rules.gives_aside(entry):
             writing.budget -= 1
-        elif writing.budget and rules.admits(entry):
+        elif writing.budget and rules.can_put(entry):
             writing.budget -= 1
             rules.add(entry)
         else:
@@ -109,7 +109,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
         rules, entry = self._rules, self._entry(key, values, indices)
         if rules.gives_aside(entry):
             return
-        if rules.sharing is None and rules.admits(entry):
+        if rules.lock is None and rules.can_put(entry):
             rules.add(entry)
         else:
             self._now(Stage(rules, entry))
@@ -159,7 +159,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
         places = self._parts.positions(indices)
         arguments.key(rules.label, key)
         if reading.budget:
-            if rules.offers(key):
+            if rules.can_take(key):
                 reading.budget -= 1
                 return rules.take(key, places)
             if indices is None:
@@ -184,7 +184,7 @@ class StagingMap(Primitive[MapStatistics], Readable[tuple[K, V]], Writable):
         rules, reading = self._rules, self._reading
         places = self._parts.positions(indices)
         arguments.key(rules.label, key)
-        if reading.budget and rules.offers(key):
+        if reading.budget and rules.can_take(key):
             reading.budget -= 1
             return rules.view(key, places)
         return await reading.run(Peek(rules, key, places), timeout)

@@ -25,10 +25,10 @@ class Stage(WaitingStage, Waiter[None]):
         return f"stage({brief(self.entry.key)}) of {self.want} bytes"
 
     def guard(self) -> None:
-        """`admit` does that."""
+        """`validate` does that."""
 
-    def admit(self) -> None:
-        self.rules.admits(self.entry)
+    def validate(self) -> None:
+        self.rules.can_put(self.entry)
         self.want, self.slot, self.urgent = self.rules.needs(self.entry)
 
     def move(self) -> None:
@@ -63,7 +63,7 @@ class AwaitReply(SoleRead, Unstage):
         self.is_aside = False
         if (
             caller.loop is not rules.loop
-            or not caller.patient
+            or not caller.may_wait
             or not rules.may_wait_aside(self.key)
         ):
             return super().enlist(caller)

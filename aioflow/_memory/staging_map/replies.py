@@ -1,4 +1,4 @@
-"""A map's shortcut for requests and replies: one reader waits for a key, and then it comes whole.
+"""A map's fast path for requests and replies: one reader waits for a key, and then it comes whole.
 
 Such a pair concerns nobody else, so it is kept aside, out of the store and the lines. Before any
 call that it could affect, the map takes it in, as if it had gone the plain way from the start.

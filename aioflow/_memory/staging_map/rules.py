@@ -22,7 +22,7 @@ from aioflow._memory.staging_map.store import Entry, MapStore
 from aioflow._objects.expiry import Expired, KeySettings, expired
 from aioflow._objects.staging_map import MapParts
 from aioflow._waiting.keyed_lines import ANY_KEY, KeyedReaders, KeyedWrite, KeyedWriters
-from aioflow._waiting.line import Ending, Line, Member
+from aioflow._waiting.line import Ending, Line, WaitingCall
 from aioflow._waiting.rules import Rules
 
 
@@ -35,11 +35,11 @@ class _Stages(KeyedWriters[WaitingStage]):
         super().__init__(slotted)
         self._readers = readers
 
-    def remove(self, member: WaitingStage) -> None:
+    def remove(self, waiter: WaitingStage) -> None:
         """A reader of a closed map may have been waiting for this stage alone."""
-        super().remove(member)
-        if member.entry.key in self._readers.by_key:
-            self._readers.changed.append(member.entry.key)
+        super().remove(waiter)
+        if waiter.entry.key in self._readers.by_key:
+            self._readers.changed.append(waiter.entry.key)
 
 
 class MapRules(Rules[MapStatistics]):
@@ -79,7 +79,7 @@ class MapRules(Rules[MapStatistics]):
         self._capacity = capacity or inf
         self.settle()
 
-    # The shortcut in `replies`
+    # The fast path in `replies`
 
     def may_wait_aside(self, key: Hashable) -> bool:
         """Whether the key is new to the map, and nobody else could care when it comes."""
@@ -122,7 +122,7 @@ class MapRules(Rules[MapStatistics]):
         if key in self.replies.reads:
             self.take_in(self.replies.reads[key])
 
-    def waiters(self) -> list[Member]:
+    def waiters(self) -> list[WaitingCall]:
         return [*super().waiters(), *self.replies.reads.values()]
 
     def has_waiters(self) -> bool:
@@ -130,7 +130,7 @@ class MapRules(Rules[MapStatistics]):
 
     # Writing
 
-    def admits(self, new: Entry) -> bool:
+    def can_put(self, new: Entry) -> bool:
         """Refuse a stage that can never go in. Return whether it surely need not wait."""
         if self._capacity == inf:
             self.guard_key(new.key)
@@ -215,7 +215,7 @@ class MapRules(Rules[MapStatistics]):
 
     # Reading
 
-    def offers(self, key: Hashable) -> bool:
+    def can_take(self, key: Hashable) -> bool:
         """Whether a read of this key need not wait."""
         if key not in self._store.complete or key in self.readers.claims:
             return False

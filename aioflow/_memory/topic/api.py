@@ -81,7 +81,7 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
         )
         names = Names("Subscription", topic.names.name, None, topic.names.container)
         rules = kind(names, capacity, SharedElementBuffer(self._schema), overflow=overflow)
-        rules.share(topic.sharing)
+        rules.use_lock(topic.lock)
         topic.exclusively(topic.subscribe, rules)
         return Subscription(rules, thread_safe=False)
 
@@ -99,7 +99,7 @@ class Topic(Primitive[Statistics], Writable, Generic[T]):
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
         rules, writing = self._rules, self._writing
         shared = self._frozen(value) if self._schema.typed else value
-        if writing.budget and rules.admits():
+        if writing.budget and rules.can_put():
             writing.budget -= 1
             rules.put(shared)
         else:

@@ -14,15 +14,15 @@ from aioflow._base.statistics import Statistics
 from aioflow._elements.schema import Schema
 from aioflow._memory.queue.dropping import DroppingRules
 from aioflow._memory.queue.retries import RetryRules
-from aioflow._waiting.line import Line, Member
+from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.rules import Rules, Waiter
 
 
 class SubscriptionRules(RetryRules):
     topic: "TopicRules | None" = None
 
-    def look_out(self) -> None:
-        super().look_out()
+    def serve_watchers(self) -> None:
+        super().serve_watchers()
         if self.topic is not None:
             self.topic.review(self)
 
@@ -43,7 +43,7 @@ class DroppingSubscriptionRules(SubscriptionRules, DroppingRules):
 
 
 class TopicRules(Rules[Statistics]):
-    writers: Line[Member]
+    writers: Line[WaitingCall]
 
     def __init__(self, names: Names, schema: Schema) -> None:
         super().__init__(names, schema.settings(), Line(), Line())
@@ -84,7 +84,7 @@ class TopicRules(Rules[Statistics]):
 
     def _watch(self, subscription: SubscriptionRules) -> None:
         subscription.watched = True
-        subscription.stop_quiet_reads()
+        subscription.stop_fast_reads()
 
     def guard(self) -> None:
         super().guard()
@@ -94,14 +94,14 @@ class TopicRules(Rules[Statistics]):
                 subscription.guard()
         self._all_were_guarded = True
 
-    def admits(self) -> bool:
+    def can_put(self) -> bool:
         """Whether a publisher need not wait."""
         if self.closure.closed:
             raise self.closure.refused_write()
         self.guard()
         held = self.writers.held
         for each in self._subscriptions:
-            if each.size + held >= each.quiet_write_below and each.room() <= held:
+            if each.size + held >= each.fast_write_below and each.room() <= held:
                 return False
         return not self.writers.waiting
 
@@ -111,7 +111,7 @@ class TopicRules(Rules[Statistics]):
         self._handed_over += len(self._subscriptions)
         for each in self._subscriptions:
             row = value.copy() if self._named else value
-            if not each.put_if_quiet(row):
+            if not each.put_if_fast(row):
                 dropped = each.dropped
                 each.put(row)
                 self._dropped += each.dropped - dropped
@@ -162,7 +162,7 @@ class Publish(Waiter[None]):
     def call(self) -> str:
         return "publish()"
 
-    def admit(self) -> None:
+    def validate(self) -> None:
         if self.rules.closure.closed:
             raise self.rules.closure.refused_write()
 

@@ -35,9 +35,9 @@ class Call(Exchange):
         request: Request,
         *,
         writes: bool = False,
-        insists: bool = False,
+        is_shielded: bool = False,
     ) -> None:
-        super().__init__(request, writes=writes, insists=insists)
+        super().__init__(request, writes=writes, is_shielded=is_shielded)
         self.session, self.what = session, what
 
     def carry(self, payload: Payload) -> None:
@@ -48,7 +48,7 @@ class Call(Exchange):
             self.request["blob"], self.request["bytes"] = payload.blob, payload.nbytes
 
     def must_hear_verdict(self) -> bool:
-        return self.insists or (self.writes and bool(self.client))
+        return self.is_shielded or (self.writes and bool(self.client))
 
     def stop(self, verdict: Verdict) -> None:
         """End with this verdict, unless this is a write and the server says that it happened."""
@@ -105,7 +105,7 @@ class Call(Exchange):
 
     def withdraw(self) -> None:
         refused = self.verdict is not None and self.verdict.code is not Code.OK
-        if self.caller is not NOT_ENLISTED and not self.insists and not refused:
+        if self.caller is not NOT_ENLISTED and not self.is_shielded and not refused:
             self.session.cancel(self)
 
     def describe(self) -> str:

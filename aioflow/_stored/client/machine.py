@@ -30,10 +30,12 @@ class Exchange:
     """The id under which it was sent. Empty until it is."""
     cancelled = False
 
-    def __init__(self, request: Request, *, writes: bool = False, insists: bool = False) -> None:
+    def __init__(
+        self, request: Request, *, writes: bool = False, is_shielded: bool = False
+    ) -> None:
         self.request = request
         self.writes = writes
-        self.insists = insists
+        self.is_shielded = is_shielded
         """Whether it goes out even if its caller is cancelled."""
 
     def has_gone(self) -> bool:
@@ -136,7 +138,7 @@ class TickMachine:
             weight += _TICK_BYTES // _TICK_OPERATIONS
             if isinstance(item, tuple):
                 operations.append(item)
-            elif item.verdict is None and (item.insists or not item.has_gone()):
+            elif item.verdict is None and (item.is_shielded or not item.has_gone()):
                 item.client, most_calls = self.client, most_calls - 1
                 operations.append(item.request)
                 if item.payload is not None:
@@ -177,14 +179,14 @@ class TickMachine:
             elif code is Code.NOTICE:
                 exchange.hear(value)
             elif code is Code.AGAIN and exchange.verdict is None:
-                exchange.request["cursor"], exchange.insists = value, True
+                exchange.request["cursor"], exchange.is_shielded = value, True
                 self._outbox.append(exchange)
             else:
                 del self._open[number]
                 exchange.decide(Verdict(code, value))
         return reports
 
-    def foretold(self, result: list[Any]) -> None:
+    def granted_early(self, result: list[Any]) -> None:
         """Take a grant ahead of the tick that brings it, which will find the call decided."""
         number, name, value = result
         if number in self._open:

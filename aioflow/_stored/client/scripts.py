@@ -11,7 +11,7 @@ def _tick(*rules: str, opening: tuple[str, ...] = ("opening",)) -> tuple[str, ..
 
 
 _TICK_PARTS = {
-    "FIFOQueue": _tick("counted", "queue", "retries", opening=("opening", "quiet_queue")),
+    "FIFOQueue": _tick("counted", "queue", "retries", opening=("opening", "fast_path")),
     "DeadLetters": _tick(
         "counted", "queue", "dead_letters", opening=("dead_letters_opening", "opening")
     ),

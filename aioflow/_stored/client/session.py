@@ -209,7 +209,7 @@ class Session(Job):
             self.subscribed.set()
         if message not in (b"reset", b"deleted"):
             if message and self._could_acknowledge():
-                self.machine.foretold(msgpack.unpackb(message, raw=True))
+                self.machine.granted_early(msgpack.unpackb(message, raw=True))
             self.poke()
         elif self.ended is None:
             # A tick in flight may yet bring verdicts. It, or the next, finds the object gone.

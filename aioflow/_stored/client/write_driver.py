@@ -22,23 +22,23 @@ _owed: dict[asyncio.Task[Any], "_OwedCancellation"] = {}
 async def run_write(driver: TaskDriver, call: Call, timeout: float | None) -> Verdict:
     task = asyncio.current_task(call.session.network.loop)
     assert task is not None
-    if task in _owed and not call.insists:
+    if task in _owed and not call.is_shielded:
         await asyncio.sleep(0)  # or a loop of writes could outrun its cancellation for ever
-    settled = _owed[task].settled if task in _owed else task.cancelling()
+    baseline = _owed[task].baseline if task in _owed else task.cancelling()
     verdict: Verdict
     try:
         verdict = await driver.run(call, timeout)
     except asyncio.CancelledError as first:
         if not call.must_hear_verdict():
             raise
-        settled = min(settled, max(0, task.cancelling() - 1))
+        baseline = min(baseline, max(0, task.cancelling() - 1))
         verdict, later = await _await_verdict(driver, call)
         happened = verdict.code is Code.OK or isinstance(verdict.value, OutcomeUnknownError)
         # An anyio scope cancels again by itself. One that is raised stands for all of asyncio's.
         native = [error for error in (first, *later) if not _is_from_anyio(error)]
-        unexplained = task.cancelling() - settled > 1 + len(later)  # two came in one turn
+        unexplained = task.cancelling() - baseline > 1 + len(later)  # two came in one turn
         if (native or unexplained) and (happened or _is_from_anyio(first)):
-            _OwedCancellation(task, settled, native[0].args if native else ())
+            _OwedCancellation(task, baseline, native[0].args if native else ())
         if not happened:
             raise
     return verdict
@@ -75,16 +75,16 @@ class _OwedCancellation:
     """Cancels a task at its next wait, unless the scope that asked for that has ended by then.
 
     `asyncio.timeout` and its kin withdraw their request as they end, which brings
-    `task.cancelling()` back to `settled`. A task that is cancelled twice before it runs gets one
+    `task.cancelling()` back to `baseline`. A task that is cancelled twice before it runs gets one
     exception, and a scope that it entered since the write would take that for its own. So this
     waits for any other cancellation to pass, and tries again if one came on top of it. asyncio
     shows neither in public.
     """
 
-    def __init__(self, task: asyncio.Task[Any], settled: int, message: tuple[Any, ...]) -> None:
+    def __init__(self, task: asyncio.Task[Any], baseline: int, message: tuple[Any, ...]) -> None:
         self._task: Any = task
         self._loop = task.get_loop()
-        self.settled = settled
+        self.baseline = baseline
         self._message = message[0] if message else "cancelled while a write was committing"
         _owed[task] = self
         self._loop.call_soon(self._deliver)
@@ -94,7 +94,7 @@ class _OwedCancellation:
         if _owed.get(task) is not self:
             return
         waiter = getattr(task, "_fut_waiter", None)
-        if task.done() or task.cancelling() <= self.settled:
+        if task.done() or task.cancelling() <= self.baseline:
             del _owed[task]
         elif getattr(task, "_must_cancel", False) or (waiter is not None and waiter.cancelled()):
             self._loop.call_soon(self._deliver)

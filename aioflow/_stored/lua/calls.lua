@@ -127,17 +127,17 @@ end
 local mail_is_left = #mail == 1000 -- then new results go behind it
 
 -- By client: a copy of one small grant in its mail. It goes with the wake-up, and saves a round trip.
-local foretold = {}
+local early_grants = {}
 
-local function tell(call, code, value, foretell)
+local function tell(call, code, value, may_send_early)
   local result = {call.id, code, value or false}
   if call.client == me and not mail_is_left then
     results[#results + 1] = result
   else
     local packed = pack(result)
     R('RPUSH', BASE .. 'mail:' .. call.client, packed)
-    if foretell and #packed < 2048 then
-      foretold[call.client] = foretold[call.client] or packed
+    if may_send_early and #packed < 2048 then
+      early_grants[call.client] = early_grants[call.client] or packed
     end
     to_wake[call.client] = true
   end
@@ -184,11 +184,11 @@ local function succeed_unless(call, cursor)
   if cursor then tell(call, 'again', cursor) else succeed(call) end
 end
 
-local function grant(call, value, foretell)
+local function grant(call, value, may_send_early)
   stop_waiting(call)
   call.held = value
   save(call)
-  tell(call, 'ok', value, foretell)
+  tell(call, 'ok', value, may_send_early)
 end
 
 local function fail(call, code, detail)

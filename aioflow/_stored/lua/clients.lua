@@ -30,7 +30,7 @@ local function define_clients(rare)
   end
 
   -- After an outage nobody could tick, so everybody gets its whole grace in which to come back.
-  function rare.open_gate_everyone()
+  function rare.extend_every_life()
     for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 1, '+inf', 'BYSCORE')) do
       R('ZADD', BASE .. 'clients', 'GT', now + grace, client)
     end

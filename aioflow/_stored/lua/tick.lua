@@ -40,7 +40,7 @@ local function apply(op)
 end
 
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
-if after_outage and (seq > 1 or operations[1].restarted) then rare().open_gate_everyone() end
+if after_outage and (seq > 1 or operations[1].restarted) then rare().extend_every_life() end
 -- Before anything expires, so that a newcomer hears of what fell due while nobody was connected.
 if seq == 1 and operations[1].listens then R('SADD', BASE .. 'listeners', me) end
 
@@ -70,7 +70,7 @@ if deadline then due(tonumber(deadline)) end
 for name, call in pairs(unsaved) do R('HSET', BASE .. 'calls', name, pack(call)) end
 to_wake[me] = nil
 for client in pairs(to_wake) do
-  redis.pcall('SPUBLISH', BASE .. 'wake:' .. client, foretold[client] or '')
+  redis.pcall('SPUBLISH', BASE .. 'wake:' .. client, early_grants[client] or '')
 end
 
 -- A copy under a key that the client knows lets it fetch a blob in the same round trip.

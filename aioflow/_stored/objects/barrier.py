@@ -17,7 +17,7 @@ from aioflow._objects.barrier import (
     too_many_keys,
 )
 from aioflow._objects.lease import Lease
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 from aioflow._objects.writers import Writable
 from aioflow._stored.client.messages import Code, Request
 from aioflow._stored.codec.payloads import MAX_PIECES, Payload, Piece
@@ -104,8 +104,8 @@ class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier, Writable):
         stored, what = self._stored, f"lease({n or 1})"
         return Lease(lambda: stored.driver.run(Borrow(stored, what, *self._loan(n, 0)), timeout))
 
-    def __claim__(self, claim: Claim) -> Carry:
-        return Carry(self._stored, *self._loan(claim.rows, claim.linger), claim)
+    def __claim__(self, terms: LoanTerms) -> Carry:
+        return Carry(self._stored, *self._loan(terms.rows, terms.linger), terms)
 
     def _loan(self, n: int | None, linger: float | None) -> tuple[Request, Decoder]:
         kind = self._kind
@@ -114,10 +114,15 @@ class RedisBarrier(Handle[KeyedStatistics], ReadableBarrier, Writable):
         return request, Decoder(kind.pieces, kind.taken if n is None else kind.taken_batch)
 
     async def _take_many(
-        self, count: int, small: bool, patient: bool, linger: float | None, timeout: float | None
+        self,
+        count: int,
+        small: bool,
+        awaits_incomplete: bool,
+        linger: float | None,
+        timeout: float | None,
     ) -> TakenBatch:
         stored, kind = self._stored, self._kind
-        request: Request = {"op": "take", "patient": patient}
+        request: Request = {"op": "take", "patient": awaits_incomplete}
         request = counted_read(stored, request, count, small, linger, MAX_PIECES)
         read = Read(stored, f"take_many({count})", request, Decoder(kind.pieces, kind.taken_batch))
         batch: TakenBatch = await stored.driver.run(read, timeout)

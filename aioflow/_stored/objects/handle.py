@@ -41,7 +41,7 @@ class Handle(Generic[S]):
         text: Any = False if reason is None else reason.encode("utf-8", "replace")
         request: Request = {"op": "close", "cancel": cancel, "reason": text}
         with contextlib.suppress(BrokenError):  # it was deleted, which is as closed as can be
-            await self._stored.change(request, insists=True)
+            await self._stored.change(request, is_shielded=True)
 
     async def __aenter__(self) -> Self:
         self._stored.names.require_ownable()

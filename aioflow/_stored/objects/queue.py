@@ -9,7 +9,7 @@ from aioflow._base.statistics import Statistics
 from aioflow._elements.schema import Schema
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.lease import Lease
-from aioflow._objects.leases import Claim
+from aioflow._objects.leases import LoanTerms
 from aioflow._objects.queue import DeadLetter, ReadableQueue
 from aioflow._objects.writers import Writable
 from aioflow._stored.client.messages import Code, Request
@@ -145,10 +145,10 @@ class RedisQueue(Handle[Statistics], ReadableQueue[Any, Any], Writable):
         run = self._stored.driver.run
         return Lease(lambda: run(Borrow(self._stored, what, request, decoder), timeout))
 
-    def __claim__(self, claim: Claim) -> Carry:
-        decoder = self._kind.one if claim.rows is None else self._kind.many
-        request = self._request(claim.rows or 1, True, claim.linger)
-        return Carry(self._stored, request, decoder, claim)
+    def __claim__(self, terms: LoanTerms) -> Carry:
+        decoder = self._kind.one if terms.rows is None else self._kind.many
+        request = self._request(terms.rows or 1, True, terms.linger)
+        return Carry(self._stored, request, decoder, terms)
 
     def _request(self, count: int, small: bool, linger: float | None) -> Request:
         most = self._kind.rows.most_rows

@@ -13,7 +13,7 @@ from aioflow._base.errors import (
     ResourceExhaustedError,
 )
 from aioflow._elements.user_types import UnreadableError
-from aioflow._objects.leases import Claim, RanDry
+from aioflow._objects.leases import LoanTerms, RanDry
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
 from aioflow._stored.codec.payloads import Piece, size_of
@@ -148,7 +148,7 @@ class Borrow(Read):
             self.put_back()
             raise
         self.session.require_held(self)
-        await self.stored.change({"op": "confirm", "target": self.request["id"]}, insists=True)
+        await self.stored.change({"op": "confirm", "target": self.request["id"]}, is_shielded=True)
         if self.client != self.session.machine.client:
             self.session.require_held(self)
 
@@ -161,15 +161,17 @@ class Borrow(Read):
         else:
             text = reason.encode("utf-8", "replace")
             request: Request = {"op": "fail", "target": self.request["id"], "reason": text}
-            Call(self.session, "lease()", request, insists=True).enlist(Caller())
+            Call(self.session, "lease()", request, is_shielded=True).enlist(Caller())
 
 
 class Carry(Borrow):
     """A pipeline's loan. As for a plain read, nobody waits for its acknowledgement."""
 
-    def __init__(self, stored: Stored, request: Request, decoder: Decoder, claim: Claim) -> None:
-        request["carried"], request["flushes"] = True, claim.flushes
-        request["unawaited"] = not claim.delays_end
+    def __init__(
+        self, stored: Stored, request: Request, decoder: Decoder, terms: LoanTerms
+    ) -> None:
+        request["carried"], request["flushes"] = True, terms.flushes
+        request["unawaited"] = not terms.delays_end
         super().__init__(stored, f"a pipeline's read of {request['want']}", request, decoder)
 
     def commit(self) -> Any:

@@ -53,16 +53,16 @@ class Stored:
         self.dead_letters: Stored | None = None
         self.handle: Callable[[], Any] = lambda: None
         self._reporter = Reporter(kind, self.session, self.in_background)
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._unused = False
 
     # Calls
 
     def call(
-        self, what: str, request: Request, *, writes: bool = False, insists: bool = False
+        self, what: str, request: Request, *, writes: bool = False, is_shielded: bool = False
     ) -> Call:
         self.session.network.require_home(self.label)
-        return Call(self.session, what, request, writes=writes, insists=insists)
+        return Call(self.session, what, request, writes=writes, is_shielded=is_shielded)
 
     async def write(
         self, what: str, request: Request, payload: Payload, timeout: float | None
@@ -78,9 +78,11 @@ class Stored:
         if verdict.code is not Code.OK:
             raise self.error(call, verdict)
 
-    async def change(self, request: Request, *, writes: bool = True, insists: bool = False) -> Any:
+    async def change(
+        self, request: Request, *, writes: bool = True, is_shielded: bool = False
+    ) -> Any:
         """Make a call that never waits. A reset object has nothing left to change."""
-        call = self.call(f"{request['op']}()", request, writes=writes, insists=insists)
+        call = self.call(f"{request['op']}()", request, writes=writes, is_shielded=is_shielded)
         verdict = await run_write(self.driver, call, None)
         if verdict.code not in (Code.OK, Code.RESET):
             raise self.error(call, verdict)
@@ -96,7 +98,7 @@ class Stored:
         request: Request = {"op": "finish_writer"}
         if name is not None:
             request["writer"] = b"named " + name.encode("utf-8", "surrogatepass")
-        await self.change(request, insists=True)
+        await self.change(request, is_shielded=True)
 
     def _snapshot(self, counts: list[Any]) -> Any:
         snapshot = self.kind.statistics(counts)
@@ -146,7 +148,7 @@ class Stored:
         if answer.closed:
             self._note_closed(answer.reason)
         watches_keys = self.kind.watches_keys() and (answer.has_keys or not answer.closed)
-        if self._unused and not (watches_keys or self._chores or self._is_busy()):
+        if self._unused and not (watches_keys or self._tasks or self._is_busy()):
             self.leave()
 
     def session_ended(self, verdict: Verdict) -> None:
@@ -171,11 +173,11 @@ class Stored:
 
     # Its life
 
-    def in_background(self, chore: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run something that must be finished before the client leaves."""
-        task = self.session.network.spawn(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        task = self.session.network.spawn(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return task
 
     def adopt(self, handle: object) -> None:
@@ -200,13 +202,13 @@ class Stored:
 
     def leave(self) -> Call:
         """Withdraw every call, and send what is owed. Later calls fail."""
-        call = Call(self.session, "leave()", {"op": "leave"}, insists=True)
+        call = Call(self.session, "leave()", {"op": "leave"}, is_shielded=True)
         call.enlist(Caller())
         self.session.refuse_new_calls()
         return call
 
-    async def finish_chores(self) -> None:
+    async def finish_tasks(self) -> None:
         with contextlib.suppress(FlowError):
-            await self.statistics()  # brings the verdicts that start chores
-        while self._chores:
-            await asyncio.wait(self._chores)
+            await self.statistics()  # brings the verdicts that start tasks
+        while self._tasks:
+            await asyncio.wait(self._tasks)

@@ -68,11 +68,11 @@ class Endpoint:
         connection: Connection = options.pop("connection_class", Connection)(**options)
         return connection
 
-    def blocking_connection(self, patience: float) -> Any:
+    def blocking_connection(self, timeout: float) -> Any:
         options: dict[str, Any] = self._options(redis.connection.parse_url) | {
             "parser_class": _BLOCKING_PARSER,
-            "socket_timeout": patience,
-            "socket_connect_timeout": patience,
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
         }
         return options.pop("connection_class", redis.Connection)(**options)
 

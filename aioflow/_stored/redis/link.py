@@ -21,8 +21,8 @@ class Sendable(Protocol):
 
 
 class Link:
-    def __init__(self, endpoint: Endpoint, spawn: Spawn, patience: float) -> None:
-        self._spawn, self._patience = spawn, patience
+    def __init__(self, endpoint: Endpoint, spawn: Spawn, timeout: float) -> None:
+        self._spawn, self._timeout = spawn, timeout
         self.connection = endpoint.connection()
         self.outdated = False
         """Whether the next jobs need a new connection."""
@@ -51,7 +51,7 @@ class Link:
     async def _run(self) -> None:
         while True:
             try:
-                async with watchdog(self._patience) as silence:
+                async with watchdog(self._timeout) as silence:
                     while True:
                         if not self._jobs:
                             await asyncio.sleep(0)  # the callers just answered may add more

@@ -15,8 +15,8 @@ _PAUSE_SECONDS = 0.05
 
 
 class Subscriber:
-    def __init__(self, endpoint: Endpoint, spawn: Spawn, patience: float) -> None:
-        self._spawn, self._patience = spawn, patience
+    def __init__(self, endpoint: Endpoint, spawn: Spawn, timeout: float) -> None:
+        self._spawn, self._timeout = spawn, timeout
         self.connection = endpoint.connection()
         self.trouble = ""
         self._listeners: dict[bytes, Listener] = {}
@@ -51,7 +51,7 @@ class Subscriber:
 
     async def _run(self) -> None:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await self.connection.connect()  # type: ignore[no-untyped-call,unused-ignore]
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send())

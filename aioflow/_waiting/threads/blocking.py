@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from aioflow._base.statistics import S
 from aioflow._objects.iteration import Reads
-from aioflow._waiting.threads.sharing import Sharing
+from aioflow._waiting.threads.lock import StepLock
 from aioflow._workers.blocks import Block, PlainWith
 from aioflow._workers.portal import Portal, Start
 
@@ -92,18 +92,18 @@ class Runner:
 class LocalRunner(Runner):
     """For an object in this process. Its drivers block, so its methods never suspend."""
 
-    def __init__(self, original: Any, sharing: Sharing, may_block_a_loop: bool) -> None:
-        self._original, self._sharing = original, sharing
+    def __init__(self, original: Any, lock: StepLock, may_block_a_loop: bool) -> None:
+        self._original, self._lock = original, lock
         self._may_block_a_loop = may_block_a_loop
 
     def call(self, start: Start[R], what: str = "this call") -> R:
         return to_its_end(start)
 
     def call_whole(self, start: Start[R], what: str = "this call") -> R:
-        return self._sharing.call_whole(lambda: to_its_end(start))
+        return self._lock.call_whole(lambda: to_its_end(start))
 
     def attribute(self, name: str) -> tuple[Any, Runner]:
-        other = self._sharing.call_whole(lambda: getattr(self._original, name))
+        other = self._lock.call_whole(lambda: getattr(self._original, name))
         found: tuple[Any, Runner] = other.__for_threads__(self._may_block_a_loop)
         return found
 
@@ -130,7 +130,7 @@ class _Iterator(Iterator[R]):
 
     def __home__(self) -> tuple[Any, Portal | None]:
         original, portal = self._runner.home()
-        if isinstance(self._source, Reads) and self._source.claim.rows is None:
+        if isinstance(self._source, Reads) and self._source.terms.rows is None:
             return original, portal
         return self._source, portal
 
@@ -195,7 +195,7 @@ class BlockingReadable(Generic[One]):
         return self._runner.iterator(self._target.__aiter__)()
 
 
-class BlockingLeasable(BlockingReadable[One], Generic[One, Many]):
+class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
     @overload
     def lease(
         self, n: None = None, *, timeout_ms: float | None = None

@@ -1,7 +1,7 @@
 """The drivers of a thread-safe object: for a task on any loop, and for a thread that blocks.
 
 Both take the same operations through the same steps as the plain task driver, each step under the
-object's lock. Their `budget` is 0, so no call takes a shortcut past the lock.
+object's lock. Their `budget` is 0, so no call takes a fast path past the lock.
 """
 
 import logging
@@ -15,7 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from aioflow._waiting.seam import NOT_YET, Caller, Operation
 from aioflow._waiting.task_driver import this_thread
-from aioflow._waiting.threads.sharing import Sharing, inside_a_step
+from aioflow._waiting.threads.lock import StepLock, inside_a_step
 from aioflow._workers.errands import in_the_background, longest_sleep
 from aioflow._workers.portal import running_loop, would_block_a_loop
 
@@ -36,7 +36,7 @@ class _Relay(Caller):
     """Wakes a task from any thread."""
 
     def __init__(self, task: Caller) -> None:
-        self.task, self.loop, self.patient = task, task.loop, task.patient
+        self.task, self.loop, self.may_wait = task, task.loop, task.may_wait
         self._thread, self._process = threading.get_ident(), os.getpid()
 
     def wake(self) -> bool:
@@ -60,8 +60,8 @@ class Locked(Generic[T]):
 
     remote = False
 
-    def __init__(self, operation: Operation[T], sharing: Sharing) -> None:
-        self._operation, self._sharing, self._run = operation, sharing, sharing.run
+    def __init__(self, operation: Operation[T], lock: StepLock) -> None:
+        self._operation, self._lock, self._run = operation, lock, lock.run
         self._relay: _Relay | None = None
 
     def enlist(self, caller: Caller) -> None:
@@ -84,10 +84,10 @@ class Locked(Generic[T]):
         return self._run(_commit_if_ready, self._operation)
 
     def withdraw(self) -> None:
-        self._sharing.run_soon(self._operation.withdraw)  # its task may have been collected
+        self._lock.run_soon(self._operation.withdraw)  # its task may have been collected
 
     def describe(self) -> str:
-        return self._sharing.look(self._operation.describe)
+        return self._lock.look(self._operation.describe)
 
 
 def _commit_if_ready(operation: Operation[Any]) -> Any:
@@ -97,15 +97,15 @@ def _commit_if_ready(operation: Operation[Any]) -> Any:
 class SharedTaskDriver:
     budget = 0
 
-    def __init__(self, sharing: Sharing) -> None:
-        self._sharing = sharing
+    def __init__(self, lock: StepLock) -> None:
+        self._lock = lock
 
     async def run(self, operation: Any, timeout: float | None) -> Any:
         driver = this_thread.driver
-        if driver.budget and (result := self._sharing.run(operation.go_ahead)) is not NOT_YET:
+        if driver.budget and (result := self._lock.run(operation.go_ahead)) is not NOT_YET:
             driver.budget -= 1
             return result
-        locked: Locked[Any] = Locked(operation, self._sharing)
+        locked: Locked[Any] = Locked(operation, self._lock)
         deadline = None if timeout is None else self.time() + timeout
         while (result := await driver.run(locked, timeout)) is NOT_YET:
             timeout = None if deadline is None else max(0, deadline - self.time())
@@ -119,8 +119,8 @@ class SharedTaskDriver:
 
 
 class _Thread(Caller):
-    def __init__(self, patient: bool) -> None:
-        self.patient = patient
+    def __init__(self, may_wait: bool) -> None:
+        self.may_wait = may_wait
         self.asleep = threading.Lock()
         self.asleep.acquire()
         self._process = os.getpid()
@@ -148,22 +148,22 @@ class ThreadDriver:
 
     budget = 0
 
-    def __init__(self, sharing: Sharing, may_block_a_loop: bool) -> None:
-        self._sharing, self._may_block_a_loop = sharing, may_block_a_loop
+    def __init__(self, lock: StepLock, may_block_a_loop: bool) -> None:
+        self._lock, self._may_block_a_loop = lock, may_block_a_loop
 
     async def run(self, operation: Any, timeout: float | None) -> Any:
-        if self._sharing.is_in_a_step():
-            put_off(operation, self._sharing)
+        if self._lock.is_in_a_step():
+            put_off(operation, self._lock)
             return None
         refuse = timeout != 0 and not self._may_block_a_loop and running_loop() is not None
-        caller = _ThreadOfALoop(patient=False) if refuse else _Thread(patient=timeout != 0)
+        caller = _ThreadOfALoop(may_wait=False) if refuse else _Thread(may_wait=timeout != 0)
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            result = self._sharing.run_whole(_begin, operation, caller)
+            result = self._lock.run_whole(_begin, operation, caller)
             if result is NOT_YET:
-                result = _wait(operation, self._sharing, caller, deadline)
+                result = _wait(operation, self._lock, caller, deadline)
         except BaseException:
-            self._sharing.run_whole(operation.withdraw)
+            self._lock.run_whole(operation.withdraw)
             raise
         return result
 
@@ -178,7 +178,7 @@ def _begin(operation: LocalOperation, caller: Caller) -> Any:
     if (result := operation.go_ahead()) is not NOT_YET:
         return result
     operation.enlist(caller)
-    return _look_again(operation, is_late=not caller.patient)
+    return _look_again(operation, is_late=not caller.may_wait)
 
 
 def _look_again(operation: LocalOperation, is_late: bool) -> Any:
@@ -192,17 +192,17 @@ def _look_again(operation: LocalOperation, is_late: bool) -> Any:
 
 
 def _wait(
-    operation: LocalOperation, sharing: Sharing, caller: _Thread, deadline: float | None
+    operation: LocalOperation, lock: StepLock, caller: _Thread, deadline: float | None
 ) -> Any:
     while True:
         left = math.inf if deadline is None else deadline - time.monotonic()
         woken = caller.asleep.acquire(timeout=max(_A_TURN, min(left, longest_sleep())))
         is_late = not woken and deadline is not None and time.monotonic() >= deadline
-        if (result := sharing.run_whole(_look_again, operation, is_late)) is not NOT_YET:
+        if (result := lock.run_whole(_look_again, operation, is_late)) is not NOT_YET:
             return result
 
 
-def put_off(operation: LocalOperation, sharing: Sharing) -> None:
+def put_off(operation: LocalOperation, lock: StepLock) -> None:
     """Make the call of a signal handler or a finaliser that has interrupted a step.
 
     A write begins at that step's end. If it must then wait, it does so in a thread of ours.
@@ -211,11 +211,11 @@ def put_off(operation: LocalOperation, sharing: Sharing) -> None:
         raise inside_a_step()
 
     def begin() -> None:
-        caller = _Thread(patient=True)
+        caller = _Thread(may_wait=True)
         try:
-            if sharing.run(_begin, operation, caller) is NOT_YET:
-                in_the_background(partial(_wait, operation, sharing, caller, None))
+            if lock.run(_begin, operation, caller) is NOT_YET:
+                in_the_background(partial(_wait, operation, lock, caller, None))
         except Exception:  # it must not come out of the call that was interrupted
             logging.getLogger("aioflow").exception("a write that was put off has failed")
 
-    sharing.afterwards.append(begin)
+    lock.afterwards.append(begin)

@@ -22,7 +22,7 @@ def inside_a_step() -> WouldBlockError:
     )
 
 
-class Sharing:
+class StepLock:
     """Objects that change each other, such as a topic and its subscriptions, have the same one.
 
     Steps do not nest. A thread that is in one can only get here again through a signal handler or

@@ -1,4 +1,4 @@
--- A queue's shortcut. While nobody waits and nothing is due, a small write, a plain read of one
+-- A queue's fast path. While nobody waits and nothing is due, a small write, a plain read of one
 -- row and its acknowledgement concern nobody else. They are applied here, before the rest of the
 -- script has spent half a tick on defining its functions. At any other operation, it takes over.
 

@@ -1,4 +1,4 @@
-"""A queue's shortcuts must give what its plain path gives."""
+"""A queue's fast paths must give what its plain path gives."""
 
 import asyncio
 import random
@@ -60,20 +60,20 @@ async def story(make, seed):
     return sorted(log, key=lambda entry: entry[0])
 
 
-def take_away_the_shortcuts(monkeypatch):
-    for name, bound in (("quiet_write_below", 0), ("quiet_read_above", 1 << 62)):
+def take_away_the_fast_paths(monkeypatch):
+    for name, bound in (("fast_write_below", 0), ("fast_read_above", 1 << 62)):
         never = property(lambda _, bound=bound: bound, lambda *_: None)
         monkeypatch.setattr(QueueRules, name, never, raising=False)
-    for name in ("admits", "offers"):
+    for name in ("can_put", "can_take"):
         monkeypatch.setattr(QueueRules, name, lambda *_: False)
     for operation in (operations._Writing, operations._Reading):
         monkeypatch.delattr(operation, "enlist")
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_run_without_the_shortcuts_is_the_same(kind, monkeypatch):
+def test_a_run_without_the_fast_paths_is_the_same(kind, monkeypatch):
     with_them = [run(story(KINDS[kind], seed)) for seed in range(100)]
-    take_away_the_shortcuts(monkeypatch)
+    take_away_the_fast_paths(monkeypatch)
     for seed, expected in enumerate(with_them):
         assert run(story(KINDS[kind], seed)) == expected, seed
 

@@ -60,7 +60,7 @@ async def story(settings, seed):
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_a_run_without_the_shortcut_is_the_same(kind, monkeypatch):
+def test_a_run_without_the_fast_path_is_the_same(kind, monkeypatch):
     give, given = Replies.give, []
     monkeypatch.setattr(Replies, "give", lambda *args: given.append(give(*args)) or given[-1])
     with_it = [run(story(SETTINGS[kind], seed)) for seed in range(100)]

@@ -1,4 +1,4 @@
-"""A queue's script must give, and store, the same with its shortcut as without."""
+"""A queue's script must give, and store, the same with its fast path as without."""
 
 import random
 
@@ -9,7 +9,7 @@ import aioflow
 from aioflow._stored.client import scripts
 
 pytestmark = pytest.mark.real_time
-PLAIN = tuple(part for part in scripts._TICK_PARTS["FIFOQueue"] if part != "quiet_queue")
+PLAIN = tuple(part for part in scripts._TICK_PARTS["FIFOQueue"] if part != "fast_path")
 
 
 def operations(rng, granted):
@@ -60,6 +60,6 @@ async def story(server, parts, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-async def test_a_run_without_the_shortcut_is_the_same(server, seed):
+async def test_a_run_without_the_fast_path_is_the_same(server, seed):
     with_it = await story(server, scripts._TICK_PARTS["FIFOQueue"], seed)
     assert await story(server, PLAIN, seed) == with_it
