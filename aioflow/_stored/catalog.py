@@ -33,7 +33,7 @@ from aioflow._stored.redis.jobs import Route
 from aioflow._stored.redis.network import Network
 from aioflow._stored.redis.server import find_nodes, scan
 
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 _STATISTICS = {"FIFOQueue": Statistics, "StagingMap": MapStatistics}
 
 
@@ -117,11 +117,12 @@ def _name_and_dtype(text: str) -> tuple[Any, Any]:
 
 
 def read_meta(prefix: bytes) -> Command:
-    return b"HMGET", prefix + b"meta", b"format", b"settings", b"incarnation", b"state", b"state2"
+    states = b"state", b"state2", b"state3"
+    return b"HMGET", prefix + b"meta", b"format", b"settings", b"incarnation", *states
 
 
 def parse_meta(label: str, prefix: bytes, fields: list[Any]) -> Record:
-    version, settings, incarnation, state, state2 = fields
+    version, settings, incarnation, *states = fields
     try:
         if int(version) > NEWEST_FORMAT:
             raise BackendError(
@@ -129,11 +130,11 @@ def parse_meta(label: str, prefix: bytes, fields: list[Any]) -> Record:
                 f"reads versions up to {NEWEST_FORMAT}: upgrade it"
             )
         settings = dict(json.loads(settings))
-        packed = msgpack.unpackb(state2 or state, unicode_errors="replace")
+        packed = msgpack.unpackb(states[int(version) - 1], unicode_errors="replace")
         return Record(
             settings, ObjectKeys(settings["kind"], prefix, bytes(incarnation)), dict(packed)
         )
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, LookupError):
         raise BackendError(f"{label}: what is stored under its name is corrupt") from None
 
 

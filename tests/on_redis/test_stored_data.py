@@ -115,9 +115,9 @@ async def test_format_1_opens_whole(server):
 
 
 async def test_newer_format_is_refused_by_name(server):
-    server.admin.hset("aioflow:{/jobs}:meta", mapping={"format": 3, "settings": "unknown"})
+    server.admin.hset("aioflow:{/jobs}:meta", mapping={"format": 4, "settings": "unknown"})
     async with aioflow.connect(server.url) as backend:
-        with pytest.raises(BackendError, match="'jobs' is stored in format version 3"):
+        with pytest.raises(BackendError, match="'jobs' is stored in format version 4"):
             await backend.fifo_queue("jobs")
     assert server.keys() == [b"aioflow:{/jobs}:meta"]
 

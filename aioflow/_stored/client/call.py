@@ -42,8 +42,8 @@ class Call(Exchange):
 
     def carry(self, payload: Payload) -> None:
         self.payload, self.request["pieces"] = payload, payload.pieces
-        if payload.needs_format_2:
-            self.request["upgrades"] = True
+        if payload.format > 1:
+            self.request["format"] = payload.format
         if payload.nbytes:
             self.request["blob"], self.request["bytes"] = payload.blob, payload.nbytes
 

@@ -38,8 +38,8 @@ class Request(TypedDict, total=False):
     """The id of the earlier call that it is about."""
     cursor: bytes
     """How far the last slice of it got."""
-    upgrades: bool
-    """It needs format 2."""
+    format: int
+    """The oldest stored format that can hold its values."""
     capacity: int | Literal[False]
     # Greeting and closing
     restarted: bool

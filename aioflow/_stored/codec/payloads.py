@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aioflow._base.errors import ResourceExhaustedError
-from aioflow._stored.codec.values import Bytes, Format2Parts, check_size
+from aioflow._stored.codec.values import Bytes, NewerParts, check_size
 
 Piece = list[Any]
 
@@ -30,9 +30,11 @@ class Payload:
         self.pieces: list[Piece] = []
         self.parts: list[Bytes] = []
         self.nbytes = inline = 0
-        self.needs_format_2 = False
+        self.format = 1
+        """The oldest stored format that can hold it."""
         for rows, parts in items:
-            self.needs_format_2 |= type(parts) is Format2Parts
+            if type(parts) is NewerParts:
+                self.format = max(self.format, parts.format)
             size = sum(map(len, parts))
             if not size or (size < _INLINE_PIECE and inline < _INLINE_CALL):
                 self.pieces.append([rows, b"".join(parts)])

@@ -39,8 +39,12 @@ _TAGS = {
 }
 
 
-class Format2Parts(list[Bytes]):
-    """The bytes of a value that a format 1 client would take for corrupt, and so remove."""
+class NewerParts(list[Bytes]):
+    """The bytes of a value that a client of an older `format` would take for corrupt and remove."""
+
+    def __init__(self, parts: list[Bytes], format: int) -> None:
+        super().__init__(parts)
+        self.format = format
 
 
 def encode_key(label: str, key: Any) -> bytes:
@@ -83,7 +87,8 @@ def raw(array: Array) -> memoryview:
 class _Found:
     """What tagging a value comes upon."""
 
-    needs_format_2 = False
+    format = 1
+    """The oldest stored format whose clients can read all of it."""
 
     def __init__(self, label: str, types: UserTypes) -> None:
         self.label, self.types = label, types
@@ -102,7 +107,7 @@ def encode(label: str, value: Any, types: UserTypes) -> list[Bytes]:
         padding = -size % _ALIGNMENT
         parts += bytes(padding), raw(array)
         size += padding + array.nbytes
-    return Format2Parts(parts) if found.needs_format_2 else parts
+    return parts if found.format == 1 else NewerParts(parts, found.format)
 
 
 def _each_tagged(found: _Found, depth: int, items: Any) -> list[Any]:
@@ -150,7 +155,7 @@ def _tagged(found: _Found, value: Any, depth: int) -> Any:
                 dtype,
                 value.shape,
             ]
-    found.needs_format_2 = True
+    found.format = max(found.format, 2)
     if kind in standard_types.FORMS:
         return [_TAGS["standard"], kind.__name__, *each(standard_types.FORMS[kind][0](value))]
     if kind in found.types:

@@ -84,7 +84,7 @@ local function within_reach(patient)
 end
 
 function ops.take(read)
-  if read.lease then upgrade() end
+  if read.lease then upgrade(2) end
   if S.closed and within_reach(read.patient) == 0 then return fail(read, 'end') end
   begin_read(read)
   if read.line then R('ZADD', BASE .. 'wants', read.small and 1 or read.want, read.name) end

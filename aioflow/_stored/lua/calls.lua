@@ -50,13 +50,20 @@ local function wake_everyone()
   for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 0, -1)) do to_wake[client] = true end
 end
 
--- Call this before storing anything that format 1 lacks. Released clients fail from then on.
-local function upgrade()
-  if format == 1 then
-    format = 2
-    R('HSET', META, 'format', 2, 'state', '')
-    wake_everyone()
+-- Call this before storing anything that an older format lacks. Each format keeps the state in a
+-- field of its own, and empties the earlier ones, so that older scripts fail before they write.
+local function upgrade(needed)
+  if format >= needed then return end
+  format = needed
+  R('HSET', META, 'format', format, 'state', '')
+  if format == 3 then R('HSET', META, 'state2', '') end
+  if format == 3 and kind.has_dead_letters then -- they hold its values, so they move with it
+    local letters = BASE .. 'dead:meta'
+    local state = R('HGET', letters, 'state2')
+    R('HSET', letters, 'incarnation', 'letters', 'state2', '')
+    if state then R('HSET', letters, 'state3', state) end
   end
+  wake_everyone()
 end
 
 -- Payloads. A piece is {rows, bytes} or {rows, blob, offset, length}; its rows are equally long.
@@ -149,7 +156,7 @@ local function statistics(client)
     kind.size and kind.size() or S.size, S.closed, S.writers, S.readers,
     S.total_in, S.total_out, S.incomplete, S.expired, S.nbytes,
   }
-  if client == me or format == 2 then
+  if client == me or format > 1 then
     counts[10], counts[11], counts[12] = kind.take and S.held or 0, S.dropped or 0, S.dead or 0
     if S.resized then counts[13] = S.capacity or false end
   end

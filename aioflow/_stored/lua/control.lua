@@ -30,7 +30,7 @@ local function define_control(rare)
   end
 
   function ops.resize(call)
-    upgrade()
+    upgrade(2)
     S.capacity, S.resized = call.capacity or nil, true
     if kind.resized then kind.resized() end
     succeed(call)
@@ -40,7 +40,7 @@ local function define_control(rare)
     if S.writers_expected and S.writers_expected ~= call.of then
       return fail(call, 'count', S.writers_expected)
     end
-    upgrade()
+    upgrade(2)
     S.writers_expected = call.of
     succeed(call)
   end

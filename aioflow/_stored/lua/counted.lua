@@ -48,7 +48,7 @@ local function serve_readers()
 end
 
 local function begin_read(read)
-  if read.carried then upgrade() end
+  if read.carried then upgrade(2) end
   if read.want == 0 or (S.readers == 0 and S.size >= read.least) then
     give(read)
   else

@@ -4,7 +4,7 @@ function kind.expire()
   while has_time() do
     local packed = R('LPOP', PARENT .. 'buried')
     if not packed then
-      local queue = unpack_(parent[2] or parent[3])
+      local queue = unpack_(parent[2] or parent[3] or parent[4])
       if queue.closed and (queue.reason or is_drained(queue)) then
         S.closed, S.reason = true, S.reason or queue.reason
       end

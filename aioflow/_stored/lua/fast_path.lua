@@ -10,7 +10,8 @@ local moves_batches = newest.blob or (newest.want or 1) > 1
 if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) then
   local function enqueued(write)
     local room = (S.capacity or math.huge) - S.size - S.held
-    if write.blob or write.upgrades or #write.pieces ~= 1 or write.rows > room then return false end
+    if write.blob or #write.pieces ~= 1 or write.rows > room then return false end
+    if (write.format or 1) > format then return false end
     R('ZADD', BASE .. 'rows', string.format('%d', S.total_in), pack({S.total_in, write.pieces[1]}))
     S.total_in, S.size = S.total_in + write.rows, S.size + write.rows
     results[#results + 1] = {write.id, 'ok', false}

@@ -9,7 +9,7 @@ function ops.member(call)
     to_wake[client] = true
     return succeed(call, {false, client == me or R('ZSCORE', BASE .. 'clients', client)})
   end
-  upgrade()
+  upgrade(2)
   R('HSET', BASE .. 'seats', call.rank, call.name)
   S.losses = (S.losses or 0) - R('HDEL', BASE .. 'losses', call.rank)
   call.is_seat, call.joined_at, call.rounds_before = true, next_number(), S.total_in

@@ -1,7 +1,7 @@
 -- The start of every tick: refuse it or answer a repeat, read the state, and renew the client's life.
 -- A tick returns an `Answer`, packed, or a `Rejection`: see messages.py.
 
-local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me, 'state2')
+local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me, 'state2', 'state3')
 if meta[1] ~= incarnation then return 1 end
 if not meta[3] and seq > 1 then return 2 end
 local last = tonumber(meta[3] or 0)
@@ -9,8 +9,8 @@ if seq == last then return R('HGET', META, 'reply:' .. me) end
 if seq ~= last + 1 then return 3 end
 
 local time = R('TIME')
-local format = meta[4] and 2 or 1
-local S = unpack_(meta[4] or meta[2]) -- the object's settings and counters
+local format = meta[5] and 3 or meta[4] and 2 or 1
+local S = unpack_(meta[5] or meta[4] or meta[2]) -- the object's settings and counters
 local now = time[1] * 1000 + time[2] / 1000 -- the server's clock, in ms
 -- Silence that the client did not choose. One that blocks its own loop must not save the dead.
 local after_outage = now - S.last_tick - idle > grace / 4
@@ -25,7 +25,7 @@ local results, next_operation = {}, 1
 local function answer(tick_again_at, preview, has_left)
   local has_keys = S.size + S.incomplete + S.writers > 0
   local reply = pack({results, math.ceil(tick_again_at - now), preview, S.closed, S.reason, has_keys})
-  local state = format == 2 and 'state2' or 'state'
+  local state = format == 1 and 'state' or format == 2 and 'state2' or 'state3'
   if has_left then
     R('HSET', META, state, pack(S))
   else

@@ -73,7 +73,7 @@ function ops.join(call)
   if S.reason then return fail(call, 'end') end
   if is_drained(S) then return succeed(call) end
   if call.now then return fail(call, 'late') end
-  upgrade()
+  upgrade(2)
   wait(call, 'joiners')
 end
 

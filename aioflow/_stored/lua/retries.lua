@@ -2,6 +2,8 @@
 -- used up their attempts wait in the list 'buried' for the next tick of the dead letters.
 -- A queue without retries needs this only to requeue, and to tell its dead letters of a close.
 
+kind.has_dead_letters = true
+
 function kind.define_retries()
   kind.define_retries = nil
   local has_buried = false
@@ -46,9 +48,10 @@ function kind.define_retries()
       moved, taken_in = moved + piece[1], taken_in + (entry and piece[1] or 0)
     end
     if taken_in > 0 then
-      local dead = unpack_(R('HGET', dead_meta, 'state2'))
+      local state = format == 3 and 'state3' or 'state2'
+      local dead = unpack_(R('HGET', dead_meta, state))
       dead.size, dead.total_out = dead.size - taken_in, dead.total_out + taken_in
-      R('HSET', dead_meta, 'state2', pack(dead))
+      R('HSET', dead_meta, state, pack(dead))
     end
     succeed(call, moved)
   end

@@ -22,7 +22,7 @@ local function apply(op)
       op.pieces = nil
       return fail(op, 'full')
     end
-    if op.upgrades then upgrade() end
+    if op.format then upgrade(op.format) end
     if not ops[op.op] then rare() end
     ops[op.op](op)
     if op.now then time_is_up(op) end

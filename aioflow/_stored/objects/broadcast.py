@@ -137,7 +137,7 @@ class RedisBroadcastGroup(Handle[KeyedStatistics]):
         payload = Payload(self._label, [(1, parts)])
         request = self._join(instance_key, True, broadcast.actual(value))
         request["hint"], request["pieces"] = hint, []
-        request["upgrades"] = payload.needs_format_2
+        request["format"] = payload.format
         call = self._stored.call(f"send({brief(instance_key)})", request, writes=True)
 
         async def provide(notice: list[Any]) -> None:

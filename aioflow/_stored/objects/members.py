@@ -74,6 +74,7 @@ class Seat:
         parts = encode(stored.label, given.value, stored.kind.types)
         payload = Payload(stored.label, [(1, parts)])
         request["operation"], request["pieces"] = given.operation, []
+        request["format"] = payload.format
         call = stored.call(f"{given.operation} of round {brief(key)}", request, writes=True)
 
         async def answer(notice: list[Any]) -> None:
