@@ -22,6 +22,7 @@ from aioflow._base.statistics import (
     MapStatistics as MapStatistics,
     Statistics as Statistics,
 )
+from aioflow._blocking_backend import BlockingBackend as BlockingBackend
 from aioflow._connect import connect as connect
 from aioflow._flow.batcher.api import Batcher as Batcher, BlockingBatcher as BlockingBatcher
 from aioflow._flow.batcher.decorator import Batched as Batched, batch as batch
@@ -31,38 +32,36 @@ from aioflow._flow.pipeline.api import Pipeline as Pipeline
 from aioflow._flow.pipeline.report import Report as Report, StepReport as StepReport
 from aioflow._flow.pipeline.run import BlockingRun as BlockingRun, Run as Run
 from aioflow._flow.select import merge as merge, select as select
-from aioflow._memory.barrier.api import Barrier as Barrier, BlockingBarrier as BlockingBarrier
-from aioflow._memory.broadcast.api import (
-    BlockingBroadcastGroup as BlockingBroadcastGroup,
-    BlockingGroupMember as BlockingGroupMember,
-    BroadcastGroup as BroadcastGroup,
-)
+from aioflow._memory.barrier.api import Barrier as Barrier
+from aioflow._memory.broadcast.api import BroadcastGroup as BroadcastGroup
 from aioflow._memory.queue.api import (
-    BlockingQueue as BlockingQueue,
-    BlockingSubscription as BlockingSubscription,
-)
-from aioflow._memory.queue.kinds import (
     FIFOQueue as FIFOQueue,
     PaddingFIFOQueue as PaddingFIFOQueue,
     PriorityQueue as PriorityQueue,
     RandomShuffleQueue as RandomShuffleQueue,
 )
 from aioflow._memory.registry import reset as reset
-from aioflow._memory.staging_map.api import (
-    BlockingStagingMap as BlockingStagingMap,
-    StagingMap as StagingMap,
+from aioflow._memory.staging_map.api import StagingMap as StagingMap
+from aioflow._memory.topic.api import Subscription as Subscription, Topic as Topic
+from aioflow._objects.backend import ObjectInfo as ObjectInfo
+from aioflow._objects.barrier import (
+    BlockingBarrier as BlockingBarrier,
+    Taken as Taken,
+    TakenBatch as TakenBatch,
 )
-from aioflow._memory.topic.api import (
-    BlockingTopic as BlockingTopic,
-    Subscription as Subscription,
-    Topic as Topic,
+from aioflow._objects.broadcast import (
+    BlockingBroadcastGroup as BlockingBroadcastGroup,
+    BlockingGroupMember as BlockingGroupMember,
+    GroupMember as GroupMember,
 )
-from aioflow._objects.barrier import Taken as Taken, TakenBatch as TakenBatch
-from aioflow._objects.blocking_backend import BlockingBackend as BlockingBackend
-from aioflow._objects.catalog import ObjectInfo as ObjectInfo
 from aioflow._objects.expiry import Expired as Expired
-from aioflow._objects.members import GroupMember as GroupMember
-from aioflow._objects.queue import DeadLetter as DeadLetter
+from aioflow._objects.queue import (
+    BlockingQueue as BlockingQueue,
+    BlockingSubscription as BlockingSubscription,
+    DeadLetter as DeadLetter,
+)
+from aioflow._objects.staging_map import BlockingStagingMap as BlockingStagingMap
+from aioflow._objects.topic import BlockingTopic as BlockingTopic
 
 # Tracebacks and pickles should name the package, and no module that may move.
 for _public in list(globals().values()):

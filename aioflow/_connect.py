@@ -8,15 +8,15 @@ from typing import Any
 from aioflow import abc
 from aioflow._base import arguments
 from aioflow._base.errors import BackendError, InvalidArgumentError
+from aioflow._blocking_backend import BlockingBackend, Connect, LocalClient, StoredClient
 from aioflow._elements.user_types import UserTypes
-from aioflow._memory.backend import LocalBackend
-from aioflow._objects.blocking_backend import BlockingBackend, Connect, LocalClient, RedisClient
+from aioflow._memory.backend import MemoryBackend
 
 
 class Connection:
     """What `connect` returns: a block for `async with`, or for a plain `with`."""
 
-    def __init__(self, start: Connect, local: LocalBackend | None) -> None:
+    def __init__(self, start: Connect, local: MemoryBackend | None) -> None:
         self._start, self._local = start, local
         self._block = start()
 
@@ -27,7 +27,9 @@ class Connection:
         await self._block.__aexit__(*outcome)
 
     def __enter__(self) -> BlockingBackend:
-        self._client = RedisClient(self._start) if self._local is None else LocalClient(self._local)
+        self._client = (
+            StoredClient(self._start) if self._local is None else LocalClient(self._local)
+        )
         return BlockingBackend(self._client)
 
     def __exit__(self, *outcome: object) -> None:
@@ -67,12 +69,14 @@ def connect(
     max_stall = None if max_stall_ms is None else arguments.duration("max_stall_ms", max_stall_ms)
     known = UserTypes(types)
     if url is None:
-        local = LocalBackend(container)
+        local = MemoryBackend(container)
         return Connection(lambda: nullcontext(local), local)
     if not isinstance(url, str):
         raise InvalidArgumentError(f"url must be a str or None; got a {type(url).__name__}")
     try:
-        from aioflow._stored.backend import Client
+        from aioflow._stored.backend import ClientBlock
+        from aioflow._stored.redis.store import RedisStore
     except ModuleNotFoundError as error:
         raise BackendError(f"a URL needs aioflow's `redis` extra: {error}") from error
-    return Connection(partial(Client, url.strip(), container, grace, max_stall, wait, known), None)
+    store = partial(RedisStore, url.strip(), wait)
+    return Connection(partial(ClientBlock, store, container, grace, max_stall, known), None)

@@ -8,16 +8,16 @@ import builtins as _builtins
 import typing as _t
 from collections.abc import AsyncIterator, Generator, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, overload, runtime_checkable
+from typing import Any, Protocol, Unpack, overload, runtime_checkable
 
 from aioflow._base.statistics import KeyedStatistics, MapStatistics, Statistics
 from aioflow._base.variables import B, T
-from aioflow._objects.barrier import Taken, TakenBatch
-from aioflow._objects.catalog import ObjectInfo
-from aioflow._objects.expiry import OnExpire
-from aioflow._objects.members import GroupMember
-from aioflow._objects.queue import DeadLetter, Overflow
-from aioflow._objects.staging_map import Indices, Sizeof
+from aioflow._objects.backend import ObjectInfo
+from aioflow._objects.barrier import BarrierOptions, Taken, TakenBatch
+from aioflow._objects.broadcast import GroupMember
+from aioflow._objects.map_settings import Indices, MapOptions
+from aioflow._objects.queue import DeadLetter, QueueOptions
+from aioflow._objects.settings import Handling, spelled_out
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
 
@@ -179,61 +179,36 @@ class BroadcastGroup(_Closable, Protocol):
 class Backend(Protocol):
     """What `connect` gives. Each method creates the named object, or opens the existing one."""
 
+    @spelled_out
     async def fifo_queue(
         self,
         shared_name: str,
         capacity: int | None = None,
         dtypes: Any = None,
         shapes: Any = None,
-        *,
-        overflow: Overflow = "wait",
-        max_attempts: int | None = None,
-        retry_after_ms: float = 0,
-        thread_safe: bool = False,
-        name: str | None = None,
+        **options: Unpack[QueueOptions],
     ) -> FIFOQueue[Any, Any]:
         """Create or open a queue. The settings are those of `aioflow.FIFOQueue`."""
 
+    @spelled_out
     async def barrier(
-        self,
-        shared_name: str,
-        dtypes: Any,
-        shapes: Any = None,
-        *,
-        capacity: int | None = None,
-        ttl_ms: float | None = None,
-        on_expire: OnExpire | None = None,
-        remember_ms: float | None = None,
-        thread_safe: bool = False,
-        name: str | None = None,
+        self, shared_name: str, dtypes: Any, shapes: Any = None, **options: Unpack[BarrierOptions]
     ) -> Barrier:
         """Create or open a barrier. The settings are those of `aioflow.Barrier`."""
 
+    @spelled_out
     async def staging_map(
         self,
         shared_name: str,
         dtypes: Any = None,
         shapes: Any = None,
-        *,
-        capacity: int | None = None,
-        memory_limit: int | None = None,
-        ordered: bool = False,
-        sizeof: Sizeof | None = None,
-        ttl_ms: float | None = None,
-        on_expire: OnExpire | None = None,
-        remember_ms: float | None = None,
-        thread_safe: bool = False,
-        name: str | None = None,
+        **options: Unpack[MapOptions],
     ) -> StagingMap:
         """Create or open a map. The settings are those of `aioflow.StagingMap`."""
 
+    @spelled_out
     async def broadcast_group(
-        self,
-        group_size: int,
-        group_key: int | str,
-        *,
-        thread_safe: bool = False,
-        name: str | None = None,
+        self, group_size: int, group_key: int | str, **options: Unpack[Handling]
     ) -> BroadcastGroup:
         """Create or open a group. The settings are those of `aioflow.BroadcastGroup`."""
 

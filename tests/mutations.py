@@ -11,8 +11,8 @@ ROOT = Path(__file__).parent.parent
 MUTATIONS = {
     "hand-off: nothing is held for a woken call": (
         "_waiting/line.py",
-        "member.held = amount\n        self.held += amount",
-        "member.held = 0",
+        "waiter.held = amount\n        self.held += amount",
+        "waiter.held = 0",
         "tests/waiting",
     ),
     "atomicity: a batch that fits goes in piecemeal": (

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from api_listing import described, public_api
+from api_listing import described, public_api, public_names
 from helpers import ROOT
 from released import COMMITS, released
 
@@ -43,18 +43,24 @@ def test_public_classes_report_the_package_as_their_module():
     assert {each.__module__ for each in classes} == {"aioflow"}
 
 
-def test_redis_objects_have_the_protocols_signatures():
-    from aioflow._stored import backend
+STORED = {
+    "Backend": lambda backend: backend,
+    "FIFOQueue": lambda backend: backend.fifo_queue("x"),
+    "Barrier": lambda backend: backend.barrier("x", [int]),
+    "StagingMap": lambda backend: backend.staging_map("x"),
+    "BroadcastGroup": lambda backend: backend.broadcast_group(1, "x"),
+}
 
-    for name in aioflow.abc.__all__:
-        protocol = getattr(aioflow.abc, name)
-        remote = getattr(backend, f"Redis{name.removeprefix('FIFO')}")
-        members = [member for member in dir(protocol) if not member.startswith("_")]
-        assert [member for member in dir(remote) if not member.startswith("_")] == members
-        for member in members:
-            assert described("", getattr(remote, member)) == described(
-                "", getattr(protocol, member)
-            )
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("name", aioflow.abc.__all__)
+async def test_objects_have_their_protocols_signatures(here, url, name):
+    protocol, opened = getattr(aioflow.abc, name), STORED[name](here)
+    cls = type(opened if opened is here else await opened)
+    if url:
+        assert public_names(cls) == public_names(protocol)
+    for member in public_names(protocol):
+        assert described("", getattr(cls, member)) == described("", getattr(protocol, member))
 
 
 def test_in_process_use_loads_nothing_of_redis():

@@ -1,1 +1,1 @@
-"""What everything else stands on: the errors, and checks of plain arguments."""
+"""What everything else stands on: errors, checks of arguments, names, closing and statistics."""

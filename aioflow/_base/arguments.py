@@ -85,6 +85,10 @@ def count(name: str, value: Any, least: int = 0) -> int:
     return number
 
 
+def positive(name: str, value: Any) -> int:
+    return count(name, value, least=1)
+
+
 def limit(name: str, value: Any, *, zero_is_unbounded: bool = False) -> int | None:
     """Return a capacity or a memory limit, or None for unbounded."""
     if value is None:
@@ -101,10 +105,11 @@ def text(name: str, value: Any) -> str:
     return value
 
 
-def callback(name: str, function: Any) -> None:
+def callback(name: str, function: object) -> object:
     """Accept None or a plain function."""
     if function is not None and (not callable(function) or is_async(function)):
         raise InvalidArgumentError(f"{name} must be a plain function, not async; got {function!r}")
+    return function
 
 
 def is_generator(function: Any) -> bool:

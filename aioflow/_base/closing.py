@@ -27,6 +27,10 @@ def reason_of(error: BaseException | None) -> str | None:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def deleted(label: str) -> BrokenError:
+    return BrokenError(f"{label} was deleted", "being deleted")
+
+
 @dataclass(slots=True)
 class Closure:
     label: str

@@ -1,10 +1,6 @@
-"""What an object is called, and the rules for reaching one by its `shared_name`."""
-
-from collections.abc import Mapping
-from typing import Any
+"""What an object is called."""
 
 from aioflow._base import arguments
-from aioflow._base.errors import InvalidArgumentError
 
 
 class Names:
@@ -20,19 +16,6 @@ class Names:
         self.container = arguments.text("container", container)
         self.label = kind if self.name is None else f"{kind} {arguments.brief(self.name)}"
         """How messages refer to the object."""
-
-    def require_same(self, existing: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        """Refuse to reach a shared object under another kind or other settings."""
-        settings = ["kind"] if existing.get("kind") != wanted["kind"] else list(wanted)
-        differences = [
-            f"{setting}={existing.get(setting)!r}, not {wanted[setting]!r}"
-            for setting in settings
-            if existing.get(setting) != wanted[setting]
-        ]
-        if differences:
-            raise InvalidArgumentError(
-                f"shared_name {self.shared_name!r} already exists with {'; '.join(differences)}"
-            )
 
     def require_ownable(self) -> None:
         if self.shared_name is not None:

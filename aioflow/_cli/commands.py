@@ -17,18 +17,19 @@ from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError
 from aioflow._cli import output
 from aioflow._elements.user_types import UserTypes
-from aioflow._objects.catalog import ObjectInfo
-from aioflow._stored.backend import Client, RedisBackend
+from aioflow._objects.backend import ObjectInfo
+from aioflow._stored.backend import ClientBlock, StoredBackend
 from aioflow._stored.catalog import Catalog, Record
-from aioflow._stored.client.keys import ObjectKeys
+from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.peeking import Peek
+from aioflow._stored.redis.store import RedisStore
 
 _GRACE_SECONDS = 5
 _CUT_PASSWORD = re.compile(r"rediss?://[^/?#]*[/?#][^=]*@")
 
 
 class Server(NamedTuple):
-    backend: RedisBackend
+    backend: StoredBackend
     catalog: Catalog
 
 
@@ -51,7 +52,8 @@ def cli(url: str | None, container: str | None) -> None:
 
 def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
     async def connected(url: str, container: str, options: dict[str, Any]) -> None:
-        client = Client(url.strip(), container, _GRACE_SECONDS, None, 0, UserTypes())
+        store = functools.partial(RedisStore, url.strip(), 0)
+        client = ClientBlock(store, container, _GRACE_SECONDS, None, UserTypes())
         async with client as backend:
             await body(Server(backend, client.catalog), **options)
 
@@ -130,7 +132,7 @@ async def peek(
         found = look.dead_letters(limit)
     if incomplete:
         _require_kind(record, "incomplete keys", "Barrier", "StagingMap")
-        found = look.incomplete()
+        found = look.entries(complete=False)
     rows = []
     async with aclosing(found):
         async for row in found:
@@ -155,7 +157,7 @@ async def requeue(server: Server, name: str) -> None:
     _require_kind(record, "dead letters", "FIFOQueue")
     queue = await server.backend.open(name)
     total, most = 0, await Peek(server.catalog, record).count_dead_letters()
-    while moved := await queue.__port__().change({"op": "requeue", "rows": most - total}):
+    while moved := await queue._storage.change({"op": "requeue", "rows": most - total}):
         total += moved
     click.echo(f"requeued {total}")
 
@@ -167,7 +169,9 @@ async def delete(server: Server, name: str, yes: bool) -> None:
     """Remove an object and its data. Its clients get BrokenError."""
     record = await server.catalog.find(name)
     holds_data = any(map(record.state.get, ("size", "held", "retrying", "incomplete", "writers")))
-    if not yes and (holds_data or await Peek(server.catalog, record).count_dead_letters()):
+    if record.keys.kind == "FIFOQueue" and not (yes or holds_data):
+        holds_data = bool(await Peek(server.catalog, record).count_dead_letters())
+    if holds_data and not yes:
         raise click.ClickException(f"{brief(name)} holds data: add --yes to delete it")
     await server.backend.delete(name)
     click.echo(output.escaped(f"deleted {name}"))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from aioflow._objects.catalog import ObjectInfo
+from aioflow._objects.backend import ObjectInfo
 
 _LONGEST_CELL = 200
 _SECRETS = re.compile(r"(?<=://).*(?=@)|(?<=password=)[^&\s]*")

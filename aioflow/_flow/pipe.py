@@ -11,7 +11,7 @@ from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.run import start_run
 from aioflow._flow.pipeline.source import SourceOptions, check_source
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._waiting.seam import HasPort
+from aioflow._objects.front import Front
 from aioflow._workers.functions import for_one_result
 
 
@@ -87,4 +87,4 @@ async def pipe(
 
 
 def _is_ours_alone(end: Any) -> bool:
-    return isinstance(end, HasPort) and end.__port__().names.shared_name is None
+    return isinstance(end, Front) and end._storage.settings.names.shared_name is None

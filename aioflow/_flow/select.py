@@ -7,9 +7,9 @@ from typing import Any
 
 from aioflow._base import arguments
 from aioflow._base.errors import DeadlineExceededError, InvalidArgumentError, OutOfRangeError
-from aioflow._objects.iteration import Poll
+from aioflow._objects.reading import Poll, Readable
 from aioflow._waiting.race import Race
-from aioflow._waiting.seam import Caller
+from aioflow._waiting.seam import Caller, Operation
 from aioflow._waiting.task_driver import this_thread
 
 _NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE
@@ -66,7 +66,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
 
 def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
     for kind in set(map(type, sources)):
-        if not (hasattr(kind, "__read__") or (takes_events and issubclass(kind, asyncio.Event))):
+        if not (issubclass(kind, Readable) or (takes_events and issubclass(kind, asyncio.Event))):
             source = next(each for each in sources if type(each) is kind)
             kinds = "queue, subscription, barrier or map" + ", or an asyncio.Event" * takes_events
             raise InvalidArgumentError(
@@ -76,6 +76,11 @@ def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
         raise InvalidArgumentError(f"{call} needs at least one source")
     if len(set(sources)) < len(sources):
         raise InvalidArgumentError(f"{call}: the same source is given twice")
+
+
+def read_op(source: Readable[Any]) -> Operation[Any]:
+    storage = source._storage
+    return storage.for_any_task(storage.read_op())
 
 
 def _is_event(source: Any) -> bool:
@@ -90,7 +95,7 @@ def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
             if isinstance(source, asyncio.Event):
                 value = None if source.is_set() else _NOTHING
             else:
-                value = source.__poll__()
+                value = source._storage.poll()
             if value is _UNSURE:
                 break
             if value is not _NOTHING:
@@ -103,7 +108,7 @@ async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
     """Return the first element. Sources that turn out to have ended are removed from the list."""
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
     while True:
-        race = Race([partial(EventWait, s) if _is_event(s) else s.__read__ for s in sources])
+        race = Race([partial(EventWait if _is_event(s) else read_op, s) for s in sources])
         outcome = await this_thread.driver.run(race, timeout)
         winner = outcome and (sources[outcome[0]], outcome[1])
         if race.ended:

@@ -1,1 +1,1 @@
-"""The primitives that live in one process."""
+"""The primitives in one process: their rules, operations and storage, and their classes."""

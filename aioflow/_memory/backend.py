@@ -3,49 +3,32 @@
 import builtins
 from typing import Any
 
-from aioflow._base import arguments
 from aioflow._memory import registry
 from aioflow._memory.barrier.api import Barrier
 from aioflow._memory.broadcast.api import BroadcastGroup
-from aioflow._memory.queue.kinds import FIFOQueue
+from aioflow._memory.queue.api import FIFOQueue
 from aioflow._memory.staging_map.api import StagingMap
-from aioflow._objects.broadcast import group_name
-from aioflow._objects.catalog import ObjectInfo, info, new_capacity
+from aioflow._objects.backend import Backend, ObjectInfo, info, new_capacity
+
+_CLASSES = {cls.__name__: cls for cls in (FIFOQueue, Barrier, StagingMap, BroadcastGroup)}
 
 
-class LocalBackend:
-    def __init__(self, container: str) -> None:
-        self._container = container
-
-    def _open(self, kind: Any, shared_name: Any, args: Any, settings: dict[str, Any]) -> Any:
-        arguments.text("shared_name", shared_name)
-        return kind(*args, shared_name=shared_name, container=self._container, **settings)
-
-    async def fifo_queue(self, shared_name: str, *args: Any, **settings: Any) -> Any:
-        return self._open(FIFOQueue, shared_name, args, settings)
-
-    async def barrier(self, shared_name: str, *args: Any, **settings: Any) -> Any:
-        return self._open(Barrier, shared_name, args, settings)
-
-    async def staging_map(self, shared_name: str, *args: Any, **settings: Any) -> Any:
-        return self._open(StagingMap, shared_name, args, settings)
-
-    async def broadcast_group(self, group_size: int, group_key: int | str, **settings: Any) -> Any:
-        return self._open(BroadcastGroup, group_name(group_key, None), [group_size], settings)
+class MemoryBackend(Backend):
+    async def _create(self, kind: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return _CLASSES[kind](*args, **options)
 
     async def list(self) -> "builtins.list[ObjectInfo]":
-        shared = sorted(registry.everything(self._container).items())
         return [
-            info(name, each.rules.settings, each.public.statistics_nowait())
-            for name, each in shared
+            info(name, each.storage.settings.shared, each.storage.snapshot_nowait())
+            for name, each in sorted(registry.everything(self._container).items())
         ]
 
     async def open(self, shared_name: str) -> Any:
-        return registry.find(self._container, shared_name).public
+        return registry.find(self._container, shared_name).front
 
     async def resize(self, shared_name: str, capacity: int | None) -> None:
-        rules = registry.find(self._container, shared_name).rules
-        rules.exclusively(rules.resize, new_capacity(rules.label, rules.settings, capacity))
+        storage = registry.find(self._container, shared_name).storage
+        storage.exclusively(storage.resize, new_capacity(storage.settings, capacity))
 
     async def delete(self, shared_name: str) -> None:
         registry.delete(self._container, shared_name)

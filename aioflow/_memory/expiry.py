@@ -3,19 +3,17 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
-from aioflow._objects.expiry import Expired, KeySettings, report
+from aioflow._objects.expiry import Expired, KeyOptions, report
 from aioflow._waiting.deadlines import Deadlines, OnDue
 
 
 class Expiry:
-    def __init__(self, label: str, keys: KeySettings, on_due: OnDue, on_forgotten: OnDue) -> None:
-        self._label = label
-        self.on_expire = keys.on_expire
-        self._ends = None if keys.ttl_ms is None else Deadlines(keys.ttl_ms / 1000, on_due)
-        self.memory = None
+    def __init__(self, label: str, options: KeyOptions, on_due: OnDue, on_forgotten: OnDue) -> None:
+        self._label, self._options = label, options
+        ttl_ms, remember_ms = options["ttl_ms"], options["remember_ms"]
+        self._ends = None if ttl_ms is None else Deadlines(ttl_ms / 1000, on_due)
+        self.memory = None if remember_ms is None else Deadlines(remember_ms / 1000, on_forgotten)
         """The keys that have completed or expired lately, if repeated parts are to be dropped."""
-        if keys.remember_ms is not None:
-            self.memory = Deadlines(keys.remember_ms / 1000, on_forgotten)
         self.timers = [each for each in (self._ends, self.memory) if each is not None]
         self.total = 0
 
@@ -35,4 +33,4 @@ class Expiry:
     def count(self, ended: list[Expired]) -> Callable[[], None]:
         """Count keys that have ended, and return the callback that reports them."""
         self.total += len(ended)
-        return partial(report, self._label, self.on_expire, ended)
+        return partial(report, self._label, self._options["on_expire"], ended)

@@ -1,24 +1,23 @@
-"""Elements that a queue or a barrier has borrowed."""
+"""Elements that are borrowed from a queue or a barrier."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from aioflow._objects.leases import LoanTerms
 from aioflow._waiting.counted_line import CountedLine, CountedRead
-from aioflow._waiting.seam import Caller
+from aioflow._waiting.seam import Caller, Loan, LoanTerms
 
 
 class PipelineLoans:
-    """The leased rows that pipelines hold, which take up no room."""
+    """The rows that pipelines hold, which take up no room."""
 
     def __init__(self) -> None:
         self.rows = 0
         self.unawaited = 0
         """Those among them that do not delay the clean end."""
 
-    def count(self, change: int, terms: LoanTerms | None) -> None:
-        if terms is not None:
+    def count(self, change: int, terms: LoanTerms) -> None:
+        if not terms.is_lease:
             self.rows += change
             self.unawaited += 0 if terms.delays_end else change
 
@@ -35,7 +34,7 @@ class LocalLoan:
     value: Any
     failed_before = False
 
-    def __init__(self, rules: Lender, borrowed: Any, rows: int, terms: LoanTerms | None) -> None:
+    def __init__(self, rules: Lender, borrowed: object, rows: int, terms: LoanTerms) -> None:
         self._rules, self._borrowed, self._rows, self._terms = rules, borrowed, rows, terms
 
     def acknowledge(self) -> None:
@@ -44,39 +43,42 @@ class LocalLoan:
     def put_back(self, failure: Exception | None = None) -> None:
         self._rules.run_in_own_thread(partial(self._end, self._rules.put_back, failure))
 
-    def _end(self, step: Callable[..., None], *args: Any) -> None:
+    def _end(self, step: Callable[..., None], *args: object) -> None:
         self._rules.pipeline_loans.count(-self._rows, self._terms)
         step(self._borrowed, *args)
 
 
-class Borrowing(CountedRead[LocalLoan]):
-    """Takes one element, or with `n` a batch of as many as are there, as a loan."""
+class Borrowing(CountedRead[list[Loan[Any]]]):
+    """A subclass supplies `borrow`."""
 
     line: CountedLine
 
-    def __init__(self, rules: Any, n: int | None, terms: LoanTerms | None = None) -> None:
-        self.rules, self.line = rules, rules.readers
-        self.ask_for(n or 1, small=True, linger=terms.linger if terms and n else 0)
-        self.as_batch = n is not None
-        self.terms = terms
-        self.keeps_room = terms is None
-        self.flushes = terms is not None and terms.flushes
+    def __init__(self, rules: Any, terms: LoanTerms) -> None:
+        self.rules, self.line, self.terms = rules, rules.readers, terms
+        self.ask_for(terms.rows or 1, small=True, linger=terms.linger if terms.rows else 0)
+        self.keeps_room = terms.is_lease
 
     def call(self) -> str:
-        return f"a pipeline's read of {self.want}" if self.terms else f"lease({self.want})"
+        return self.terms.describe()
 
     def enlist(self, caller: Caller) -> None:
         self.rules.guard()
-        if self.flushes:
+        if self.terms.flushes:
             self.line.flushers[self] = None
         super().enlist(caller)
         if self.keeps_room and not caller.may_wait:
             # Until then its rows would seem to take no room, and another thread could write.
             self.rules.settle()
 
-    def commit(self) -> LocalLoan:
+    def commit(self) -> list[Loan[Any]]:
         self.line.flushers.pop(self, None)
         return super().commit()
+
+    def move(self) -> list[Loan[Any]]:
+        return [self.borrow()]
+
+    def borrow(self) -> LocalLoan:
+        raise NotImplementedError
 
     def withdraw(self) -> None:
         self.line.flushers.pop(self, None)

@@ -1,43 +1,38 @@
 """The objects of this process that are shared by name."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._objects.catalog import not_found, to_match
+from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.backend import not_found
+from aioflow._objects.settings import require_same
 from aioflow._waiting import tracking
-from aioflow._waiting.rules import Rules
-
-T = TypeVar("T")
 
 
 class Shared(NamedTuple):
-    public: Any
-    rules: Rules[Any]
-    first_capacity: int | None
+    front: object
+    storage: MemoryStorage[Any]
 
 
 _containers: dict[str, dict[str, Shared]] = {}
 
 
-def register(new: T, rules: Rules[Any]) -> T:
+def register(new: object, storage: MemoryStorage[Any]) -> object:
     """Return `new`, or the object that already has its `shared_name`."""
-    names = rules.names
+    names = storage.names
     if names.shared_name is not None:
         container = _containers.setdefault(names.container, {})
-        shared: T
-        entry = Shared(new, rules, rules.settings.get("capacity"))
-        shared, shared_rules, first_capacity = container.setdefault(names.shared_name, entry)
-        if shared is not new:
-            existing = to_match(shared_rules.settings, first_capacity, rules.settings)
-            names.require_same(existing, rules.settings)
-            if rules.lock is not None and shared_rules.lock is None:
+        front, existing = container.setdefault(names.shared_name, Shared(new, storage))
+        if front is not new:
+            require_same(existing.settings.shared, existing.max_size, storage.settings)
+            if storage.is_thread_safe and not existing.is_thread_safe:
                 raise InvalidArgumentError(
                     f"shared_name {names.shared_name!r} already exists without thread_safe=True"
                 )
-            shared_rules.adopt_callbacks(rules)
-            return shared
-    tracking.track(rules)
+            existing.settings.adopt_callbacks(storage.settings)
+            return front
+    tracking.track(storage)
     return new
 
 
@@ -53,17 +48,17 @@ def find(container: str, shared_name: str) -> Shared:
 
 
 def delete(container: str, shared_name: str) -> None:
-    rules = find(container, shared_name).rules
-    rules.guard()
+    storage = find(container, shared_name).storage
+    storage.guard()
     del _containers[container][shared_name]
-    rules.exclusively(rules.delete)
+    storage.exclusively(storage.delete)
 
 
 def reset(container: str = "") -> None:
     """Cancel, close and forget every object that has a `shared_name` in `container`."""
-    objects = list(_containers.get(arguments.text("container", container), {}).values())
+    objects = everything(arguments.text("container", container)).values()
     for each in objects:
-        each.rules.guard()
+        each.storage.guard()
     _containers.pop(container, None)
     for each in objects:
-        each.rules.reset()
+        each.storage.reset()

@@ -1,1 +1,1 @@
-"""What both back ends share: closing, statistics, names, and each call's arguments and results."""
+"""Each primitive's settings, public methods and blocking twin, over a protocol for its storage."""

@@ -1,18 +1,30 @@
-"""A broadcast's arguments and refusals, and how its values are described, copied and shared."""
+"""A group, wherever it is kept: its storage's protocol, its members, its methods and its twins."""
 
-from collections.abc import Callable, Hashable, Mapping
-from numbers import Number
-from typing import Any
-
-import numpy as np
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
-from aioflow._base.errors import FlowError, InvalidArgumentError
-from aioflow._elements.component import parse_dtype, parse_shape
+from aioflow._base.errors import FlowError, InvalidArgumentError, MemberLostError
+from aioflow._base.statistics import KeyedStatistics
+from aioflow._objects import describing, reducing
+from aioflow._objects.blocking import Blocking, BlockingFront, twin
+from aioflow._objects.describing import Facts
+from aioflow._objects.front import Front, Storage
+from aioflow._objects.settings import Handling, Settings
+from aioflow._waiting.seam import Driver
+from aioflow._waiting.threads.runner import Runner
 
+V = TypeVar("V")
 _HINTS = ("auto", "copy", "shared", "ring", "nccl")
-_SCALARS = (Number, str, bytes, np.generic)
+
+
+class GroupSettings(Settings[Handling]):
+    def __init__(self, kind: str, group_size: int, options: Mapping[str, object]) -> None:
+        super().__init__(kind, Handling, options)
+        self.size = self.shared["group_size"] = arguments.positive("group_size", group_size)
 
 
 def group_name(group_key: Any, shared_name: str | None) -> str | None:
@@ -36,13 +48,13 @@ def attendance(arrived: int, size: int, has_sender: bool | None) -> str:
     return f"{arrived} of {size} have arrived; {sender}"
 
 
-def check_hint(hint: str) -> str:
+def _check_hint(hint: str) -> str:
     if not isinstance(hint, str) or hint not in _HINTS:
         raise InvalidArgumentError(f"communication_hint must be one of {_HINTS}; got {brief(hint)}")
     return hint
 
 
-def check_timeout(timeout_seconds: float | None, timeout_ms: float | None) -> float | None:
+def _check_timeout(timeout_seconds: float | None, timeout_ms: float | None) -> float | None:
     if timeout_seconds is None:
         return arguments.timeout(timeout_ms)
     if timeout_ms is not None:
@@ -50,108 +62,229 @@ def check_timeout(timeout_seconds: float | None, timeout_ms: float | None) -> fl
     return arguments.timeout(arguments.amount("timeout_seconds", timeout_seconds) * 1000) or None
 
 
-def _holds(items: Any, kinds: tuple[type, ...]) -> bool:
-    """Whether any item is of one of these kinds, without a Python step for each item."""
-    return any(issubclass(kind, kinds) for kind in set(map(type, items)))
+def rank_in_use(label: str, rank: int) -> FlowError:
+    return InvalidArgumentError(f"{label}: rank {rank} is in use")
 
 
-def map_arrays(value: Any, change: Callable[[Any], Any], inside: tuple[int, ...] = ()) -> Any:
-    """Apply `change` to each array in tuples, lists and dicts. The rest stays by reference."""
-    if isinstance(value, np.ndarray):
-        return change(value)
-    if not isinstance(value, tuple | list | dict) or id(value) in inside:
+def member_lost(label: str, rank: int, reason: str) -> FlowError:
+    return MemberLostError(f"{label} has lost its member {rank}: {reason}", reason, rank)
+
+
+def other_result(label: str, key: Hashable) -> FlowError:
+    why = "this member's cancelled call left a result for another operation, dtype or shape"
+    return round_failed(label, key, why)
+
+
+class Contribution(NamedTuple):
+    operation: str
+    value: object
+    facts: Facts
+    """Empty unless all must agree on them."""
+    combine: Callable[[Sequence[Any]], object]
+    """Makes the result of all the values, by rank."""
+
+
+class Rounds(Protocol):
+    """A caller's way into a group's rounds: as anyone, or as the holder of a rank."""
+
+    def send(
+        self, key: Hashable, value: object, hint: str, timeout: float | None
+    ) -> Awaitable[None]: ...
+
+    def recv(
+        self, key: Hashable, facts: Facts, hint: str, timeout: float | None
+    ) -> Awaitable[Any]: ...
+
+    def contribute(
+        self, key: Hashable, given: Contribution, timeout: float | None
+    ) -> Awaitable[Any]:
+        """Only with a rank."""
+
+    async def join(self, rank: int) -> "Rounds":
+        """Take a rank, and return the way in for its holder."""
+
+    async def leave(self, error: BaseException | None) -> None:
+        """Give that rank up."""
+
+
+class GroupStorage(Storage[KeyedStatistics], Protocol):
+    settings: GroupSettings
+
+    def rounds(self, writing: Driver, reading: Driver) -> Rounds: ...
+
+
+class _Broadcasting:
+    """What a group and its members both offer."""
+
+    def _rounds(self) -> Rounds:
+        raise NotImplementedError
+
+    async def send(
+        self,
+        value: V,
+        instance_key: Hashable,
+        *,
+        communication_hint: str = "auto",
+        timeout_seconds: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> V:
+        """Wait for all receivers of this key, hand them `value`, and return it.
+
+        Arrays are copied once, before the call returns.
+
+        Raises:
+            InvalidArgumentError: The members disagree, or the round has a second sender.
+            ClosedError: The group is closed.
+
+        Cancellation:
+            The sender withdraws and nothing is sent. The receivers go on waiting.
+        """
+        timeout = _check_timeout(timeout_seconds, timeout_ms)
+        await self._rounds().send(instance_key, value, _check_hint(communication_hint), timeout)
         return value
-    old = list(value.values() if isinstance(value, dict) else value)
-    if not _holds(old, (np.ndarray, tuple, list, dict)):
-        return value
-    new = [map_arrays(item, change, (*inside, id(value))) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return value
-    if isinstance(value, dict):
-        changed = value.copy()
-        changed.update(zip(value, new, strict=True))
-        return changed
-    return getattr(value, "_make", list if isinstance(value, list) else tuple)(new)
+
+    async def recv(
+        self,
+        instance_key: Hashable,
+        *,
+        dtype: Any = None,
+        shape: Any = None,
+        communication_hint: str = "auto",
+        timeout_seconds: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> Any:
+        """Wait for the whole group, and return the sender's value. Its arrays are read-only.
+
+        `communication_hint="copy"` gives writable arrays of the receiver's own.
+
+        Raises:
+            InvalidArgumentError: The members disagree on `dtype` or `shape`, or nobody sends.
+            OutOfRangeError: The group is closed and this round has no sender.
+
+        Cancellation:
+            The receiver withdraws and may try again. If `send` has already returned, its share
+            goes to the next `recv` with this key.
+        """
+        timeout = _check_timeout(timeout_seconds, timeout_ms)
+        hint, facts = _check_hint(communication_hint), describing.expected(dtype, shape)
+        return await self._rounds().recv(instance_key, facts, hint, timeout)
 
 
-def _frozen_copy(array: Any) -> Any:
-    copy = array.copy()
-    copy.flags.writeable = False
-    return copy
+class GroupMember(_Broadcasting):
+    """One rank of a group. `send` and `recv` are as on the group.
+
+    Once a member has failed or died, rounds that are not committed raise `MemberLostError`.
+    """
+
+    def __init__(self, group: Rounds, rank: int) -> None:
+        self._group, self.rank = group, rank
+
+    def _rounds(self) -> Rounds:
+        return self._group
+
+    async def all_reduce(
+        self,
+        value: Any,
+        instance_key: Hashable,
+        *,
+        op: str = "sum",
+        timeout_seconds: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> Any:
+        """Wait for every member's value, and return their "sum", "mean", "min", "max" or "prod".
+
+        Raises:
+            InvalidArgumentError: The members disagree on the operation, dtype or shape.
+            MemberLostError: A member has failed, died or left.
+            OutOfRangeError: The group is closed.
+
+        Cancellation:
+            Before the round commits, the member has contributed nothing. After that, the result
+            goes to its next call with this key.
+        """
+        timeout = _check_timeout(timeout_seconds, timeout_ms)
+        arrays = reducing.as_arrays(value)
+        contribution = Contribution(
+            f"all_reduce({reducing.check_op(op)})",
+            reducing.flatten(arrays),
+            describing.actual(arrays),
+            partial(reducing.reduce, op),
+        )
+        results = await self._group.contribute(instance_key, contribution, timeout)
+        return reducing.rebuild(arrays, iter(results))
+
+    async def all_gather(
+        self,
+        value: V,
+        instance_key: Hashable,
+        *,
+        timeout_seconds: float | None = None,
+        timeout_ms: float | None = None,
+    ) -> list[V]:
+        """Wait for every member's value, and return them by rank. It fails as `all_reduce` does.
+
+        Cancellation:
+            As for `all_reduce`.
+        """
+        timeout = _check_timeout(timeout_seconds, timeout_ms)
+        contribution = Contribution("all_gather", value, {}, list)
+        return list(await self._group.contribute(instance_key, contribution, timeout))
 
 
-def freeze(value: Any) -> Any:
-    return map_arrays(value, _frozen_copy)
+class GroupFront(Front[KeyedStatistics], _Broadcasting):
+    _storage: GroupStorage
+
+    def _rounds(self) -> Rounds:
+        return self._storage.rounds(self._writing, self._reading)
+
+    def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]:
+        """Hold one rank for a block, to use `all_reduce` and `all_gather`.
+
+        Raises:
+            InvalidArgumentError: The rank is out of range, or in use.
+
+        Cancellation:
+            If the block raises or is cancelled, the others' rounds raise `MemberLostError`.
+        """
+        settings, number = self._storage.settings, arguments.integer("rank", rank)
+        if not 0 <= number < settings.size:
+            raise InvalidArgumentError(
+                f"{settings.label}: rank must be from 0 to {settings.size - 1}; got {number}"
+            )
+        return _Membership(self._rounds, number)
 
 
-def share(frozen: Any, hint: str) -> Any:
-    """Return one receiver's value: containers of its own, and views or copies of the arrays."""
-    return map_arrays(frozen, lambda array: array.copy() if hint == "copy" else array.view())
+class _Membership(AbstractAsyncContextManager[GroupMember]):
+    def __init__(self, rounds: Callable[[], Rounds], rank: int) -> None:
+        self._rounds, self._rank = rounds, rank
+
+    async def __aenter__(self) -> GroupMember:
+        self._seated = await self._rounds().join(self._rank)
+        return GroupMember(self._seated, self._rank)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._seated.leave(error)
 
 
-# Dtypes and shapes are compared as hashable descriptions that mirror the value's structure.
+class _BlockingBroadcasting(Blocking):
+    send = twin(_Broadcasting.send)
+    recv = twin(_Broadcasting.recv)
 
 
-def _mirror(spec: Any, is_leaf: Callable[[Any], bool], leaf: Callable[[Any], Hashable]) -> Hashable:
-    if isinstance(spec, Mapping):
-        pairs = ((name, _mirror(part, is_leaf, leaf)) for name, part in spec.items())
-        return tuple(sorted((repr(name), part) for name, part in pairs))
-    if isinstance(spec, list | tuple) and not is_leaf(spec):
-        return tuple(_mirror(part, is_leaf, leaf) for part in spec)
-    return leaf(spec)
+class BlockingGroupMember(_BlockingBroadcasting):
+    """What `with group.blocking.member(rank)` gives: `GroupMember`'s calls, with no `await`."""
+
+    def __init__(self, member: GroupMember, runner: Runner) -> None:
+        super().__init__(member, runner)
+        self.rank = member.rank
+
+    all_reduce = twin(GroupMember.all_reduce)
+    all_gather = twin(GroupMember.all_gather)
 
 
-def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return "text or object" if dtype.kind in "OSTU" else str(dtype.newbyteorder("="))
+class BlockingBroadcastGroup(BlockingFront[KeyedStatistics], _BlockingBroadcasting):
+    """`group.blocking`: `send`, `recv`, `member`, `close` and `statistics`, with no `await`."""
 
-
-def _exact_shape(spec: Any) -> Hashable:
-    shape = parse_shape(spec)
-    if None in shape:
-        raise InvalidArgumentError(f"shape {shape} has a None dimension: leave shape out instead")
-    return shape
-
-
-def _is_flat(items: Any) -> bool:
-    return not _holds(items, (list, tuple, Mapping))
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether this is a scalar, or nested lists of them, and so stands for one array."""
-    if isinstance(value, list | tuple):
-        scalars = all(issubclass(kind, _SCALARS) for kind in set(map(type, value)))
-        return scalars or all(map(_is_plain, value))
-    return isinstance(value, _SCALARS)
-
-
-def expected(dtype: Any, shape: Any) -> dict[str, Hashable]:
-    """Describe what a receiver expects."""
-    facts = {}
-    if dtype is not None:
-        facts["dtype"] = _mirror(dtype, lambda _: False, lambda d: _dtype_name(parse_dtype(d)[0]))
-    if shape is not None:
-        facts["shape"] = _mirror(shape, _is_flat, _exact_shape)
-    return facts
-
-
-def _as_array(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value
-    try:
-        if not _is_plain(value):
-            return np.asarray(value if hasattr(value, "__array__") else None)
-        items = np.array(value, object)  # as text, every item would be padded to the longest
-        return items if _holds(items.flat, (str, bytes)) else np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        return np.asarray(None)
-
-
-def actual(value: Any) -> dict[str, Hashable]:
-    """Describe what a sender gives."""
-    try:
-        return {
-            "dtype": _mirror(value, _is_plain, lambda part: _dtype_name(_as_array(part).dtype)),
-            "shape": _mirror(value, _is_plain, lambda part: _as_array(part).shape),
-        }
-    except RecursionError:
-        return actual(None)
+    def member(self, rank: int) -> AbstractContextManager[BlockingGroupMember]:
+        block = self._runner.current(self._target).member(rank)
+        return self._runner.block(block, partial(BlockingGroupMember, runner=self._runner))

@@ -1,15 +1,15 @@
-"""The reports of keys that ended before they were read, for barriers and maps."""
+"""Keys that expire, in barriers and maps: their options, and the reports of them."""
 
 import logging
-import math
 from asyncio import get_running_loop
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._objects.settings import Option
 
 _log = logging.getLogger("aioflow")
 
@@ -29,26 +29,23 @@ class Expired:
 OnExpire = Callable[[Expired], object]
 
 
-class KeySettings:
+def _time_to_live(name: str, milliseconds: object) -> float | None:
+    ttl = arguments.amount(name, milliseconds)
+    if ttl == 0:
+        raise InvalidArgumentError(f"{name}=0 would end every key at once: use None for no limit")
+    return ttl if ttl < 10**18 else None
+
+
+def _time_to_remember(name: str, milliseconds: object) -> float:
+    return min(arguments.amount(name, milliseconds), 1e15)
+
+
+class KeyOptions(TypedDict, total=False):
     """How long a barrier or a map keeps, and then remembers, its keys."""
 
-    def __init__(
-        self, ttl_ms: float | None, on_expire: OnExpire | None, remember_ms: float | None
-    ) -> None:
-        arguments.callback("on_expire", on_expire)
-        self.on_expire = on_expire
-        ttl = math.inf if ttl_ms is None else arguments.amount("ttl_ms", ttl_ms)
-        if ttl == 0:
-            raise InvalidArgumentError(
-                "ttl_ms=0 would end every key at once: use None for no limit"
-            )
-        self.ttl_ms = ttl if ttl < 10**18 else None
-        self.remember_ms = None
-        if remember_ms is not None:
-            self.remember_ms = min(arguments.amount("remember_ms", remember_ms), 1e15)
-
-    def settings(self) -> dict[str, Any]:
-        return {"ttl_ms": self.ttl_ms, "remember_ms": self.remember_ms}
+    ttl_ms: Annotated[float | None, Option(None, _time_to_live)]
+    on_expire: Annotated[OnExpire | None, Option(None, arguments.callback, is_shared=False)]
+    remember_ms: Annotated[float | None, Option(None, _time_to_remember, stored_format=2)]
 
 
 def expired(key: Hashable, names: list[Any], parts: dict[int, Any]) -> Expired:

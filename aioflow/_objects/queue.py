@@ -1,15 +1,29 @@
-"""A queue's settings and batch reads, as far as they are the same on every back end."""
+"""A queue, wherever it is kept: its options, its storage's protocol, its methods and its twin."""
 
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any, Generic, Literal, NamedTuple, get_args
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Protocol, TypedDict, get_args
 
 from aioflow._base import arguments
-from aioflow._base.errors import InvalidArgumentError
+from aioflow._base.errors import InvalidArgumentError, OutOfRangeError
+from aioflow._base.statistics import Statistics
 from aioflow._base.variables import B, T
-from aioflow._objects.iteration import Readable, Reads
-from aioflow._objects.leases import Borrowable, LoanTerms
+from aioflow._elements.schema import Schema
+from aioflow._objects.blocking import (
+    BlockingBorrowable,
+    BlockingFront,
+    BlockingWritable,
+    iterator_twin,
+    twin,
+)
+from aioflow._objects.front import Front, Writable
+from aioflow._objects.reading import Borrowable, BorrowableStorage
+from aioflow._objects.settings import Handling, Option, Settings
+from aioflow._waiting.seam import NOT_YET, Operation
+from aioflow._waiting.threads.runner import BlockingIterator
 
 Overflow = Literal["wait", "drop_oldest", "drop_newest"]
+Rows = Any
+"""One checked element, or a checked batch, in its storage's own form."""
 
 
 class DeadLetter(NamedTuple, Generic[T]):
@@ -23,32 +37,145 @@ class DeadLetter(NamedTuple, Generic[T]):
     """The type and text of its last error."""
 
 
-def check_overflow(overflow: Overflow) -> Overflow:
+def _overflow(name: str, overflow: object) -> object:
     if not isinstance(overflow, str) or overflow not in get_args(Overflow):
         raise InvalidArgumentError(
-            f"overflow must be one of {get_args(Overflow)}; got {arguments.brief(overflow)}"
+            f"{name} must be one of {get_args(Overflow)}; got {arguments.brief(overflow)}"
         )
     return overflow
 
 
-def retry_settings(max_attempts: int | None, retry_after_ms: float) -> dict[str, Any]:
-    """Check them. A default becomes None, which is also what a release without them stored."""
-    delay = arguments.amount("retry_after_ms", retry_after_ms)
-    if delay >= 10**15:
-        raise InvalidArgumentError(f"retry_after_ms must be finite; got {retry_after_ms}")
-    if max_attempts is not None:
-        max_attempts = arguments.count("max_attempts", max_attempts, least=1)
-    return {"max_attempts": max_attempts, "retry_after_ms": delay or None}
+def _pause(name: str, milliseconds: object) -> float | None:
+    """No pause becomes None, which is also what a release without this option stored."""
+    pause = arguments.amount(name, milliseconds)
+    if pause >= 10**15:
+        raise InvalidArgumentError(f"{name} must be finite; got {milliseconds}")
+    return pause or None
 
 
-class ReadableQueue(Readable[T], Borrowable[T, B]):
+class _Behaviour(TypedDict, total=False):
+    overflow: Annotated[Overflow, Option("wait", _overflow, stored_format=None)]
+    max_attempts: Annotated[int | None, Option(None, arguments.positive, stored_format=2)]
+    retry_after_ms: Annotated[float, Option(0, _pause, stored_format=2)]
+
+
+class QueueOptions(_Behaviour, Handling, total=False):
+    pass
+
+
+class QueueSettings(Settings[QueueOptions]):
+    """The other queues have `declaration`s of their own. An option that they lack is absent."""
+
+    def __init__(
+        self,
+        kind: str,
+        capacity: int | None,
+        dtypes: object,
+        shapes: object,
+        options: Mapping[str, object],
+        declaration: type = QueueOptions,
+        is_ragged: bool = False,
+    ) -> None:
+        super().__init__(kind, declaration, options)
+        self.schema = Schema(self.label, dtypes, shapes, ragged=is_ragged)
+        self.shared |= {"capacity": arguments.limit("capacity", capacity), **self.schema.settings()}
+
+
+class QueueStorage(BorrowableStorage, Protocol):
+    settings: QueueSettings
+    check: Callable[[Any], Rows] | None
+    """Checks one element. It is None if a value needs no check, and is its own row."""
+
+    # The fast paths, which a storage opens by moving their bounds
+
+    size: int = 0
+    total_in: int = 0
+    total_out: int = 0
+    fast_write_below: int = 0
+    """While `size` is below this, a write only has to `push` its row and count it."""
+    fast_read_above: int = 0
+    """While `size` is above this, a read only has to `pop` its element and count it."""
+
+    def ends(self) -> tuple[Callable[[Rows], object], Callable[[], Any]]:
+        """Return `push` and `pop`."""
+        return NotImplemented, NotImplemented
+
+    # Calls that need not wait. A read that must wait gives `NOT_YET`.
+
+    def try_put(self, row: Rows) -> bool:
+        return False
+
+    def try_put_many(self, rows: Rows, count: int) -> bool:
+        return False
+
+    def try_take(self) -> Any:
+        return NOT_YET
+
+    def try_take_many(self, count: int) -> Any:
+        return NOT_YET
+
+    def try_put_from_a_thread(self, value: object) -> bool:
+        return False
+
+    def try_take_from_a_thread(self) -> Any:
+        return NOT_YET
+
+    # The rest
+
+    def check_many(self, values: object) -> tuple[int, Rows]:
+        """Check a batch, and count its elements."""
+
+    def enqueue_op(self, row: Rows) -> Operation[object]: ...
+
+    def enqueue_many_op(self, rows: Rows, count: int) -> Operation[object]:
+        """It gives True if only some rows have gone in, and must then be driven again."""
+
+    def dequeue_many_op(
+        self, method: str, count: int, small: bool, linger: float | None
+    ) -> Operation[Any]:
+        """With `small`, it takes a short batch from a closed queue."""
+
+    def join_op(self) -> Operation[object]: ...
+
+    def dead_letters(self, wrap: Callable[["QueueStorage"], "AnyQueue"]) -> "AnyQueue":
+        """Return their front. `wrap` makes one, if there is none."""
+
+
+class QueueReader(Front[Statistics], Borrowable[T, B]):
+    """The read side, which is all that a subscription has."""
+
+    _storage: QueueStorage
+
+    def __init__(self, storage: QueueStorage) -> None:
+        super().__init__(storage)
+        self._schema, self._check = storage.settings.schema, storage.check
+        self._push, self._pop = storage.ends()
+
     async def dequeue(self, *, timeout_ms: float | None = None) -> T:
-        raise NotImplementedError
+        """Wait for an element, then remove and return it.
 
-    async def _dequeue_batch(
-        self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
-    ) -> B:
-        raise NotImplementedError
+        Raises:
+            OutOfRangeError: The queue is closed and empty.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        if timeout_ms is not None:
+            timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
+        storage, reading = self._storage, self._reading
+        size, budget = storage.size, reading.budget
+        element: T
+        if size > storage.fast_read_above and budget:
+            storage.size = size - 1
+            reading.budget = budget - 1
+            storage.total_out += 1
+            pop = self._pop  # as `self._pop()`, Python 3.11 would look for a method
+            element = pop()
+        elif size and budget and (element := storage.try_take()) is not NOT_YET:
+            reading.budget -= 1
+        else:
+            element = await reading.run(storage.read_op(), timeout_ms)
+        return element
 
     async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B:
         """Wait for `n` elements, then remove and return exactly that many, as a batch.
@@ -68,8 +195,8 @@ class ReadableQueue(Readable[T], Borrowable[T, B]):
     ) -> B:
         """As `dequeue_many`, but take a short batch from a closed queue.
 
-        With `linger_ms`, also accept fewer once that long has passed since the call first
-        had a row, or when `timeout_ms` runs out with a row there.
+        With `linger_ms`, also accept fewer once that long has passed since the call first had a
+        row, or when `timeout_ms` runs out with a row there.
 
         Raises:
             OutOfRangeError: The queue is closed and empty.
@@ -81,10 +208,167 @@ class ReadableQueue(Readable[T], Borrowable[T, B]):
         linger = arguments.linger(linger_ms)
         return await self._dequeue_batch("dequeue_up_to", count, True, linger, timeout)
 
+    async def _dequeue_batch(
+        self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
+    ) -> B:
+        storage, reading = self._storage, self._reading
+        batch: B
+        if not count:
+            await reading.pause()
+            batch = self._schema.stack([])
+        elif reading.budget and (batch := storage.try_take_many(count)) is not NOT_YET:
+            reading.budget -= 1
+        else:
+            batch = await reading.run(
+                storage.dequeue_many_op(method, count, small, linger), timeout
+            )
+        return batch
+
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
         """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
-        terms = LoanTerms(self._batch_size(n, 1), arguments.linger(linger_ms))
-        return Reads(self, lambda: self.dequeue_up_to(n, linger_ms=linger_ms), terms)
+        return self._batches(lambda: self.dequeue_up_to(n, linger_ms=linger_ms), n, linger_ms)
+
+    async def size(self) -> int:
+        """Count the elements, less those that a waiting reader has gathered."""
+        size: int = (await self._storage.snapshot()).size
+        return size
 
     def _read_one(self) -> Coroutine[Any, Any, T]:
         return self.dequeue()
+
+
+class QueueFront(QueueReader[T, B], Writable[Statistics]):
+    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
+        """Wait for room, then add one element.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A call that is cancelled or times out adds nothing, and passes its turn on.
+        """
+        if timeout_ms is not None:
+            timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
+        if self._check is not None:
+            check = self._check
+            value = check(value)
+        storage, writing = self._storage, self._writing
+        size, budget = storage.size, writing.budget
+        if size < storage.fast_write_below and budget:
+            push = self._push
+            push(value)
+            storage.size = size + 1
+            writing.budget = budget - 1
+            storage.total_in += 1
+        elif budget and storage.try_put(value):
+            writing.budget -= 1
+        else:
+            await writing.run(storage.enqueue_op(value), timeout_ms)
+
+    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
+        """Wait for room for a whole batch, then add it.
+
+        A batch larger than the capacity streams in, with no other writer's rows in between.
+
+        Raises:
+            ClosedError: The queue is closed.
+
+        Cancellation:
+            A batch that fits the capacity goes in whole or not at all. A larger one keeps the
+            rows that went in; after a timeout or a close, the error's `enqueued` counts them.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        storage, writing = self._storage, self._writing
+        count, rows = storage.check_many(values)
+        if not count:
+            await writing.pause()
+        elif writing.budget and storage.try_put_many(rows, count):
+            writing.budget -= 1
+        else:
+            write = storage.enqueue_many_op(rows, count)
+            deadline = None if timeout is None else writing.time() + timeout
+            while await writing.run(write, timeout):
+                timeout = None if deadline is None else max(0, deadline - writing.time())
+
+    async def join(self, timeout_ms: float | None = None) -> None:
+        """Wait until the queue is empty, and nothing is leased or waiting for a retry.
+
+        Raises:
+            BrokenError: The queue was closed with an error.
+
+        Cancellation:
+            Changes nothing.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        await self._reading.run(self._storage.join_op(), timeout)
+
+    @property
+    def dead_letters(self) -> "QueueFront[DeadLetter[T]]":
+        """The elements that have used up `max_attempts`. It closes when this queue has ended."""
+        return self._storage.dead_letters(self._wrap_dead_letters)
+
+    def _wrap_dead_letters(self, storage: QueueStorage) -> "AnyQueue":
+        return QueueFront(storage)
+
+
+AnyQueue = QueueFront[Any, Any]
+
+
+class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
+    """`subscription.blocking`: a twin of each async method of `Subscription`, for plain threads.
+
+    The arguments, results and errors are the same. Use a plain `with` for its blocks, and a plain
+    `for` to iterate.
+    """
+
+    _target: QueueReader[T, B]
+    _dequeue = twin(QueueReader[T, B].dequeue)
+    dequeue_many = twin(QueueReader[T, B].dequeue_many)
+    dequeue_up_to = twin(QueueReader[T, B].dequeue_up_to)
+    batches = iterator_twin(QueueReader[T, B].batches)
+    size = twin(QueueReader.size)
+
+    def dequeue(self, *, timeout_ms: float | None = None) -> T:
+        if timeout_ms is not None:
+            arguments.timeout(timeout_ms)
+        element: T = self._target._storage.try_take_from_a_thread()
+        return self._dequeue(timeout_ms=timeout_ms) if element is NOT_YET else element
+
+    def __iter__(self) -> Iterator[T]:
+        return _Dequeues(self)
+
+
+class _Dequeues(BlockingIterator[T]):
+    """It calls the twin's own `dequeue`, which is faster than running the front's."""
+
+    def __init__(self, queue: BlockingSubscription[T, Any]) -> None:
+        super().__init__(queue._runner, aiter(queue._target))  # noqa: SLF001
+        self._queue = queue
+
+    def __next__(self) -> T:
+        try:
+            return self._queue.dequeue()
+        except OutOfRangeError:
+            raise StopIteration from None
+
+
+class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
+    """`queue.blocking`: a twin of each async method of `FIFOQueue`, for plain threads.
+
+    The arguments, results and errors are the same. Use a plain `with` for its blocks, and a plain
+    `for` to iterate.
+    """
+
+    _enqueue = twin(QueueFront[T, B].enqueue)
+    enqueue_many = twin(QueueFront[T, B].enqueue_many)
+    join = twin(QueueFront.join)
+
+    def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
+        if timeout_ms is not None:
+            arguments.timeout(timeout_ms)
+        if not self._target._storage.try_put_from_a_thread(value):
+            self._enqueue(value, timeout_ms=timeout_ms)
+
+    @property
+    def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
+        return BlockingQueue(*self._runner.attribute("dead_letters"))

@@ -1,118 +1,214 @@
-"""What a staging map's `values` and `indices` mean, and how many bytes a part counts for."""
+"""A staging map, wherever it is kept: its storage's protocol, its methods and its twin."""
 
-import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from aioflow._base import arguments
-from aioflow._base.arguments import brief
-from aioflow._base.errors import FlowError, InvalidArgumentError, ResourceExhaustedError
-from aioflow._elements.component import Component
-from aioflow._elements.schema import Schema
+from aioflow._base.statistics import MapStatistics
+from aioflow._base.variables import K, V
+from aioflow._objects.blocking import BlockingFront, BlockingReadable, BlockingWritable, twin
+from aioflow._objects.front import Writable
+from aioflow._objects.map_settings import Indices, MapSettings
+from aioflow._objects.reading import Readable, ReadableStorage
+from aioflow._waiting.seam import NOT_YET, Operation
 
-Indices = Iterable[int] | Iterable[str] | None
-Sizeof = Callable[[Any], int]
-_BUILT_IN = frozenset({int, float, bool, type(None), tuple, list, dict})
-_TEXT, _ARRAYS = (str, bytes), (np.ndarray, np.generic)
-
-
-def map_limits(capacity: int | None, memory_limit: int | None, ordered: bool) -> dict[str, Any]:
-    return {
-        "capacity": arguments.limit("capacity", capacity, zero_is_unbounded=True),
-        "memory_limit": arguments.limit("memory_limit", memory_limit, zero_is_unbounded=True),
-        "ordered": bool(ordered),
-    }
+Staged = Any
+"""A key and its checked parts, in its storage's own form."""
 
 
-class MapParts:
-    """Converts between a caller's values and parts by position."""
+class MapStorage(ReadableStorage, Protocol):
+    """`places` are the positions of components. A read that must wait gives `NOT_YET`."""
 
-    def __init__(self, label: str, dtypes: Any, shapes: Any, sizeof: Sizeof | None) -> None:
-        arguments.callback("sizeof", sizeof)
-        self.label = label
-        self.schema = Schema(label, dtypes, shapes, ragged=True)
-        self.sizeof = sizeof
-        self._everything = range(self.schema.width)
+    settings: MapSettings
 
-    def positions(self, indices: Indices) -> Sequence[int]:
-        if indices is None:
-            return self._everything
-        given = arguments.listed(f"{self.label}: indices", indices)
-        places = [self.schema.position(index) for index in given]
-        in_order = sorted(places) if self.schema.named else places
-        if not places or in_order != sorted(set(places)):
-            raise InvalidArgumentError(
-                f"{self.label}: indices must be rising positions, or different names, "
-                f"and at least one; got {brief(given)}"
-            )
-        return places
+    def check(self, key: Hashable, values: object, indices: Indices) -> Staged: ...
 
-    def check(self, values: Any, indices: Indices, copy: bool = True) -> dict[int, Any]:
-        """Return the checked values of a stage, by position."""
-        schema, check = self.schema, Component.own if copy else Component.check
-        if indices is None and schema.single:
-            return {0: check(schema.components[0], values) if schema.typed else values}
-        if schema.named and isinstance(values, Mapping):
-            places = self.positions(list(values))
-            if indices is not None and set(self.positions(indices)) != set(places):
-                raise InvalidArgumentError(
-                    f"{self.label}: values has the names {brief(list(values))}, unlike indices"
-                )
-            values = list(values.values())
+    def try_stage(self, staged: Staged) -> bool:
+        return False
+
+    def try_unstage(self, key: Hashable, places: Sequence[int]) -> Any:
+        return NOT_YET
+
+    def try_peek(self, key: Hashable, places: Sequence[int]) -> Any:
+        return NOT_YET
+
+    def try_unstage_no_key(self, places: Sequence[int]) -> Any:
+        return NOT_YET
+
+    def stage_op(self, staged: Staged) -> Operation[object]: ...
+
+    def unstage_op(self, key: Hashable, places: Sequence[int]) -> Operation[Any]: ...
+
+    def peek_op(self, key: Hashable, places: Sequence[int]) -> Operation[Any]: ...
+
+    def unstage_no_key_op(self, places: Sequence[int]) -> Operation[tuple[Any, Any]]: ...
+
+    def read_op(self) -> Operation[Any]:
+        return self.unstage_no_key_op(self.settings.everything)
+
+    async def discard(self, key: Hashable) -> bool: ...
+
+    async def clear(self) -> None: ...
+
+
+class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
+    _storage: MapStorage
+
+    async def stage(
+        self, key: K, values: Any, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> None:
+        """Wait for room, then store a key's values, or those of its components in `indices`.
+
+        A stage whose key a reader is waiting for never waits for room.
+
+        Raises:
+            InvalidArgumentError: The key, or one of these components, is already there.
+            ResourceExhaustedError: The key's parts can never fit `memory_limit`.
+            ClosedError: The map is closed and the key is new, or the close was cancelling.
+
+        Cancellation:
+            A call that is cancelled or times out stores nothing.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        storage, writing = self._storage, self._writing
+        staged = storage.check(key, values, indices)
+        if writing.budget and storage.try_stage(staged):
+            writing.budget -= 1
         else:
-            places = self.positions(indices)
-            values = schema.unpack(values) if indices is None else values
-        if not isinstance(values, list | tuple) or len(values) != len(places):
-            raise InvalidArgumentError(
-                f"{self.label}: expected a list of {len(places)} values, one for each index; "
-                f"got {brief(values)}"
-            )
-        return {p: check(schema.components[p], v) for p, v in zip(places, values, strict=True)}
+            await writing.run(storage.stage_op(staged), timeout)
 
-    def weigh(self, place: int, cell: Any) -> int:
-        if type(cell) in _BUILT_IN and self.sizeof is None:
-            return sys.getsizeof(cell)
-        if isinstance(cell, _TEXT):
-            return len(cell)
-        if isinstance(cell, _ARRAYS):
-            text = self.schema.components[place].text
-            return sum(map(len, cell.ravel().tolist())) if text else cell.nbytes
-        if self.sizeof is not None:
-            return arguments.count(f"{self.label}: the result of sizeof", self.sizeof(cell))
-        nbytes = getattr(cell, "nbytes", None)
-        return int(nbytes) if isinstance(nbytes, int | np.integer) else sys.getsizeof(cell)
+    async def discard(self, key: K) -> bool:
+        """Drop a key, complete or not, unreported. Return whether it was there."""
+        return await self._storage.discard(key)
 
-    def pack(self, places: Sequence[int], cells: list[Any]) -> Any:
-        """Return what a read of these positions gives."""
-        if places is self._everything:
-            return self.schema.pack(cells)
-        if self.schema.named:
-            return {self.schema.names[p]: cell for p, cell in zip(places, cells, strict=True)}
-        return tuple(cells)
+    async def clear(self) -> None:
+        """Drop every key, unreported. Readers that were woken wait again."""
+        await self._storage.clear()
 
-    def whole(self, parts: dict[int, Any]) -> Any:
-        schema = self.schema
-        return parts[0] if schema.single else schema.pack([parts[p] for p in self._everything])
+    @overload
+    async def unstage(
+        self, key: K, *, indices: None = None, timeout_ms: float | None = None
+    ) -> V: ...
+    @overload
+    async def unstage(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any: ...
+    async def unstage(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any:
+        """Wait until a key is complete, then remove and return its values, or those in `indices`.
 
-    def read_only(self, place: int, cell: Any) -> Any:
-        return self.schema.components[place].read_only(cell)
+        Raises:
+            InvalidArgumentError: A wanted component was already unstaged.
+            OutOfRangeError: The map is closed and the key can no longer come.
 
-    def already_staged(self, key: Hashable) -> FlowError:
-        return InvalidArgumentError(
-            f"{self.label}: key {brief(key)} is already staged, or has that component; "
-            "nothing was staged"
-        )
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
+        storage, reading = self._storage, self._reading
+        settings = storage.settings
+        places = settings.everything if indices is None else settings.positions(indices)
+        arguments.key(settings.label, key)
+        if reading.budget and (values := storage.try_unstage(key, places)) is not NOT_YET:
+            reading.budget -= 1
+            return values
+        return await reading.run(storage.unstage_op(key, places), timeout)
 
-    def already_taken(self, key: Hashable) -> FlowError:
-        return InvalidArgumentError(
-            f"{self.label}: a wanted component of key {brief(key)} was already unstaged; "
-            "ask for the others with indices="
-        )
+    @overload
+    async def peek(self, key: K, *, indices: None = None, timeout_ms: float | None = None) -> V: ...
+    @overload
+    async def peek(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any: ...
+    async def peek(
+        self, key: K, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any:
+        """As `unstage`, but leave the values there, and return read-only views of arrays.
 
-    def too_large(self, key: Hashable, nbytes: int, limit: float) -> FlowError:
-        return ResourceExhaustedError(
-            f"{self.label}: key {brief(key)} needs {nbytes} bytes and can never fit "
-            f"memory_limit={limit}"
-        )
+        Cancellation:
+            Changes nothing.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        storage, reading = self._storage, self._reading
+        places = storage.settings.positions(indices)
+        arguments.key(storage.settings.label, key)
+        if reading.budget and (values := storage.try_peek(key, places)) is not NOT_YET:
+            reading.budget -= 1
+            return values
+        return await reading.run(storage.peek_op(key, places), timeout)
+
+    @overload
+    async def unstage_no_key(
+        self, *, indices: None = None, timeout_ms: float | None = None
+    ) -> tuple[K, V]: ...
+    @overload
+    async def unstage_no_key(
+        self, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> tuple[K, Any]: ...
+    async def unstage_no_key(
+        self, *, indices: Indices = None, timeout_ms: float | None = None
+    ) -> Any:
+        """As `unstage`, of the oldest complete key (the smallest, if ordered): `(key, values)`.
+
+        Raises:
+            OutOfRangeError: The map is closed, and no key is there or can still come.
+
+        Cancellation:
+            A call that is cancelled or times out removes nothing, and passes its turn on.
+        """
+        timeout = arguments.timeout(timeout_ms)
+        storage, reading = self._storage, self._reading
+        places = storage.settings.positions(indices)
+        if reading.budget and (pair := storage.try_unstage_no_key(places)) is not NOT_YET:
+            reading.budget -= 1
+            return pair
+        return await reading.run(storage.unstage_no_key_op(places), timeout)
+
+    async def size(self) -> int:
+        """Count the complete keys."""
+        return (await self.statistics()).size
+
+    async def incomplete_size(self) -> int:
+        """Count the keys that lack a component."""
+        return (await self.statistics()).incomplete
+
+    def _read_one(self) -> Coroutine[Any, Any, tuple[K, V]]:
+        return self.unstage_no_key()
+
+
+_Key = TypeVar("_Key", contravariant=True)
+_Values = TypeVar("_Values", covariant=True)
+
+
+class _ReadByKey(Protocol[_Key, _Values]):
+    @overload
+    def __call__(
+        self, key: _Key, *, indices: None = None, timeout_ms: float | None = None
+    ) -> _Values: ...
+    @overload
+    def __call__(self, key: _Key, *, indices: Indices, timeout_ms: float | None = None) -> Any: ...
+
+
+class BlockingStagingMap(
+    BlockingFront[MapStatistics], BlockingReadable[tuple[K, V]], BlockingWritable
+):
+    """`map.blocking`: a twin of each async method of `StagingMap`, for plain threads.
+
+    The arguments, results and errors are the same. Use a plain `with` for its blocks, and a plain
+    `for` to iterate.
+    """
+
+    stage = twin(MapFront[K, V].stage)
+    discard = twin(MapFront[K, V].discard, waits=False)
+    clear = twin(MapFront.clear, waits=False)
+    size = twin(MapFront.size)
+    incomplete_size = twin(MapFront.incomplete_size)
+    if TYPE_CHECKING:  # a twin's type would keep only the first of a method's overloads
+        unstage: _ReadByKey[K, V]
+        peek: _ReadByKey[K, V]
+        unstage_no_key: Callable[..., tuple[K, V]]
+    else:
+        unstage = twin(MapFront.unstage)
+        peek = twin(MapFront.peek)
+        unstage_no_key = twin(MapFront.unstage_no_key)

@@ -1,1 +1,1 @@
-"""The Redis back end. Nothing outside this package imports it but `connect`."""
+"""The primitives on stored data. Only `connect` and the command import this."""

@@ -1,8 +1,9 @@
-"""What a container holds, read without joining any object: looking changes nothing."""
+"""What a container holds: each object's record, which is read without joining the object."""
 
 import ast
 import contextlib
 import json
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -12,36 +13,37 @@ import numpy as np
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, InvalidArgumentError
-from aioflow._base.names import Names
-from aioflow._base.statistics import KeyedStatistics, MapStatistics, Statistics
-from aioflow._elements.schema import Schema
-from aioflow._elements.user_types import UserTypes
-from aioflow._objects import catalog
-from aioflow._objects.barrier import barrier_schema
-from aioflow._objects.expiry import KeySettings
-from aioflow._objects.queue import retry_settings
-from aioflow._objects.staging_map import MapParts, map_limits
-from aioflow._stored.client import keys
-from aioflow._stored.client.keys import ObjectKeys
-from aioflow._stored.objects.barrier import BarrierKind
-from aioflow._stored.objects.broadcast import GroupKind
-from aioflow._stored.objects.kind import Kind, snapshot
-from aioflow._stored.objects.queue import QueueKind
-from aioflow._stored.objects.staging_map import MapKind
-from aioflow._stored.redis.connections import Command
-from aioflow._stored.redis.jobs import Route
-from aioflow._stored.redis.network import Network
-from aioflow._stored.redis.server import find_nodes, scan
+from aioflow._objects.backend import ObjectInfo, info, not_found
+from aioflow._objects.settings import Settings, require_same
+from aioflow._stored import keys
+from aioflow._stored.home import Home
+from aioflow._stored.keys import ObjectKeys
+from aioflow._stored.objects.barrier import StoredBarrier
+from aioflow._stored.objects.base import StoredObject
+from aioflow._stored.objects.broadcast import StoredGroup
+from aioflow._stored.objects.queue import StoredQueue
+from aioflow._stored.objects.staging_map import StoredMap
+from aioflow._stored.store import Connection, Store
 
-NEWEST_FORMAT = 3
-_STATISTICS = {"FIFOQueue": Statistics, "StagingMap": MapStatistics}
+KINDS: dict[str, type[StoredObject]] = {
+    "FIFOQueue": StoredQueue,
+    "Barrier": StoredBarrier,
+    "StagingMap": StoredMap,
+    "BroadcastGroup": StoredGroup,
+}
+_NEWEST_FORMAT = 3
+_META = b"format", b"settings", b"incarnation", b"state", b"state2", b"state3"
+_COUNTERS = (
+    *("order", "last_tick", "size", "held", "readers", "writers", "pending", "index"),
+    *("total_in", "total_out", "incomplete", "expired", "nbytes"),
+)
 
 
 class Record(NamedTuple):
     """An object's `meta`."""
 
-    settings: dict[str, Any]
-    """As it was created."""
+    shared: dict[str, Any]
+    """Its settings, as it was created."""
     keys: ObjectKeys
     state: dict[str, Any]
 
@@ -51,9 +53,9 @@ class Record(NamedTuple):
 
     @property
     def capacity(self) -> int | None:
-        return (self.state if self.state.get("resized") else self.settings).get("capacity")
+        return (self.state if self.state.get("resized") else self.shared).get("capacity")
 
-    def info(self) -> catalog.ObjectInfo:
+    def info(self) -> ObjectInfo:
         """This counts as `statistics` in `calls.lua` does."""
         kind, state = self.keys.kind, self.state
         counts = {
@@ -67,26 +69,21 @@ class Record(NamedTuple):
             counts["size"] = 0
         elif kind == "StagingMap":
             counts["size"], counts["leased"] = state["size"] - state["held"], 0
-        statistics = snapshot(_STATISTICS.get(kind, KeyedStatistics), counts)
-        return catalog.info(self.shared_name, self.settings, statistics)
+        return info(self.shared_name, self.shared, KINDS[kind].statistics_from(counts))
 
-
-def kind_of(record: Record, container: str, types: UserTypes, grace: float) -> Kind:
-    """Return what a client that gave the stored settings would have."""
-    settings, get = record.settings, record.settings.get
-    names = Names(record.keys.kind, None, record.shared_name, container)
-    if names.kind == "BroadcastGroup":
-        return GroupKind(names, settings["group_size"], types, keep_seconds=grace)
-    declared = _declared(get("dtypes"), get("shapes"))
-    if names.kind == "FIFOQueue":
-        retries = retry_settings(get("max_attempts"), get("retry_after_ms") or 0)
-        return QueueKind(names, get("capacity"), Schema(names.label, *declared), retries, types)
-    times = KeySettings(get("ttl_ms"), None, get("remember_ms"))
-    if names.kind == "Barrier":
-        schema = barrier_schema(names.label, *declared)
-        return BarrierKind(names, schema, {"capacity": get("capacity")}, times, types)
-    limits = map_limits(get("capacity"), get("memory_limit"), settings["ordered"])
-    return MapKind(names, MapParts(names.label, *declared, None), limits, times, types)
+    def settings(self, container: str) -> Settings[Any]:
+        """Return what a client that gave the stored settings would have."""
+        options = {name: value for name, value in self.shared.items() if value is not None}
+        kind = options.pop("kind")
+        args: tuple[object, ...] = _declared(
+            options.pop("dtypes", None), options.pop("shapes", None)
+        )
+        if kind == "FIFOQueue":
+            args = options.pop("capacity", None), *args
+        elif kind == "BroadcastGroup":
+            args = (options.pop("group_size"),)
+        options |= {"shared_name": self.shared_name, "container": container}
+        return KINDS[kind].settings_type(kind, *args, options)
 
 
 def _declared(dtypes: Any, shapes: Any) -> tuple[Any, Any]:
@@ -116,52 +113,90 @@ def _name_and_dtype(text: str) -> tuple[Any, Any]:
     )
 
 
-def read_meta(prefix: bytes) -> Command:
-    states = b"state", b"state2", b"state3"
-    return b"HMGET", prefix + b"meta", b"format", b"settings", b"incarnation", *states
-
-
-def parse_meta(label: str, prefix: bytes, fields: list[Any]) -> Record:
-    version, settings, incarnation, *states = fields
+def _parse(label: str, prefix: bytes, fields: list[Any]) -> Record:
+    version, shared, incarnation, *states = fields
     try:
-        if int(version) > NEWEST_FORMAT:
+        if int(version) > _NEWEST_FORMAT:
             raise BackendError(
                 f"{label} is stored in format version {int(version)}, and this release of aioflow "
-                f"reads versions up to {NEWEST_FORMAT}: upgrade it"
+                f"reads versions up to {_NEWEST_FORMAT}: upgrade it"
             )
-        settings = dict(json.loads(settings))
-        packed = msgpack.unpackb(states[int(version) - 1], unicode_errors="replace")
-        return Record(
-            settings, ObjectKeys(settings["kind"], prefix, bytes(incarnation)), dict(packed)
-        )
+        shared = dict(json.loads(shared))
+        state = msgpack.unpackb(states[int(version) - 1], unicode_errors="replace")
+        return Record(shared, ObjectKeys(shared["kind"], prefix, bytes(incarnation)), dict(state))
     except (TypeError, ValueError, LookupError):
         raise BackendError(f"{label}: what is stored under its name is corrupt") from None
 
 
+def leave_out_local_options(settings: Settings[Any]) -> None:
+    """Refuse the options that are for one process only, unless they have their defaults."""
+    if settings.is_thread_safe:
+        raise InvalidArgumentError(
+            "on Redis, threads share a plain `with connect(url)`, in place of thread_safe=True"
+        )
+    for name, option in settings.declared.items():
+        if option.stored_format is None and (value := settings.shared.pop(name)) != option.default:
+            raise InvalidArgumentError(f"{settings.label}: {name}={value!r} is in-process only")
+
+
+def _oldest_format(settings: Settings[Any]) -> int:
+    used = [each for name, each in settings.declared.items() if settings.options[name] is not None]
+    return max(option.stored_format or 1 for option in used)
+
+
+def _first_state(settings: Settings[Any]) -> dict[str, object]:
+    """The scripts find each setting that is a number or a flag here, without its `_ms`."""
+    state: dict[str, object] = dict.fromkeys(_COUNTERS, 0)
+    state |= dict.fromkeys(("closed", "cancelled", "reason"), False)
+    for name, value in settings.shared.items():
+        if isinstance(value, int | float):
+            state[name.removesuffix("_ms")] = min(value, 1 << 50)
+    if "ttl_ms" in settings.shared:
+        dtypes = settings.shared["dtypes"]
+        state["width"] = len(dtypes) if isinstance(dtypes, list) else 1
+    return state
+
+
 class Catalog:
-    def __init__(self, network: Network, container: str) -> None:
-        self.network, self.container = network, container
+    def __init__(self, home: Home, store: Store, container: str) -> None:
+        self._home, self._store, self.container = home, store, container
+
+    def connect(self) -> Connection:
+        self._home.require_home("this back end")
+        return self._store.connect()
 
     async def records(self) -> list[Record]:
-        self.network.require_home("this back end")
-        found = {}  # a scan may give a key twice
-        pattern = keys.container_pattern(self.container) + b"}:meta"
-        for node in await find_nodes(self.network):
-            async for groups in scan(Route(self.network, node), pattern):
-                prefixes = [prefix for prefix, incarnation in groups if incarnation is None]
-                if not prefixes:
-                    continue
-                replies = await Route(self.network, node).request(*map(read_meta, prefixes))
-                for prefix, fields in zip(prefixes, replies, strict=True):
-                    if any(fields):
-                        name = keys.name_in(prefix)
-                        found[name] = parse_meta(brief(name), prefix, fields)
+        self._home.require_home("this back end")
+        found = {}
+        async for prefix, fields in self._store.objects(self.container, _META):
+            if any(fields):
+                name = keys.name_in(prefix)
+                found[name] = _parse(brief(name), prefix, fields)
         return [found[name] for name in sorted(found)]
 
     async def find(self, shared_name: str) -> Record:
-        self.network.require_home("this back end")
         prefix = keys.prefix_of(self.container, arguments.text("shared_name", shared_name))
-        [fields] = await Route(self.network).request(read_meta(prefix))
+        fields = await self.connect().fields(prefix + b"meta", _META)
         if not any(fields):
-            raise catalog.not_found(shared_name, self.container)
-        return parse_meta(brief(shared_name), prefix, fields)
+            raise not_found(shared_name, self.container)
+        return _parse(brief(shared_name), prefix, fields)
+
+    async def create_or_find(self, connection: Connection, settings: Settings[Any]) -> Record:
+        prefix = keys.prefix_of(self.container, settings.names.shared_name or "")
+        shared, state = json.dumps(settings.shared), msgpack.packb(_first_state(settings))
+        incarnation, version = os.urandom(8).hex(), _oldest_format(settings)
+        fields = await connection.run("open", prefix, version, shared, incarnation, state)
+        record = _parse(settings.label, prefix, fields)
+        require_same(record.shared, record.capacity, settings)
+        return record
+
+    async def delete(self, shared_name: str) -> None:
+        prefix, connection = (await self.find(shared_name)).keys.prefix, self.connect()
+        await connection.run("reset", prefix, b"deleted")
+        await connection.sweep(prefix)
+
+    async def reset(self) -> None:
+        self._home.require_home("this back end")
+        async for prefix, _ in self._store.objects(self.container, _META[:1]):
+            await self.connect().run("reset", prefix, b"reset")
+        await self._store.sweep(self.container)

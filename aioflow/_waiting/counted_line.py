@@ -4,10 +4,10 @@ import math
 from typing import Any, Protocol, TypeVar
 
 from aioflow._base.closing import Closure
-from aioflow._objects.leases import RanDry
 from aioflow._waiting.deadlines import Cancellable
 from aioflow._waiting.line import Ending, Line
 from aioflow._waiting.rules import Waiter
+from aioflow._waiting.seam import RanDry
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class CountedLine(Line[CountedRead[Any]]):
     def __init__(self) -> None:
         super().__init__()
         self.flushers: dict[CountedRead[Any], None] = {}
-        """The claims that want to hear when the source runs dry."""
+        """The pipelines' reads that want to hear when the source runs dry."""
         self.held_in_room = 0
         """How many of the rows in `held` are for reads that keep their room."""
 

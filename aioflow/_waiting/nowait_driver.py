@@ -3,7 +3,8 @@
 from typing import TypeVar
 
 from aioflow._base.errors import FlowError, WouldBlockError
-from aioflow._waiting.seam import Caller, Operation
+from aioflow._waiting.rules import Waiter
+from aioflow._waiting.seam import NOT_YET, Caller
 
 T = TypeVar("T")
 
@@ -18,7 +19,10 @@ class _NowaitCaller(Caller):
 _CALLER = _NowaitCaller()
 
 
-def run_now(operation: Operation[T]) -> T:
+def run_now(operation: Waiter[T]) -> T:
+    result: T = operation.go_ahead()
+    if result is not NOT_YET:
+        return result
     try:
         operation.enlist(_CALLER)
         operation.last_chance()

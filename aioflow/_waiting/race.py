@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError
-from aioflow._objects.leases import RanDry
-from aioflow._waiting.seam import NOT_YET, Caller, Operation
+from aioflow._waiting.seam import NOT_YET, Caller, Operation, RanDry
 
 
 class Race:
@@ -21,7 +20,7 @@ class Race:
         self._running: list[Operation[Any]] = []
         self.ended: set[int] = set()
         self.dry: set[int] = set()
-        """The places of a pipeline's claims that raised `RanDry`."""
+        """The places of a pipeline's reads that raised `RanDry`."""
         self.timed_out = False
 
     def enlist(self, caller: Caller) -> None:

@@ -8,13 +8,11 @@ no call that could proceed is left waiting.
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from threading import get_ident
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
-from aioflow._base.closing import Closure, reason_of
+from aioflow._base.closing import Closure, deleted, reason_of
 from aioflow._base.names import Names
 from aioflow._base.statistics import S
-from aioflow._objects import catalog
-from aioflow._objects.writers import different_count
 from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.measuring import Entry
@@ -40,20 +38,18 @@ class Rules(Generic[S]):
     """Set if it is tracked and has a name."""
 
     def __init__(
-        self, names: Names, settings: dict[str, Any], writers: Line[Any], readers: Line[Any]
+        self, names: Names, max_size: int | None, writers: Line[Any], readers: Line[Any]
     ) -> None:
         self.names = names
         self.label = names.label
-        self.settings = {"kind": names.kind, **settings}
-        """What must agree between the users of a `shared_name`."""
+        self.max_size = max_size
+        """Its capacity now, or None."""
         self.closure = Closure(names.label)
         self.writers, self.readers = writers, readers
         self.timers: Sequence[Deadlines] = ()
         self.lock: StepLock | None = None
         """Set if the object is thread-safe."""
         self.thread = 0
-        self._writers_expected = 0
-        self._writers_finished: set[object] = set()
         self.loop: AbstractEventLoop | None = None
         """The loop of the calls that wait."""
 
@@ -73,22 +69,8 @@ class Rules(Generic[S]):
         """Count the elements and incomplete keys that nobody has read."""
         raise NotImplementedError
 
-    def apply_capacity(self, capacity: int | None) -> None:
-        """Take on another capacity, and settle. Nothing is dropped."""
-        raise NotImplementedError
-
     def statistics(self) -> S:
         raise NotImplementedError
-
-    def adopt_callbacks(self, other: Self) -> None:
-        """Take over the callbacks that a later user of the name gives and this object lacks."""
-
-    def use_lock(self, lock: StepLock | None) -> None:
-        """Make the new object thread-safe, unless `lock` is None."""
-        self.lock = lock
-        if lock is not None:
-            for deadlines in self.timers:
-                deadlines.use(lock)
 
     def exclusively(self, step: Callable[..., T], *args: Any) -> T:
         return step(*args) if self.lock is None else self.lock.run(step, *args)
@@ -111,11 +93,11 @@ class Rules(Generic[S]):
         else:
             self.lock.afterwards.append(callback)
 
-    def close(self, cancel: bool, error: BaseException | None) -> None:
+    def close_nowait(self, cancel: bool, error: BaseException | None) -> None:
         reason_of(error)  # so that a close that is put off cannot fail
-        self.exclusively_soon(self.close_now, cancel, error)
+        self.exclusively_soon(self.close_in_step, cancel, error)
 
-    def close_now(self, cancel: bool, error: BaseException | None) -> None:
+    def close_in_step(self, cancel: bool, error: BaseException | None) -> None:
         """Close as a part of another step."""
         if self.deleted:
             return
@@ -126,53 +108,15 @@ class Rules(Generic[S]):
         self.after_close()
         self.call_back(self.closure.tell_watchers)
 
-    def reset(self) -> None:
-        self.close(cancel=True, error=None)
-
-    def resize(self, capacity: int | None) -> None:
-        self.guard()
-        self.apply_capacity(capacity)
-        self.settings["capacity"] = capacity
-
-    def delete(self) -> None:
-        """Fail every call, now and later. No thread is this one's, so each must pass `guard`."""
-        self.guard()
-        for line in (self.writers, self.readers):
-            line.fail_all(lambda: catalog.deleted(self.label))
-        self.closure.reason = catalog.deleted(self.label).reason
-        self.close_now(cancel=True, error=None)
-        self.deleted, self.thread = True, 0
-
-    async def begin_writer(self, of: int) -> None:
-        self.exclusively(self._begin_writer, of)
-
-    async def finish_writer(self, name: str | None) -> None:
-        self.exclusively_soon(self._finish_writer, name)
-
-    def _begin_writer(self, of: int) -> None:
-        self.guard()
-        if self._writers_expected not in (0, of):
-            raise different_count(self.label, self._writers_expected, of)
-        self._writers_expected = of
-
-    def _finish_writer(self, name: str | None) -> None:
-        self.guard()
-        if not self.closure.closed:
-            self._writers_finished.add(object() if name is None else name)
-            if len(self._writers_finished) == self._writers_expected:
-                self.close_now(cancel=False, error=None)
-
     def counts(
         self, size: int, total_in: int, total_out: int
     ) -> tuple[int, int | None, bool, int, int, int, int]:
         """Return the fields of `Statistics`."""
         waiting = self.writers.count(), self.readers.count()
-        capacity = self.settings.get("capacity")
-        return size, capacity, self.closure.closed, *waiting, total_in, total_out
+        return size, self.max_size, self.closure.closed, *waiting, total_in, total_out
 
     def state(self) -> str:
-        unfinished = self._writers_expected - len(self._writers_finished)
-        return str(self.statistics()) + (f", unfinished_writers={unfinished}" if unfinished else "")
+        return str(self.statistics())
 
     def waiters(self) -> list[WaitingCall]:
         return [*self.writers.waiters(), *self.readers.waiters()]
@@ -183,7 +127,7 @@ class Rules(Generic[S]):
     def guard(self) -> None:
         """Refuse to go on from a thread other than that of the waiters and the timers."""
         if self.deleted:
-            raise catalog.deleted(self.label)
+            raise deleted(self.label)
         if self.lock is not None:
             return
         if self.thread != get_ident():

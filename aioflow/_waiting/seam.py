@@ -12,11 +12,9 @@ Every waiting call is an `Operation`, whose steps never wait. A *driver* takes i
 
 from asyncio import AbstractEventLoop
 from collections.abc import Awaitable
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from aioflow._base.closing import Closure
 from aioflow._base.errors import DeadlineExceededError
-from aioflow._base.names import Names
 
 T = TypeVar("T", covariant=True)
 NOT_YET: Any = object()
@@ -101,21 +99,26 @@ class Loan(Protocol[T]):
         """Return the elements to their old places. With `failure`, that is a failed attempt."""
 
 
-class Port(Protocol):
-    """What code that is built on an object may know of it, besides its public methods."""
+class LoanTerms(NamedTuple):
+    """What a borrowing operation asks for. It gives a list of loans."""
 
-    names: Names
-    closure: Closure
-    settings: dict[str, Any]
+    rows: int | None = None
+    """With a number, one loan of a batch. Otherwise each loan is of one element."""
+    linger: float | None = None
+    is_lease: bool = False
+    """A lease's elements keep their room in the source. Those that a pipeline holds do not."""
+    flushes: bool = False
+    """Whether it raises `RanDry` in place of waiting on a source that is closed or being joined."""
+    delays_end: bool = True
+    """Whether the readers of the closed source wait for it before they get the end."""
+
+    def describe(self) -> str:
+        return (
+            f"lease({self.rows or 1})"
+            if self.is_lease
+            else f"a pipeline's read of {self.rows or 1}"
+        )
 
 
-@runtime_checkable
-class HasPort(Protocol):
-    """Any object of ours. The method is a dunder so that it is no part of the public API.
-
-    One that `await` reads from also has `__read__`, which returns that read as an operation, and
-    `__poll__`, its fast path, which takes and returns an element or gives a `Poll`. One that lends
-    has `__claim__`, which takes a `LoanTerms` and returns an operation that gives a `Loan`.
-    """
-
-    def __port__(self) -> Port: ...
+class RanDry(Exception):
+    """The source's end, or a `join`, may be waiting for what the borrower holds."""

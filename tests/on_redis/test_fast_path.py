@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 import aioflow
-from aioflow._stored.client import scripts
+from aioflow._stored import scripts
 
 pytestmark = pytest.mark.real_time
 PLAIN = tuple(part for part in scripts._TICK_PARTS["FIFOQueue"] if part != "fast_path")
@@ -41,15 +41,14 @@ async def story(server, parts, seed):
     admin.flushall()
     async with aioflow.connect(server.url) as backend:
         queue = await backend.fifo_queue("q", rng.choice([6, None]))
-        keys = queue.__port__().session.keys
-    script, base = scripts.Script(parts, when_full=True), keys.prefix + keys.incarnation
-    admin.script_load(script.source)
+        keys = queue._storage.session.keys
+    script, base = admin.script_load(scripts.joined(parts)), keys.prefix + keys.incarnation
     granted = {b"a": [], b"b": []}
     for client, calls in operations(rng, granted):
         sent[client] += 1
         head = keys.incarnation, client, sent[client], 600_000, False, 0
         packed = b"".join(msgpack.packb(each, use_bin_type=False) for each in (head, calls))
-        reply = admin.execute_command(*script.command(keys.prefix, packed, cached=True))
+        reply = admin.evalsha(script, 1, keys.prefix + b"meta", packed)
         results, _, *rest = msgpack.unpackb(reply, raw=True)
         granted[client] += [number for number, code, value in results if code == b"ok" and value]
         stored = admin.hmget(keys.prefix + b"meta", "state", "state2")

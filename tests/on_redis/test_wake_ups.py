@@ -13,9 +13,9 @@ pytestmark = pytest.mark.real_time
 
 async def waiting(queue, call):
     """Start a read, and stop its client's ticks once it waits. Return the task and the session."""
-    task, session = asyncio.ensure_future(call), queue.__port__().session
+    task, session = asyncio.ensure_future(call), queue._storage.session
     await until(queue, waiting_readers=1)
-    await session.subscribed.wait()
+    await session.ticker.wait_until_listening()
     await queue.statistics()
     session.poke = lambda: session.pacing.stop()
     session.pacing.stop()
@@ -62,7 +62,7 @@ async def test_a_wake_up_that_waited_out_a_stall_gives_nothing(server):
         queue = await stalling.fifo_queue("q")
         read = asyncio.create_task(queue.dequeue())
         await until(queue, waiting_readers=1)
-        await queue.__port__().session.subscribed.wait()
+        await queue._storage.session.ticker.wait_until_listening()
         thread = threading.Thread(target=lambda: asyncio.run(meanwhile()))
         thread.start()
         thread.join()

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from inspect import Parameter
 
 import pytest
 
@@ -62,7 +63,7 @@ def takes_the_same_arguments(twin, method):
         own = inspect.signature(function, follow_wrapped=False).parameters.values()
         return [(each.name, each.kind, each.default) for each in own]
 
-    passes_all_on = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    passes_all_on = [Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]
     while hasattr(twin, "__wrapped__"):
         own = parameters(twin)
         if own != parameters(method) and [kind for _, kind, _ in own] != passes_all_on:
@@ -72,20 +73,30 @@ def takes_the_same_arguments(twin, method):
 
 
 def test_a_twin_that_differs_is_noticed():
-    q = FIFOQueue(thread_safe=True)
-    assert not takes_the_same_arguments(functools.wraps(q.dequeue)(lambda: None), q.dequeue)
-    assert not takes_the_same_arguments(q.blocking.size, q.is_closed)
+    dequeue = FIFOQueue.dequeue
+    assert not takes_the_same_arguments(functools.wraps(dequeue)(lambda self: None), dequeue)
+    assert not takes_the_same_arguments(aioflow.BlockingQueue.size, FIFOQueue.is_closed)
+
+
+def assert_has_a_twin_of_each_method(blocking, cls):
+    methods = inspect.getmembers(cls, inspect.isfunction)
+    wanted = {n: each for n, each in methods if not (n.startswith("_") or n.endswith("_nowait"))}
+    twins = dict(inspect.getmembers(blocking, inspect.isfunction))
+    assert {name for name in twins if not name.startswith("_")} == wanted.keys()
+    for name, method in wanted.items():
+        assert takes_the_same_arguments(twins[name], method), name
 
 
 @pytest.mark.parametrize("make", EVERY)
-def test_every_async_method_has_a_twin_and_needs_the_flag(make):
+def test_every_method_has_a_twin_and_needs_the_flag(make):
     x = make(thread_safe=True)
-    for name, member in inspect.getmembers(type(x)):
-        waits = inspect.iscoroutinefunction(member) or name in ("lease", "writer", "batches")
-        if waits and not name.startswith("_"):
-            assert takes_the_same_arguments(getattr(x.blocking, name), getattr(x, name)), name
+    assert_has_a_twin_of_each_method(type(x.blocking), type(x))
     with pytest.raises(RuntimeError, match="thread_safe=True"):
         _ = make().blocking
+
+
+def test_a_members_methods_have_twins():
+    assert_has_a_twin_of_each_method(aioflow.BlockingGroupMember, aioflow.GroupMember)
 
 
 def test_lingering_expiry_and_retries_need_no_loop():

@@ -15,7 +15,7 @@ from aioflow._flow.batcher.engine import Engine, Settings, Setup
 from aioflow._flow.batcher.requests import DEFAULT_PRIORITY, Request
 from aioflow._flow.batcher.streams import Done, Stream
 from aioflow._flow.batcher.threads import deadline_check
-from aioflow._waiting.threads.blocking import PortalRunner
+from aioflow._waiting.threads.runner import BlockingIterator, PortalRunner
 from aioflow._workers.blocks import PlainWith, PrivateLoopBlock
 from aioflow._workers.portal import Portal, PrivateLoop
 
@@ -129,7 +129,7 @@ class Batcher(PlainWith, Generic[In, Out]):
         workers = self._engine.workers
         try:
             if error is None:
-                self._requests.close(cancel=False, error=None)
+                self._requests.close_nowait(cancel=False, error=None)
                 await workers.finish()
         except BaseException as interruption:
             error = interruption
@@ -248,7 +248,7 @@ class BlockingBatcher(Generic[In, Out]):
         stream = self._batcher.stream(value, priority=priority, timeout_ms=timeout_ms)
         assert isinstance(stream, Stream)
         runner = PortalRunner(self._portal())
-        return runner.block(stream, gives=lambda _: runner.iterator(lambda: stream)())
+        return runner.block(stream, gives=lambda _: BlockingIterator(runner, stream))
 
     def statistics(self) -> BatcherStatistics:
         """As `Batcher.statistics`."""

@@ -97,7 +97,7 @@ class Requests(Rules[BatcherStatistics]):
     readers: Line[Request]
 
     def __init__(self, names: Names, limits: Limits) -> None:
-        super().__init__(names, {"capacity": limits.capacity}, Line(), Line())
+        super().__init__(names, limits.capacity, Line(), Line())
         self.limits = limits
         self.lanes: Lanes[Request] = Lanes(limits)
         self.accepted = self.answered = self.failed = self.timed_out = 0

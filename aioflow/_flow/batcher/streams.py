@@ -11,7 +11,7 @@ from aioflow._base.errors import DeadlineExceededError, OutOfRangeError, Overloa
 from aioflow._base.variables import Out
 from aioflow._flow.batcher.requests import Request, Requests
 from aioflow._flow.batcher.results import is_the_batchs_own, split, with_own_errors
-from aioflow._memory.queue.kinds import FIFOQueue
+from aioflow._memory.queue.api import FIFOQueue
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.tracking import untracked
 from aioflow._workers.reader import Reader

@@ -100,7 +100,7 @@ class Workers:
 
     def abort(self, error: BaseException | None) -> None:
         """Fail every call that has no answer yet, and cancel the running batches."""
-        self._requests.close(cancel=True, error=error)
+        self._requests.close_nowait(cancel=True, error=error)
         for worker in self._tasks.values():
             worker.stop()
 

@@ -19,9 +19,10 @@ from aioflow._flow.pipeline import steps
 from aioflow._flow.pipeline.borrowing import counts_attempts
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.report import Report
-from aioflow._flow.pipeline.run import Opening, unblocked
+from aioflow._flow.pipeline.run import Opening
 from aioflow._flow.pipeline.source import check_source
 from aioflow._flow.pipeline.steps import Options
+from aioflow._objects.blocking import unblocked
 from aioflow._workers.errands import put_off_ctrl_c
 from aioflow._workers.reader import as_iterable
 

@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any
 
 from aioflow._base.errors import OutOfRangeError
 from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
-from aioflow._flow.select import EventWait, Merge
-from aioflow._objects.iteration import Reads
-from aioflow._objects.leases import LoanTerms, RanDry
+from aioflow._flow.select import EventWait, Merge, read_op
+from aioflow._objects.reading import Borrowable, Reads
 from aioflow._waiting.race import Race
-from aioflow._waiting.seam import HasPort, Operation
+from aioflow._waiting.seam import Loan, LoanTerms, Operation, RanDry
 from aioflow._waiting.task_driver import this_thread
 from aioflow._workers.calls import call_on_the_loop
 
@@ -24,18 +23,19 @@ def origin_of(source: Any) -> Any:
 
 
 def can_borrow_from(source: Any) -> bool:
-    return hasattr(type(origin_of(source)), "__claim__")
+    return isinstance(origin_of(source), Borrowable)
 
 
 def counts_attempts(source: Any) -> bool:
     if isinstance(source, Merge):
         return all(map(counts_attempts, source.sources))
     origin = origin_of(source)
-    return isinstance(origin, HasPort) and bool(origin.__port__().settings.get("max_attempts"))
+    return isinstance(origin, Borrowable) and origin._storage.counts_attempts
 
 
-def is_thread_safe(origin: HasPort) -> bool:
-    return getattr(origin.__port__(), "lock", None) is not None
+def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list[Loan[Any]]]:
+    storage = source._storage
+    return storage.for_any_task(storage.borrow_op(terms))
 
 
 class Borrower(AsyncIterator[Item]):
@@ -48,7 +48,7 @@ class Borrower(AsyncIterator[Item]):
 
     async def __anext__(self) -> Item:
         try:
-            loan = await this_thread.driver.run(self._origin.__claim__(self._terms), None)
+            [loan] = await this_thread.driver.run(_borrow_op(self._origin, self._terms), None)
         except OutOfRangeError:
             raise StopAsyncIteration from None
         except RanDry:
@@ -74,13 +74,15 @@ class MergedBorrower(AsyncIterator[Item]):
         *,
         flushes: bool,
         delays_end: bool,
-        can_borrow: Callable[[Any], bool],
+        needs_thread_safety: bool,
     ) -> None:
         self._merge = Merge(merge.sources)  # each run has its own turns
         self._ledger, self._flushes = ledger, flushes
         self._terms = LoanTerms(delays_end=delays_end)
         self._lenders = {
-            each for each in merge.sources if can_borrow_from(each) and can_borrow(each)
+            each
+            for each in merge.sources
+            if can_borrow_from(each) and (each._storage.is_thread_safe or not needs_thread_safety)
         }
         self._dry: dict[Any, bool] = {}
         """The sources that have run dry, and whether each was closed by then or only joined."""
@@ -101,7 +103,7 @@ class MergedBorrower(AsyncIterator[Item]):
             if outcome is not None and outcome[0] < len(sources):
                 return self._item(sources[outcome[0]], outcome[1])
             for place in race.dry:
-                self._dry[sources[place]] = sources[place].__port__().closure.closed
+                self._dry[sources[place]] = sources[place]._storage.closure.closed
             if not all(self._dry[sources[place]] for place in race.dry):
                 return JOINED_FLUSH
             if race.dry and not all(map(self._dry.get, self._merge.sources)):
@@ -114,7 +116,7 @@ class MergedBorrower(AsyncIterator[Item]):
         closed, closures = asyncio.Event(), []
         watcher = partial(call_on_the_loop, asyncio.get_running_loop(), closed.set)
         for source in [source for source, was_closed in self._dry.items() if not was_closed]:
-            closures.append(closure := source.__port__().closure)
+            closures.append(closure := source._storage.closure)
             closure.watchers.append(watcher)
             if closure.closed:
                 del self._dry[source]
@@ -126,12 +128,9 @@ class MergedBorrower(AsyncIterator[Item]):
 
     def _read(self, source: Any) -> Operation[Any]:
         flushes = self._holds_items and source not in self._dry
-        operation: Operation[Any] = (
-            source.__claim__(self._terms._replace(flushes=flushes))
-            if source in self._lenders
-            else source.__read__()
-        )
-        return operation
+        if source in self._lenders:
+            return _borrow_op(source, self._terms._replace(flushes=flushes))
+        return read_op(source)
 
     def _item(self, source: Any, result: Any) -> Item:
         self._merge.move_past(source)
@@ -139,5 +138,6 @@ class MergedBorrower(AsyncIterator[Item]):
         self._holds_items = self._flushes
         if source not in self._lenders:
             return Item((source, result))
-        self._ledger.add(result)
-        return Item((source, result.value), (result,))
+        [loan] = result
+        self._ledger.add(loan)
+        return Item((source, loan.value), (loan,))

@@ -9,7 +9,8 @@ from aioflow._base.closing import Closure
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.item import END
-from aioflow._waiting.seam import HasPort
+from aioflow._objects.blocking import Blocking
+from aioflow._objects.front import Front
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.cancelling import Canceller
 from aioflow._workers.portal import running_loop
@@ -22,7 +23,7 @@ class Sink(Protocol):
 def check_sink(sink: Any) -> None:
     if sink is not None and not hasattr(sink, "enqueue"):
         raise InvalidArgumentError(f"sink must be a queue or None; got {arguments.brief(sink)}")
-    if hasattr(sink, "__home__"):
+    if isinstance(sink, Blocking):
         raise InvalidArgumentError(f"sink must be the async queue; got {arguments.brief(sink)}")
 
 
@@ -34,7 +35,7 @@ class Delivery:
     ) -> None:
         self._consumer, self._engine, self._sink = consumer, consumer.engine, sink
         self._bears_a_plain_close = bears_a_plain_close
-        self._closure = sink.__port__().closure if isinstance(sink, HasPort) else Closure("")
+        self._closure = sink._storage.closure if isinstance(sink, Front) else Closure("")
         self._is_writing = False
 
     async def run(self) -> None:

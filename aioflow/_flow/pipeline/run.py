@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._flow.pipeline.borrowing import is_thread_safe, origin_of
+from aioflow._flow.pipeline.borrowing import origin_of
 from aioflow._flow.pipeline.calling import CallStage
 from aioflow._flow.pipeline.consumer import TaskConsumer, ThreadConsumer
 from aioflow._flow.pipeline.engine import Engine
@@ -17,8 +17,9 @@ from aioflow._flow.pipeline.source import Source, SourceOptions
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, CallStep, ShuffleStep, Step
 from aioflow._flow.select import Merge
+from aioflow._objects.blocking import unblocked
+from aioflow._objects.front import Front
 from aioflow._waiting.measuring import measure
-from aioflow._waiting.seam import HasPort
 from aioflow._workers.blocks import LoopBlock, PlainWith, PrivateLoopBlock
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.portal import Portal, PrivateLoop
@@ -184,18 +185,10 @@ class Opening(PlainWith, Generic[T]):
         return BlockingRun(consumer.engine, consumer, block.portal)
 
 
-def unblocked(source: Any) -> tuple[Any, Portal | None]:
-    """Return the async object behind a blocking one, and the loop that it is tied to."""
-    found: tuple[Any, Portal | None] = (
-        source.__home__() if hasattr(type(source), "__home__") else (source, None)
-    )
-    return found
-
-
-def _require_thread_safe(origin: Any) -> None:
-    if isinstance(origin, HasPort) and not is_thread_safe(origin):
+def _require_thread_safe(origin: object) -> None:
+    if isinstance(origin, Front) and not origin._storage.is_thread_safe:
         raise InvalidArgumentError(
-            f"a plain `for` or `with` reads {origin.__port__().names.label} from another thread: "
+            f"a plain `for` or `with` reads {origin._storage.settings.label} from another thread: "
             "use `async with pipeline.open()`, or make the source with thread_safe=True (on Redis, "
             "from a plain `with connect()`)"
         )

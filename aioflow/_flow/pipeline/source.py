@@ -8,7 +8,6 @@ from aioflow._flow.pipeline.borrowing import (
     Borrower,
     MergedBorrower,
     can_borrow_from,
-    is_thread_safe,
 )
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import END, Item, Marker
@@ -70,8 +69,9 @@ class Source(Stage):
         options = self._options
         how = {"flushes": options.flushes, "delays_end": options.delays_end}
         if isinstance(source, Merge):
-            can_borrow = is_thread_safe if options.is_in_another_thread else lambda _: True
-            return MergedBorrower(source, self.ledger, can_borrow=can_borrow, **how)
+            return MergedBorrower(
+                source, self.ledger, needs_thread_safety=options.is_in_another_thread, **how
+            )
         return Borrower(source, self.ledger, **how) if can_borrow_from(source) else None
 
     async def _read(self) -> None:

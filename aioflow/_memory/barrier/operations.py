@@ -88,12 +88,12 @@ class TakeMany(CountedRead[TakenBatch]):
 class Borrow(Borrowing):
     rules: BarrierRules
 
-    def move(self) -> LocalLoan:
+    def borrow(self) -> LocalLoan:
         rules, schema = self.rules, self.rules.schema
         count = self.rows_to_take(rules.spare())
         borrowed, (indices, keys, blocks) = rules.borrow(count, self.terms)
         loan = LocalLoan(rules, borrowed, count, self.terms)
-        if self.as_batch:
+        if self.terms.rows:
             loan.value = TakenBatch(indices, keys, schema.pack(blocks))
         else:
             values = schema.own(schema.pack([block[0] for block in blocks]))

@@ -9,25 +9,23 @@ Invariants:
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from math import inf
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from aioflow._base import arguments
-from aioflow._base.names import Names
 from aioflow._base.statistics import KeyedStatistics
 from aioflow._elements.casting import Array
-from aioflow._elements.schema import Schema
 from aioflow._memory.barrier.lines import Inserts, Takes, WaitingInsert
 from aioflow._memory.barrier.table import NEW, JoinTable, Rows
 from aioflow._memory.expiry import Expiry
 from aioflow._memory.loan import PipelineLoans
-from aioflow._objects.barrier import Taken, TakenBatch, given_twice, too_many_keys
-from aioflow._objects.expiry import Expired, KeySettings, expired
-from aioflow._objects.leases import LoanTerms
+from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.barrier import BarrierSettings, Taken, TakenBatch, given_twice, too_many_keys
+from aioflow._objects.expiry import Expired, expired
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.line import Line
-from aioflow._waiting.rules import Rules
+from aioflow._waiting.seam import LoanTerms
 
 
 class Located(NamedTuple):
@@ -39,30 +37,20 @@ class Located(NamedTuple):
     """Their rows in the batch, if some may have been dropped."""
 
 
-class BarrierRules(Rules[KeyedStatistics]):
+class BarrierRules(MemoryStorage[KeyedStatistics]):
+    settings: BarrierSettings
     writers: Inserts
     readers: Takes
 
-    def __init__(
-        self,
-        names: Names,
-        schema: Schema,
-        capacity: int | None,
-        keys: KeySettings,
-    ) -> None:
-        capacity = arguments.limit("capacity", capacity)
-        self.expiry = Expiry(names.label, keys, self._expire, self._forgotten)
-        settings = {"capacity": capacity, **schema.settings(), **keys.settings()}
-        super().__init__(names, settings, Inserts(), Takes())
+    def __init__(self, settings: BarrierSettings) -> None:
+        super().__init__(settings, Inserts(), Takes())
+        self.expiry = Expiry(self.label, settings.options, self._expire, self._forgotten)
         self.timers = self.expiry.timers
-        self.schema = schema
-        self._capacity = capacity or inf
-        self._table = JoinTable(schema)
+        self.schema = settings.schema
+        self._capacity = self.max_size or inf
+        self._table = JoinTable(self.schema)
         self._total_in = self._total_out = self._leased = self._dropped = 0
         self.pipeline_loans = PipelineLoans()
-
-    def adopt_callbacks(self, other: Self) -> None:
-        self.expiry.on_expire = self.expiry.on_expire or other.expiry.on_expire
 
     def apply_capacity(self, capacity: int | None) -> None:
         self._capacity = capacity or inf
@@ -204,7 +192,7 @@ class BarrierRules(Rules[KeyedStatistics]):
         self.settle()
         return TakenBatch(indices, keys, self.schema.pack(blocks))
 
-    def borrow(self, count: int, terms: LoanTerms | None) -> tuple[list[int], Rows]:
+    def borrow(self, count: int, terms: LoanTerms) -> tuple[list[int], Rows]:
         """Return the ranks that the table keeps for the keys, and a copy of them."""
         borrowed = self._table.borrow(count)
         self._leased += count
@@ -223,7 +211,7 @@ class BarrierRules(Rules[KeyedStatistics]):
         self._table.take_back(borrowed)
         self.settle()
 
-    def discard(self, key: Hashable) -> bool:
+    def drop_key(self, key: Hashable) -> bool:
         self.guard()
         return key in self._table.incomplete and bool(self._drop([key]))
 

@@ -6,10 +6,11 @@ from typing import Any
 from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._memory.broadcast.roster import Seat
-from aioflow._memory.broadcast.rounds import Facts, Participant, Round, Share
+from aioflow._memory.broadcast.rounds import Participant, Round, Share
 from aioflow._memory.broadcast.rules import GroupRules
-from aioflow._objects import broadcast
-from aioflow._objects.members import Contribution, other_result
+from aioflow._objects import describing
+from aioflow._objects.broadcast import Contribution, attendance, other_result
+from aioflow._objects.describing import Facts
 from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import Caller
 
@@ -27,7 +28,7 @@ class _Join(Participant, Waiter[Any]):
 
     def call(self) -> str:
         round_ = self.round
-        present = broadcast.attendance(len(round_.members), round_.size, round_.sender is not None)
+        present = attendance(len(round_.members), round_.size, round_.sender is not None)
         return f"{'send' if self.sends else 'recv'}({brief(self.key)}) [{present}]"
 
     def validate(self) -> None:
@@ -42,11 +43,11 @@ class Send(_Join):
     def __init__(
         self, rules: GroupRules, seat: Seat | None, key: Hashable, value: Any, hint: str
     ) -> None:
-        super().__init__(rules, seat, key, broadcast.actual(value), hint)
+        super().__init__(rules, seat, key, describing.actual(value), hint)
         self.value = value
 
     def move(self) -> None:
-        frozen = broadcast.freeze(self.value) if self.round.size > 1 else None
+        frozen = describing.freeze(self.value) if self.round.size > 1 else None
         self.rules.share_out(self.round, Share(frozen, self.hint, self.facts))
 
 
@@ -66,7 +67,7 @@ class Recv(_Join):
     def move(self) -> Any:
         assert self.share is not None
         hint = "copy" if self.share.hint == "copy" else self.hint
-        value = broadcast.share(self.share.frozen, hint)
+        value = describing.share(self.share.frozen, hint)
         self.share = None
         self.rules.count_received()
         return value
@@ -88,7 +89,7 @@ class Contribute(Recv):
         self.operation, self.value, self._combine = given.operation, given.value, given.combine
 
     def call(self) -> str:
-        present = broadcast.attendance(len(self.round.members), self.round.size, None)
+        present = attendance(len(self.round.members), self.round.size, None)
         return f"{self.operation} of round {brief(self.key)} [{present}]"
 
     def enlist(self, caller: Caller) -> None:
@@ -113,7 +114,7 @@ class Contribute(Recv):
             members = sorted(
                 [self, *self.round.members], key=lambda m: m.seat.rank if m.seat else 0
             )
-            result = broadcast.freeze(self._combine([member.value for member in members]))
+            result = describing.freeze(self._combine([member.value for member in members]))
             self.share = Share(result, "copy", self.facts, self.operation)
             self.rules.share_out(self.round, self.share)
         return super().move()

@@ -5,10 +5,9 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from aioflow._memory.broadcast.roster import Seat
+from aioflow._objects.describing import Facts
 from aioflow._waiting.line import WaitingCall
 
-Facts = dict[str, Hashable]
-"""The dtype and the shape that a member gives or expects."""
 BROADCAST = "broadcast"
 
 

@@ -10,14 +10,12 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
-from aioflow._base.names import Names
 from aioflow._base.statistics import KeyedStatistics
 from aioflow._memory.broadcast.roster import Roster, Seat
 from aioflow._memory.broadcast.rounds import BROADCAST, Participant, Round, Share
-from aioflow._objects.broadcast import round_failed
-from aioflow._objects.members import member_lost, rank_in_use
+from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.broadcast import GroupSettings, member_lost, rank_in_use, round_failed
 from aioflow._waiting.line import Ending, Line
-from aioflow._waiting.rules import Rules
 
 
 class _Participants(Line[Participant]):
@@ -25,29 +23,30 @@ class _Participants(Line[Participant]):
         super().__init__()
         self._changed = changed
 
-    def add(self, member: Participant) -> None:
-        super().add(member)
-        member.round.early[member] = None
-        member.round.senders += member.sends
-        self._changed.append(member.round)
+    def add(self, waiter: Participant) -> None:
+        super().add(waiter)
+        waiter.round.early[waiter] = None
+        waiter.round.senders += waiter.sends
+        self._changed.append(waiter.round)
 
-    def remove(self, member: Participant) -> None:
-        if member in self.waiting or member in self.woken:
-            super().remove(member)
-            member.round.leave(member)
-            member.round.senders -= member.sends
-            self._changed.append(member.round)
+    def remove(self, waiter: Participant) -> None:
+        if waiter in self.waiting or waiter in self.woken:
+            super().remove(waiter)
+            waiter.round.leave(waiter)
+            waiter.round.senders -= waiter.sends
+            self._changed.append(waiter.round)
 
 
-class GroupRules(Rules[KeyedStatistics]):
+class GroupRules(MemoryStorage[KeyedStatistics]):
+    settings: GroupSettings
     writers: _Participants
     readers: _Participants
 
-    def __init__(self, names: Names, size: int) -> None:
+    def __init__(self, settings: GroupSettings) -> None:
         self._changed: deque[Round] = deque()
         lines = _Participants(self._changed), _Participants(self._changed)
-        super().__init__(names, {"group_size": size}, *lines)
-        self._size = size
+        super().__init__(settings, *lines)
+        self._size = settings.size
         self._rounds: dict[Hashable, Round] = {}
         self._total_in = self._total_out = self._owed = 0
         self._roster = Roster()

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from aioflow._memory.queue.retries import RetryRules
+from aioflow._memory.queue.storage import MemoryQueue
 
 
-class DroppingRules(RetryRules):
+class DroppingQueue(MemoryQueue):
     """No writer waits. Its rows arrive one after another, and each finds room or makes some."""
 
-    def put(self, row: Any) -> None:
-        if self._free() > 0 or self._drop_oldest(1):
-            super().put(row)
+    def put(self, row: Any, is_fast: bool = False) -> None:
+        if is_fast or self._free() > 0 or self._drop_oldest(1):
+            super().put(row, is_fast)
         else:
             self._drop_new(1)
             self.settle()
@@ -30,7 +30,7 @@ class DroppingRules(RetryRules):
 
     def _drop_oldest(self, most: int) -> int:
         """Drop rows that are neither leased nor reserved, and return how many."""
-        oldest_go = self.settings["overflow"] == "drop_oldest" and not self.readers.waiting
+        oldest_go = self.settings.options["overflow"] == "drop_oldest" and not self.readers.waiting
         count = min(most, self.spare()) if oldest_go else 0
         if count:
             self.buffer.drop(count, after=self.readers.held)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aioflow._base.errors import FlowError
 from aioflow._memory.loan import Borrowing, LocalLoan
 from aioflow._memory.queue.rules import ALL_ROOM, QueueRules
 from aioflow._waiting.counted_line import CountedRead
@@ -9,7 +10,7 @@ from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import NOT_YET, Caller
 
 
-class _Writing(Waiter[None]):
+class _Writing(Waiter[bool | None]):
     __slots__ = ()
     rules: QueueRules
 
@@ -45,12 +46,7 @@ class Enqueue(_Writing):
         return "enqueue()"
 
     def go_ahead(self) -> Any:
-        rules = self.rules
-        if not rules.put_if_fast(self.row):
-            if not rules.can_put(1):
-                return NOT_YET
-            rules.put(self.row)
-        return None
+        return None if self.rules.try_put(self.row) else NOT_YET
 
     def commit(self) -> None:
         if self.error is not None:
@@ -87,7 +83,13 @@ class EnqueueMany(_Writing):
         else:
             super().enlist(caller)
 
-    def move(self) -> None:
+    def take_error(self) -> BaseException:
+        error = super().take_error()
+        if isinstance(error, FlowError):
+            error.enqueued = self.done
+        return error
+
+    def move(self) -> bool:
         rules, stop = self.rules, self.count
         if self.streams:
             stop = min(stop, self.done + max(1, rules.room()))
@@ -98,6 +100,7 @@ class EnqueueMany(_Writing):
             self.line.waiting.move_to_end(self, last=False)
         else:
             rules.settle()
+        return stop < self.count
 
 
 class _Reading(CountedRead[Any]):
@@ -133,9 +136,7 @@ class Dequeue(_Reading):
         return "dequeue()"
 
     def go_ahead(self) -> Any:
-        rules = self.rules
-        element = rules.take_if_fast()
-        return rules.take() if element is NOT_YET and rules.can_take(1) else element
+        return self.rules.try_take()
 
     def commit(self) -> Any:
         if self.error is not None:
@@ -165,14 +166,14 @@ class Borrow(Borrowing):
     rules: QueueRules
 
     def validate(self) -> None:
-        self.rules.watched |= self.flushes
+        self.rules.watched |= self.terms.flushes
 
-    def move(self) -> LocalLoan:
+    def borrow(self) -> LocalLoan:
         rules = self.rules
         borrowed = rules.borrow(self.rows_to_take(rules.spare()), self.terms)
         loan = LocalLoan(rules, borrowed, borrowed.rows, self.terms)
         loan.failed_before = any(row.attempts for row in borrowed.again)
-        copy = rules.buffer.copy_batch if self.as_batch else rules.buffer.copy_one
+        copy = rules.buffer.copy_batch if self.terms.rows else rules.buffer.copy_one
         try:
             loan.value = copy(borrowed)
         except MemoryError:

@@ -1,29 +1,27 @@
 """What becomes of an element whose lease fails: retries, and dead letters."""
 
-from typing import Any
-
 from aioflow._base.closing import reason_of
-from aioflow._base.names import Names
 from aioflow._memory.queue.buffers import Borrowed, Buffer, Returned
 from aioflow._memory.queue.rules import QueueRules
-from aioflow._objects.leases import LoanTerms
-from aioflow._objects.queue import DeadLetter
+from aioflow._objects.queue import DeadLetter, QueueSettings
 from aioflow._waiting.deadlines import Deadlines
+from aioflow._waiting.seam import LoanTerms
 
 
 class RetryRules(QueueRules):
-    def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
-        self.dead_letters: QueueRules | None = None
-        self.dead_letters_queue: Any = None
-        """The public object over those rules."""
-        super().__init__(names, capacity, buffer, **settings)
-        self._max_attempts: int | None = settings.get("max_attempts")
+    letters: QueueRules | None = None
+    """Its dead letters, once it needs them."""
+
+    def __init__(self, settings: QueueSettings, buffer: Buffer) -> None:
+        super().__init__(settings, buffer)
+        self._max_attempts = settings.options.get("max_attempts")
+        self.counts_attempts = self._max_attempts is not None
         self._resting: dict[int, Returned] = {}
         """The rows that wait for a retry, by their places."""
-        if delay := settings.get("retry_after_ms"):
+        if delay := settings.options.get("retry_after_ms"):
             self.timers = [Deadlines(delay / 1000, self._retry)]
 
-    def borrow(self, count: int, terms: LoanTerms | None) -> Borrowed:
+    def borrow(self, count: int, terms: LoanTerms) -> Borrowed:
         if self._max_attempts:
             count = self.buffer.borrowable_together(count)
         return super().borrow(count, terms)
@@ -57,19 +55,19 @@ class RetryRules(QueueRules):
 
     def _bury(self, letter: DeadLetter) -> None:
         """It goes in even if someone has closed the dead letters."""
-        assert self.dead_letters is not None
+        assert self.letters is not None
         self.dead += 1
-        self.dead_letters.put(letter)
+        self.letters.put(letter)
 
     def serve_watchers(self) -> None:
         super().serve_watchers()
-        letters = self.dead_letters
+        letters = self.letters
         if letters is None or not self.closure.closed:
             return
         if self.closure.reason is not None and letters.closure.reason is None:
-            letters.close_now(cancel=True, error=self.closure.cause)
+            letters.close_in_step(cancel=True, error=self.closure.cause)
         elif self.is_drained() and not letters.closure.closed:
-            letters.close_now(cancel=False, error=None)
+            letters.close_in_step(cancel=False, error=None)
         self.watched = self.watched or not letters.closure.closed
 
     def after_close(self) -> None:
@@ -77,11 +75,11 @@ class RetryRules(QueueRules):
         super().after_close()
 
     def delete(self) -> None:
-        if self.dead_letters is not None:
-            self.dead_letters.delete()
+        if self.letters is not None:
+            self.letters.delete()
         super().delete()
 
     def reset(self) -> None:
         super().reset()
-        if self.dead_letters is not None:
-            self.dead_letters.reset()
+        if self.letters is not None:
+            self.letters.reset()

@@ -13,17 +13,15 @@ Invariants:
 from threading import get_ident
 from typing import Any
 
-from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._base.names import Names
 from aioflow._base.statistics import Statistics
 from aioflow._memory.loan import PipelineLoans
 from aioflow._memory.queue.buffers import Borrowed, Buffer
-from aioflow._objects.leases import LoanTerms
+from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.queue import QueueSettings
 from aioflow._waiting.counted_line import CountedLine, CountedRead
 from aioflow._waiting.line import Line, WaitingCall
-from aioflow._waiting.rules import Rules
-from aioflow._waiting.seam import NOT_YET
+from aioflow._waiting.seam import NOT_YET, LoanTerms
 
 _UNBOUNDED = 1 << 62
 ALL_ROOM = 1 << 63
@@ -32,7 +30,7 @@ _SMALL_INT = 1 << 29
 """Keeps a bound among the ints that CPython compares on its fast path."""
 
 
-class QueueRules(Rules[Statistics]):
+class QueueRules(MemoryStorage[Statistics]):
     # With over 30 names in an instance's dict, CPython would read each of them more slowly.
     __slots__ = (
         "_away",
@@ -48,30 +46,29 @@ class QueueRules(Rules[Statistics]):
         "total_out",
         "watched",
     )
+    settings: QueueSettings
     writers: Line[WaitingCall]
     readers: CountedLine
     _was_reset = False
 
-    def __init__(self, names: Names, capacity: int | None, buffer: Buffer, **settings: Any) -> None:
-        capacity = arguments.limit("capacity", capacity)
-        settings |= {"capacity": capacity, **buffer.schema.settings()}
-        super().__init__(names, settings, Line(), CountedLine())
+    def __init__(self, settings: QueueSettings, buffer: Buffer) -> None:
+        super().__init__(settings, Line(), CountedLine())
         self.buffer = buffer
         self.size = self.total_in = self.total_out = self.dropped = self.dead = 0
         self.fast_write_below = self.fast_read_above = 0
         self.joiners: Line[WaitingCall] = Line()
         self.watched = False
         """Whether `serve_watchers` has anything to do."""
-        self._floor: int = settings.get("min_after_dequeue", 0)
+        self._floor: int = settings.shared.get("min_after_dequeue", 0)
         self._gathers = buffer.gathers
         self.leased = self.retrying = 0
         self.pipeline_loans = PipelineLoans()
-        self._set_bounds(capacity)
+        self._set_bounds(self.max_size)
 
     def _set_bounds(self, capacity: int | None) -> None:
         self.bound = capacity or _UNBOUNDED
         """How many rows it keeps."""
-        waits = self.settings.get("overflow", "wait") == "wait"
+        waits = self.settings.options.get("overflow", "wait") == "wait"
         self.capacity = self.bound if waits else _UNBOUNDED
         """Beyond how many rows a writer waits."""
         for write in self.writers.waiting:
@@ -106,29 +103,29 @@ class QueueRules(Rules[Statistics]):
             self.guard()
         return True
 
-    def put_if_fast(self, row: Any) -> bool:
-        """`Queue.enqueue` has these lines in itself, as `dequeue` has those of `take_if_fast`."""
-        if self.size >= self.fast_write_below:
+    def try_put(self, row: Any) -> bool:
+        is_fast = self.size < self.fast_write_below
+        if not is_fast and (self.writers.waiting or not self.can_put(1)):
             return False
-        self.buffer.push(row)
-        self.size += 1
-        self.total_in += 1
+        self.put(row, is_fast)
         return True
 
-    def take_if_fast(self) -> Any:
-        if self.size <= self.fast_read_above:
-            return NOT_YET
-        self.size -= 1
-        self.total_out += 1
-        return self.buffer.pop()
+    def try_put_many(self, rows: Any, count: int) -> bool:
+        is_fast = self.size + count <= self.fast_write_below
+        if not (is_fast or self.can_put(count)):
+            return False
+        self.put_many(rows, 0, count)
+        if not is_fast:
+            self.settle()
+        return True
 
-    def put(self, row: Any) -> None:
+    def put(self, row: Any, is_fast: bool = False) -> None:
         push = self.buffer.push
         push(row)
         self.size += 1
         self.total_in += 1
-        if self.readers.waiting or not self.writers.woken:  # else the last woken writer settles
-            self.settle()
+        if not is_fast and (self.readers.waiting or not self.writers.woken):
+            self.settle()  # or else the last woken writer does
 
     def put_many(self, rows: Any, start: int, stop: int) -> None:
         """Add rows. The caller must settle, unless the write is on the fast path."""
@@ -145,12 +142,24 @@ class QueueRules(Rules[Statistics]):
             self.guard()
         return True
 
-    def take(self) -> Any:
+    def try_take(self) -> Any:
+        is_fast = self.size > self.fast_read_above
+        if not is_fast and (self.readers.waiting or not self.can_take(1)):
+            return NOT_YET
+        return self.take(is_fast)
+
+    def try_take_many(self, count: int) -> Any:
+        is_fast = self.size - count >= self.fast_read_above
+        return self.take_many(count, is_fast) if is_fast or self.can_take(count) else NOT_YET
+
+    def take(self, is_fast: bool = False) -> Any:
         buffer, readers, writers = self.buffer, self.readers, self.writers
         pop = buffer.pop_returned if buffer.returned else buffer.pop
         element = pop()
         self.size -= 1
         self.total_out += 1
+        if is_fast:
+            return element
         if readers.waiting:
             if writers.waiting or not readers.woken:  # else the last woken reader settles
                 self.settle()
@@ -158,14 +167,15 @@ class QueueRules(Rules[Statistics]):
             self.settle()
         return element
 
-    def take_many(self, count: int) -> Any:
+    def take_many(self, count: int, is_fast: bool = False) -> Any:
         batch = self.buffer.pop_many(count)
         self.size -= count
         self.total_out += count
-        self.settle()
+        if not is_fast:
+            self.settle()
         return batch
 
-    def borrow(self, count: int, terms: LoanTerms | None) -> Borrowed:
+    def borrow(self, count: int, terms: LoanTerms) -> Borrowed:
         borrowed = self.buffer.borrow(count)
         self.size -= count
         self.pipeline_loans.count(count, terms)

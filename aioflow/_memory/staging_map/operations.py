@@ -81,7 +81,7 @@ class AwaitReply(SoleRead, Unstage):
             return super().commit()
         rules.replies.remove(self)
         rules.total_out += 1
-        return rules.parts.whole(reply.parts)
+        return rules.settings.whole(reply.parts)
 
     def last_chance(self) -> None:
         if self.is_aside:

@@ -10,17 +10,17 @@ Invariants:
 from collections.abc import Hashable, Sequence
 from math import inf
 from threading import get_ident
-from typing import Any, Self
+from typing import Any
 
 from aioflow._base.errors import FlowError
-from aioflow._base.names import Names
 from aioflow._base.statistics import MapStatistics
 from aioflow._elements.ranking import check_rank
 from aioflow._memory.expiry import Expiry
 from aioflow._memory.staging_map.replies import Replies, SoleRead
 from aioflow._memory.staging_map.store import Entry, MapStore
-from aioflow._objects.expiry import Expired, KeySettings, expired
-from aioflow._objects.staging_map import MapParts
+from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.expiry import Expired, expired
+from aioflow._objects.map_settings import MapSettings
 from aioflow._waiting.keyed_lines import ANY_KEY, KeyedReaders, KeyedWrite, KeyedWriters
 from aioflow._waiting.line import Ending, Line, WaitingCall
 from aioflow._waiting.rules import Rules
@@ -42,38 +42,29 @@ class _Stages(KeyedWriters[WaitingStage]):
             self._readers.changed.append(waiter.entry.key)
 
 
-class MapRules(Rules[MapStatistics]):
+class MapRules(MemoryStorage[MapStatistics]):
+    settings: MapSettings
     writers: _Stages
     readers: KeyedReaders
 
-    def __init__(
-        self,
-        names: Names,
-        parts: MapParts,
-        limits: dict[str, Any],
-        keys: KeySettings,
-    ) -> None:
-        self.expiry = Expiry(names.label, keys, self._expire, self._forgotten)
-        settings = {**parts.schema.settings(), **limits, **keys.settings()}
-        readers = KeyedReaders()
-        may_have_slots = bool(limits["capacity"]) or names.shared_name is not None  # by a resize
-        super().__init__(names, settings, _Stages(may_have_slots, readers), readers)
+    def __init__(self, settings: MapSettings) -> None:
+        options, readers = settings.options, KeyedReaders()
+        may_be_resized = settings.names.shared_name is not None
+        super().__init__(
+            settings, _Stages(bool(options["capacity"]) or may_be_resized, readers), readers
+        )
+        self.expiry = Expiry(self.label, options, self._expire, self._forgotten)
         self.timers = self.expiry.timers
-        self.parts = parts
-        self._capacity: float = limits["capacity"] or inf
-        self._memory_limit: float = limits["memory_limit"] or inf
-        self._ordered = limits["ordered"]
-        self._store = MapStore(parts.schema.width)
+        self._capacity: float = options["capacity"] or inf
+        self._memory_limit: float = options["memory_limit"] or inf
+        self._ordered = options["ordered"]
+        self._store = MapStore(settings.schema.width)
         self.total_out = self._dropped = 0
         self._last_rank: Any = None
         self.replies = Replies()
         self._judges_every_stage = bool(
-            self._ordered or limits["memory_limit"] or self.expiry.memory is not None
+            self._ordered or options["memory_limit"] or self.expiry.memory is not None
         )
-
-    def adopt_callbacks(self, other: Self) -> None:
-        self.expiry.on_expire = self.expiry.on_expire or other.expiry.on_expire
-        self.parts.sizeof = self.parts.sizeof or other.parts.sizeof
 
     def apply_capacity(self, capacity: int | None) -> None:
         self._capacity = capacity or inf
@@ -174,10 +165,10 @@ class MapRules(Rules[MapStatistics]):
     def _refusal(self, new: Entry) -> FlowError | None:
         begun = self._store.partial.get(new.key)
         if new.key in self._store.complete or (begun and begun.parts.keys() & new.parts.keys()):
-            return self.parts.already_staged(new.key)
+            return self.settings.already_staged(new.key)
         nbytes = new.nbytes + (begun.nbytes if begun else 0)
         if nbytes > self._memory_limit:
-            return self.parts.too_large(new.key, nbytes, self._memory_limit)
+            return self.settings.too_large(new.key, nbytes)
         return None
 
     def needs(self, new: Entry) -> tuple[int, bool, bool]:
@@ -237,32 +228,32 @@ class MapRules(Rules[MapStatistics]):
     def _having(self, key: Hashable, places: Sequence[int]) -> Entry:
         entry = self._store.complete[key]
         if len(entry.parts) < self._store.width and not entry.parts.keys() >= set(places):
-            raise self.parts.already_taken(key)
+            raise self.settings.already_taken(key)
         return entry
 
     def take(self, key: Hashable, places: Sequence[int]) -> Any:
         entry = self._having(key, places)
         cells = self._store.take(entry, places)
         if entry.peeked:  # the reader may write to its arrays, which a peek still views
-            components = self.parts.schema.components
+            components = self.settings.schema.components
             cells = [components[p].copy(cell) for p, cell in zip(places, cells, strict=True)]
         if not entry.parts:
             self.total_out += 1
             if self.timers:
                 self.expiry.stop((key,))
         self.settle()
-        return self.parts.pack(places, cells)
+        return self.settings.pack(places, cells)
 
     def view(self, key: Hashable, places: Sequence[int]) -> Any:
         entry = self._having(key, places)
         entry.peeked = True
-        cells = [self.parts.read_only(place, entry.parts[place]) for place in places]
+        cells = [self.settings.read_only(place, entry.parts[place]) for place in places]
         self.settle()
-        return self.parts.pack(places, cells)
+        return self.settings.pack(places, cells)
 
     # Dropping
 
-    def discard(self, key: Hashable) -> bool:
+    def drop_key(self, key: Hashable) -> bool:
         self.guard()
         found = key in self._store.complete or key in self._store.partial
         if found:
@@ -270,7 +261,7 @@ class MapRules(Rules[MapStatistics]):
             self.settle()
         return found
 
-    def clear(self) -> None:
+    def drop_all(self) -> None:
         self.guard()
         for read in reversed(list(self.readers.woken)):
             self.readers.revoke(read)
@@ -283,7 +274,7 @@ class MapRules(Rules[MapStatistics]):
                 self.readers.revoke(read)
         self.expiry.stop(keys)
         self.readers.changed += keys
-        return [expired(key, self.parts.schema.names, self._store.drop(key)) for key in keys]
+        return [expired(key, self.settings.schema.names, self._store.drop(key)) for key in keys]
 
     def _expire(self, keys: list[Hashable]) -> None:
         claims = self.readers.claims
@@ -301,7 +292,7 @@ class MapRules(Rules[MapStatistics]):
         store, replies = self._store, self.replies
         return MapStatistics(
             size=len(store.complete) + replies.given,
-            capacity=self.settings["capacity"],
+            capacity=self.max_size,
             closed=self.closure.closed,
             waiting_writers=self.writers.count(),
             waiting_readers=self.readers.count() + len(replies.reads),

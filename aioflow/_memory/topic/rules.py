@@ -9,16 +9,16 @@ Invariants:
 
 from typing import Any
 
-from aioflow._base.names import Names
 from aioflow._base.statistics import Statistics
-from aioflow._elements.schema import Schema
-from aioflow._memory.queue.dropping import DroppingRules
-from aioflow._memory.queue.retries import RetryRules
+from aioflow._memory.queue.dropping import DroppingQueue
+from aioflow._memory.queue.storage import MemoryQueue
+from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.topic import TopicSettings, TopicStorage
 from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.rules import Rules, Waiter
 
 
-class SubscriptionRules(RetryRules):
+class SubscriptionRules(MemoryQueue):
     topic: "TopicRules | None" = None
 
     def serve_watchers(self) -> None:
@@ -38,16 +38,17 @@ class SubscriptionRules(RetryRules):
             topic.unsubscribe(self)
 
 
-class DroppingSubscriptionRules(SubscriptionRules, DroppingRules):
+class DroppingSubscriptionRules(SubscriptionRules, DroppingQueue):
     pass
 
 
-class TopicRules(Rules[Statistics]):
+class TopicRules(MemoryStorage[Statistics], TopicStorage):
+    settings: TopicSettings
     writers: Line[WaitingCall]
 
-    def __init__(self, names: Names, schema: Schema) -> None:
-        super().__init__(names, schema.settings(), Line(), Line())
-        self._named = schema.named
+    def __init__(self, settings: TopicSettings) -> None:
+        super().__init__(settings, Line(), Line())
+        self._schema = settings.schema
         self._subscriptions: dict[SubscriptionRules, None] = {}
         self._full: set[SubscriptionRules] = set()
         self._held_when_full = 0
@@ -94,8 +95,17 @@ class TopicRules(Rules[Statistics]):
                 subscription.guard()
         self._all_were_guarded = True
 
-    def can_put(self) -> bool:
-        """Whether a publisher need not wait."""
+    def check(self, value: object) -> object:
+        schema = self._schema
+        if not schema.typed:
+            return value
+        cells = zip(schema.components, schema.unpack(schema.own(value)), strict=True)
+        return schema.pack([component.read_only(cell) for component, cell in cells])
+
+    def publish_op(self, shared: object) -> "Publish":
+        return Publish(self, shared)
+
+    def try_publish(self, shared: object) -> bool:
         if self.closure.closed:
             raise self.closure.refused_write()
         self.guard()
@@ -103,15 +113,21 @@ class TopicRules(Rules[Statistics]):
         for each in self._subscriptions:
             if each.size + held >= each.fast_write_below and each.room() <= held:
                 return False
-        return not self.writers.waiting
+        if self.writers.waiting:
+            return False
+        self.put(shared)
+        return True
 
     def put(self, value: Any) -> None:
         self._full.clear()  # or one of them could wake a publisher while the others lack the value
         self._published += 1
         self._handed_over += len(self._subscriptions)
+        is_dict = self._schema.named
         for each in self._subscriptions:
-            row = value.copy() if self._named else value
-            if not each.put_if_fast(row):
+            row = value.copy() if is_dict else value
+            if each.size < each.fast_write_below:
+                each.put(row, True)
+            else:
                 dropped = each.dropped
                 each.put(row)
                 self._dropped += each.dropped - dropped
@@ -141,7 +157,7 @@ class TopicRules(Rules[Statistics]):
 
     def _end(self, subscription: SubscriptionRules) -> None:
         subscription.topic = None
-        subscription.close_now(self.closure.cancelled, self.closure.cause)
+        subscription.close_in_step(self.closure.cancelled, self.closure.cause)
 
     def leftovers(self) -> int:
         return 0  # each subscription answers for its own

@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from aioflow._stored.client.keys import ObjectKeys
 from aioflow._stored.codec.payloads import CHUNK, Payload, Piece, size_of
 from aioflow._stored.codec.values import Bytes
-from aioflow._stored.redis.connections import Command
-from aioflow._stored.redis.jobs import Route
+from aioflow._stored.keys import ObjectKeys
+from aioflow._stored.store import Chunk, Connection
 
 _WINDOW = 4
 """Chunks per round trip."""
-_UNCLAIMED_MS = 600_000
-"""How long the chunks of a client that died in mid-upload stay."""
 _PREVIEW_TICKS = 64
 """For how many ticks after the last preview it is worth asking for another."""
 
@@ -27,50 +24,44 @@ class Blobs:
     it can be fetched in the same round trip as the tick.
     """
 
-    def __init__(self, route: Route, keys: ObjectKeys) -> None:
-        self._route, self._keys = route, keys
+    def __init__(self, connection: Connection, keys: ObjectKeys) -> None:
+        self._connection, self._keys = connection, keys
         self._preview: tuple[bytes, bytes] | None = None
         self._ticks_to_ask = 0
-        self._asked = False
 
     # Storing
 
-    def _stores(self, payload: Payload) -> Iterator[Command]:
-        """Yield the commands that store a blob. It expires unless a tick adopts it."""
-        for number, chunk in enumerate(payload.cut()):
-            yield b"SET", self._keys.chunk(payload.blob, number), chunk, b"NX", b"PX", _UNCLAIMED_MS
+    def _chunks(self, payload: Payload) -> Iterator[Chunk]:
+        for number, data in enumerate(payload.cut()):
+            yield self._keys.chunk(payload.blob, number), data
 
-    def small_stores(self, payloads: list[Payload]) -> list[Command]:
-        """Return the commands for the blobs that go with a tick. Larger ones need an `upload`."""
-        return [store for each in payloads if each.chunks == 1 for store in self._stores(each)]
+    def small_chunks(self, payloads: list[Payload]) -> list[Chunk]:
+        """Return the blobs that go with a tick. Larger ones need an `upload`."""
+        return [chunk for each in payloads if each.chunks == 1 for chunk in self._chunks(each)]
 
     async def upload(self, payload: Payload) -> None:
-        commands = self._stores(payload)
+        chunks = self._chunks(payload)
         try:
-            while window := list(islice(commands, _WINDOW)):
-                await self._route.request(*window)
+            while window := list(islice(chunks, _WINDOW)):
+                await self._connection.put_chunks(window)
         except BaseException:
             self.abandon(payload)
             raise
 
     def abandon(self, payload: Payload) -> None:
-        keys = [self._keys.chunk(payload.blob, number) for number in range(payload.chunks)]
-        self._route.send((b"UNLINK", *keys))
+        numbers = range(payload.chunks)
+        self._connection.drop_chunks([self._keys.chunk(payload.blob, n) for n in numbers])
 
     # Previews
 
-    def ask_for_preview(self, client: bytes, awaits_a_grant: Callable[[], bool]) -> list[Command]:
-        self._asked = self._ticks_to_ask > 0 and awaits_a_grant()
-        return [(b"GETDEL", self._keys.preview(client))] if self._asked else []
+    def preview_key(self, client: bytes, awaits_a_grant: Callable[[], bool]) -> bytes | None:
+        is_worth_asking = self._ticks_to_ask > 0 and awaits_a_grant()
+        return self._keys.key(b"preview:" + client) if is_worth_asking else None
 
-    def split_replies(self, replies: list[Any]) -> tuple[Any, Any]:
-        """Return the reply to the tick, and the preview that was asked for."""
-        return (replies[-2], replies[-1]) if self._asked else (replies[-1], None)
-
-    def note_preview(self, blob: bytes | bool, content: Any) -> None:
+    def note_preview(self, blob: bytes | bool, content: bytes | None) -> None:
         self._ticks_to_ask = _PREVIEW_TICKS if blob else self._ticks_to_ask - 1
         self._preview = None
-        if isinstance(blob, bytes) and isinstance(content, bytes):
+        if isinstance(blob, bytes) and content is not None:
             self._preview = blob, content
 
     # Fetching
@@ -97,8 +88,7 @@ class Blobs:
                 data[offset : offset + size] = piece[1]
             offset += size
         for window in _windows(spans):
-            reads = [(b"GETRANGE", key, start, stop - 1) for key, start, stop, _ in window]
-            replies = await self._route.request(*reads)
+            replies = await self._connection.read_chunks([tuple(span[:3]) for span in window])
             for (_, start, stop, at), reply in zip(window, replies, strict=True):
                 if len(reply) != stop - start:
                     raise ValueError("a chunk is missing or short")
@@ -132,7 +122,7 @@ class Blobs:
             if start < ends.get(key, 0):
                 raise ValueError("two pieces overlap")
             ends[key] = stop
-        lengths = await self._route.request(*((b"STRLEN", key) for key in ends))
+        lengths = await self._connection.chunk_lengths(list(ends))
         if any(length < end for length, end in zip(lengths, ends.values(), strict=True)):
             raise ValueError("a chunk is missing or short")
 

@@ -37,6 +37,7 @@ class Call(Exchange):
         writes: bool = False,
         is_shielded: bool = False,
     ) -> None:
+        session.home.require_home(session.label)
         super().__init__(request, writes=writes, is_shielded=is_shielded)
         self.session, self.what = session, what
 
@@ -97,7 +98,7 @@ class Call(Exchange):
         if self.verdict is None and self._overtime is None:
             self.request["now"] = True
             self.session.follow_up(FollowUp.EXPIRE, self)
-            loop = self.session.network.loop
+            loop = self.session.home.loop
             self._overtime = loop.call_later(OVERTIME_SECONDS, self.stop, Verdict(Code.SILENT))
 
     def commit(self) -> Any:

@@ -61,7 +61,9 @@ class Exchange:
 Item = Exchange | tuple[FollowUp, int]
 
 
-class Tick(NamedTuple):
+class Batch(NamedTuple):
+    """What one tick carries."""
+
     items: list[Item]
     packed: bytes
     payloads: list[Payload]
@@ -78,7 +80,7 @@ class TickMachine:
     def _become_new_client(self) -> None:
         self.client = os.urandom(8).hex().encode()
         self.seq = 0
-        self.in_flight: Tick | None = None
+        self.in_flight: Batch | None = None
         self._tries = 0
         """Of the tick in flight: those that the server may have applied."""
 
@@ -118,7 +120,7 @@ class TickMachine:
 
     # To the server
 
-    def send(self, most_calls: int) -> Tick:
+    def send(self, most_calls: int) -> Batch:
         """Return the tick to send now: the one in flight, or a new one."""
         if self.in_flight is None:
             self.seq += 1
@@ -126,7 +128,7 @@ class TickMachine:
         self._tries += 1
         return self.in_flight
 
-    def _next_tick(self, most_calls: int) -> Tick:
+    def _next_tick(self, most_calls: int) -> Batch:
         items: list[Item] = []
         operations: list[Any] = []
         payloads: list[Payload] = []
@@ -147,7 +149,7 @@ class TickMachine:
             else:
                 continue
             items.append(item)
-        return Tick(items, msgpack.packb(operations, use_bin_type=False, buf_size=1024), payloads)
+        return Batch(items, msgpack.packb(operations, use_bin_type=False, buf_size=1024), payloads)
 
     # From the server
 

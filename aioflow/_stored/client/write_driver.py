@@ -20,7 +20,7 @@ _owed: dict[asyncio.Task[Any], "_OwedCancellation"] = {}
 
 
 async def run_write(driver: TaskDriver, call: Call, timeout: float | None) -> Verdict:
-    task = asyncio.current_task(call.session.network.loop)
+    task = asyncio.current_task(call.session.home.loop)
     assert task is not None
     if task in _owed and not call.is_shielded:
         await asyncio.sleep(0)  # or a loop of writes could outrun its cancellation for ever
@@ -52,14 +52,14 @@ async def _await_verdict(
     driver: TaskDriver, call: Call
 ) -> tuple[Verdict, list[asyncio.CancelledError]]:
     """Wait, whatever happens, for about a lease. Return the cancellations that came meanwhile."""
-    network, cancellations = call.session.network, []
-    silent = BackendError(f"{call.session.route.node.name} did not answer a cancelled {call.what}")
+    home, cancellations = call.session.home, []
+    silent = BackendError(f"{call.session.connection.name} did not answer a cancelled {call.what}")
 
     def give_up() -> None:
         call.decide(call.doubt(silent))
         call.session.cancel(call)
 
-    timer = network.loop.call_later(network.grace + OVERTIME_SECONDS, give_up)
+    timer = home.loop.call_later(home.grace + OVERTIME_SECONDS, give_up)
     with anyio.CancelScope(shield=True):
         while call.verdict is None:
             try:

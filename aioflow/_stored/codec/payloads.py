@@ -78,3 +78,8 @@ def split(data: Bytes, sizes: list[int]) -> list[Bytes]:
         parts.append(data[offset : offset + size])
         offset += size
     return parts
+
+
+def separate(data: Bytes, sizes: list[int]) -> list[Bytes]:
+    """Split `data` into parts that are copied as they are decoded, so none keeps the rest alive."""
+    return [data] if len(sizes) == 1 else split(memoryview(data).toreadonly(), sizes)

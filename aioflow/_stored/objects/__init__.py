@@ -1,1 +1,1 @@
-"""The handles that users hold."""
+"""Each kind of stored object, as the storage under its front. `lua/` has its rules."""

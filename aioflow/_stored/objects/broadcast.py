@@ -1,54 +1,60 @@
-"""The group on Redis. `aioflow.BroadcastGroup` has the contract, `lua/broadcast.lua` the rules."""
+"""The stored broadcast group."""
 
 import contextlib
-import copy
-from collections.abc import Hashable
-from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Hashable
+from typing import Any
 
-from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, FlowError
-from aioflow._base.names import Names
 from aioflow._base.statistics import KeyedStatistics
-from aioflow._elements.user_types import UserTypes
-from aioflow._objects import broadcast
-from aioflow._objects.members import Contribution, GroupMember, check_rank, member_lost
+from aioflow._objects import describing
+from aioflow._objects.broadcast import (
+    Contribution,
+    GroupFront,
+    GroupSettings,
+    GroupStorage,
+    Rounds,
+    attendance,
+    member_lost,
+    round_failed,
+)
+from aioflow._objects.describing import Facts
+from aioflow._objects.reading import end_loan
 from aioflow._stored import shared_memory
 from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec.payloads import Payload
 from aioflow._stored.codec.values import Bytes, decode, decode_key, encode, encode_key
-from aioflow._stored.objects.handle import Handle
-from aioflow._stored.objects.kind import Kind
-from aioflow._stored.objects.members import Membership, Seat
+from aioflow._stored.objects.base import StoredObject
+from aioflow._stored.objects.members import Seat, take_seat
 from aioflow._stored.objects.notices import SMALL, Notices
 from aioflow._stored.objects.reads import Decoder, Read
-from aioflow._stored.objects.stored import Stored
-
-V = TypeVar("V")
+from aioflow._waiting.seam import Driver
 
 
-class GroupKind(Kind):
-    def __init__(
-        self, names: Names, group_size: int, types: UserTypes, keep_seconds: float
-    ) -> None:
-        self.segments = shared_memory.Segments(keep_seconds)
-        limits = {"group_size": arguments.count("group_size", group_size, least=1)}
-        super().__init__(names, limits, limits, types)
+class StoredGroup(StoredObject, GroupStorage):
+    settings: GroupSettings
+    settings_type, front_type, statistics_type = GroupSettings, GroupFront, KeyedStatistics
+
+    def prepare(self) -> None:
+        self.segments = shared_memory.Segments(keep_seconds=self.client.home.grace)
+
+    def rounds(self, writing: Driver, reading: Driver) -> Rounds:
+        return _Rounds(self, None)
 
     def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
         if code is Code.LOST:
             return member_lost(self.label, detail[0], detail[1].decode("utf-8", "replace"))
-        return broadcast.round_failed(self.label, decode_key(request["key"]), detail.decode())
-
-    def release(self) -> None:
-        self.segments.close()
+        return round_failed(self.label, decode_key(request["key"]), detail.decode())
 
     def lateness(self, detail: Any) -> str:
         if not isinstance(detail, list):
             return ""
         has_sender = None if detail[1] is False else bool(detail[1])
-        return f" [{broadcast.attendance(detail[0], self.settings['group_size'], has_sender)}]"
+        return f" [{attendance(detail[0], self.settings.size, has_sender)}]"
+
+    def session_ended(self, verdict: Verdict) -> None:
+        super().session_ended(verdict)
+        self.segments.close()
 
 
 class _Recv(Read):
@@ -78,42 +84,36 @@ class _Recv(Read):
         stored, key = self.stored, self.request["key"]
         request: Request = {"op": "give_back", "key": key, "facts": grant[1], "hint": grant[2]}
         try:
-            await stored.write("recv()", request, Payload(stored.label, [(1, [data])]), None)
+            payload = Payload(stored.label, [(1, [data])])
+            await stored.send(stored.write("recv()", request, payload), None)
         except FlowError as error:
             if isinstance(error, BackendError):
                 message = f"the share of a cancelled recv on {stored.label} was lost"
-                loop = self.session.network.loop
+                loop = self.session.home.loop
                 loop.call_exception_handler({"message": message, "exception": error})
 
 
-class RedisBroadcastGroup(Handle[KeyedStatistics]):
-    _seat: Seat | None = None
-    """Set in the copy through which a member makes its calls."""
+class _Rounds:
+    def __init__(self, stored: StoredGroup, seat: Seat | None) -> None:
+        self._stored, self._seat, self._types = stored, seat, stored.client.types
 
-    def __init__(self, stored: Stored, kind: GroupKind) -> None:
-        super().__init__(stored)
-        self._segments, self._types = kind.segments, kind.types
+    async def join(self, rank: int) -> Rounds:
+        return _Rounds(self._stored, await take_seat(self._stored, self._stored.segments, rank))
 
-    def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]:
-        rank = check_rank(self._label, rank, self._stored.settings["group_size"])
-
-        def seated(seat: Seat) -> GroupMember:
-            group = copy.copy(self)
-            vars(group).update(_seat=seat)
-            return GroupMember(group, rank)
-
-        return Membership(self._stored, self._segments, rank, seated)
-
-    async def __contribute__(
-        self, key: Hashable, given: Contribution, timeout: float | None
-    ) -> Any:
+    async def leave(self, error: BaseException | None) -> None:
         assert self._seat is not None
-        return await self._seat.contribute(key, self._join(key, False, given.facts), given, timeout)
+        await end_loan(self._seat.loan, error)
 
-    def _join(self, key: Hashable, sends: bool, facts: dict[str, Hashable]) -> Request:
+    def contribute(
+        self, key: Hashable, given: Contribution, timeout: float | None
+    ) -> Awaitable[Any]:
+        assert self._seat is not None
+        return self._seat.contribute(key, self._request(key, False, given.facts), given, timeout)
+
+    def _request(self, key: Hashable, sends: bool, facts: Facts) -> Request:
         request: Request = {
             "op": "join",
-            "key": encode_key(self._label, key),
+            "key": encode_key(self._stored.label, key),
             "sends": sends,
             "facts": {name: ascii(fact) for name, fact in facts.items()},
             "host": shared_memory.host() or False,
@@ -122,51 +122,27 @@ class RedisBroadcastGroup(Handle[KeyedStatistics]):
             request["seat"], request["rank"] = self._seat.id, self._seat.rank
         return request
 
-    async def send(
-        self,
-        value: V,
-        instance_key: Hashable,
-        *,
-        communication_hint: str = "auto",
-        timeout_seconds: float | None = None,
-        timeout_ms: float | None = None,
-    ) -> V:
-        timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
-        hint = broadcast.check_hint(communication_hint)
-        parts = encode(self._label, value, self._types)
-        payload = Payload(self._label, [(1, parts)])
-        request = self._join(instance_key, True, broadcast.actual(value))
-        request["hint"], request["pieces"] = hint, []
-        request["format"] = payload.format
-        call = self._stored.call(f"send({brief(instance_key)})", request, writes=True)
+    async def send(self, key: Hashable, value: object, hint: str, timeout: float | None) -> None:
+        stored = self._stored
+        parts = encode(stored.label, value, self._types)
+        payload = Payload(stored.label, [(1, parts)])
+        request = self._request(key, True, describing.actual(value))
+        request["hint"], request["pieces"], request["format"] = hint, [], payload.format
+        goes_at_once = payload.nbytes < SMALL and hint != "shared"
+        call = stored.write(f"send({brief(key)})", request, payload if goes_at_once else None)
 
         async def provide(notice: list[Any]) -> None:
             if notice[0] == b"share":
                 with contextlib.suppress(OSError):
-                    segment = lent.enter_context(self._segments.use(sum(map(len, parts))))
+                    segment = in_use.enter_context(stored.segments.use(sum(map(len, parts))))
                     await segment.fill(parts)
                     return await notices.update({"segment": segment.address})
             await notices.update({}, payload)
 
-        at_once = payload.nbytes < SMALL and hint != "shared"
-        with contextlib.ExitStack() as lent, Notices(self._stored, call, provide) as notices:
-            await self._stored.send(call, payload if at_once else None, timeout)
-        return value
+        with contextlib.ExitStack() as in_use, Notices(stored, call, provide) as notices:
+            await stored.send(call, timeout)
 
-    async def recv(
-        self,
-        instance_key: Hashable,
-        *,
-        dtype: Any = None,
-        shape: Any = None,
-        communication_hint: str = "auto",
-        timeout_seconds: float | None = None,
-        timeout_ms: float | None = None,
-    ) -> Any:
-        timeout = broadcast.check_timeout(timeout_seconds, timeout_ms)
-        hint = broadcast.check_hint(communication_hint)
-        request = self._join(instance_key, False, broadcast.expected(dtype, shape))
-
+    async def recv(self, key: Hashable, facts: Facts, hint: str, timeout: float | None) -> Any:
         async def attach(notice: list[Any]) -> None:
             try:
                 read.mapped = shared_memory.attach(notice[1])
@@ -182,7 +158,7 @@ class RedisBroadcastGroup(Handle[KeyedStatistics]):
             return decode(memoryview(data).toreadonly(), self._types, copy=False)
 
         decoder = Decoder(lambda grant: [grant[0]] if grant[0] else [], unpack)
-        read = _Recv(self._stored, f"recv({brief(instance_key)})", request, decoder)
+        read = _Recv(self._stored, f"recv({brief(key)})", self._request(key, False, facts), decoder)
         with Notices(self._stored, read, attach) as notices:
             value = await self._stored.driver.run(read, timeout)
         read.mapped = None  # the value alone keeps its segment mapped

@@ -1,9 +1,8 @@
-"""Holding a rank on Redis, and collective rounds. Each member combines all the values itself."""
+"""Holding a rank, and collective rounds. Each member combines all the values itself."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Hashable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import msgpack
@@ -11,15 +10,16 @@ import msgpack
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, InvalidArgumentError
 from aioflow._elements.user_types import UnreadableError
-from aioflow._objects.members import Contribution, GroupMember, other_result, rank_in_use
+from aioflow._objects.broadcast import Contribution, other_result, rank_in_use
 from aioflow._stored import shared_memory
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import FollowUp, Request
 from aioflow._stored.codec.payloads import Payload, size_of, split
 from aioflow._stored.codec.values import Bytes, decode, encode
+from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.notices import SMALL, Notices
 from aioflow._stored.objects.reads import Borrow, Decoder
-from aioflow._stored.objects.stored import Stored
+from aioflow._waiting.seam import Loan, LoanTerms
 
 _RETRY_SECONDS = 0.05
 
@@ -32,11 +32,17 @@ class _Committed(NamedTuple):
 
 
 class Seat:
+    """A rank is a loan, so the store ends it if this client dies."""
+
     def __init__(
-        self, stored: Stored, segments: shared_memory.Segments, id: int, rank: int
+        self,
+        stored: StoredObject,
+        segments: shared_memory.Segments,
+        loan: Loan[Any],
+        request: Request,
     ) -> None:
-        self._stored, self._segments = stored, segments
-        self.id, self.rank = id, rank
+        self._stored, self._segments, self.loan = stored, segments, loan
+        self.id, self.rank = request["id"], request["rank"]
         self._committed: dict[Hashable, _Committed] = {}
         self._all_are_near = True
         """Whether they could share memory last time."""
@@ -58,7 +64,7 @@ class Seat:
         keeps_them = not given.facts
         try:
             by_rank = [
-                decode(data, stored.kind.types, copy=keeps_them)
+                decode(data, stored.client.types, copy=keeps_them)
                 for data in committed.values.result()
             ]
         except UnreadableError as error:
@@ -71,11 +77,11 @@ class Seat:
         """Return once the round has committed. As for a write, that outranks a cancellation."""
         stored = self._stored
         mapped: dict[bytes, memoryview] = {}
-        parts = encode(stored.label, given.value, stored.kind.types)
+        parts = encode(stored.label, given.value, stored.client.types)
         payload = Payload(stored.label, [(1, parts)])
         request["operation"], request["pieces"] = given.operation, []
         request["format"] = payload.format
-        call = stored.call(f"{given.operation} of round {brief(key)}", request, writes=True)
+        call = stored.write(f"{given.operation} of round {brief(key)}", request, None)
 
         async def answer(notice: list[Any]) -> None:
             if notice[0] == b"upload":
@@ -88,13 +94,15 @@ class Seat:
             else:
                 await notices.update({"mapped": notice[1]})
 
-        with contextlib.ExitStack() as lent, Notices(stored, call, answer) as notices:
+        with contextlib.ExitStack() as in_use, Notices(stored, call, answer) as notices:
             if payload.nbytes >= SMALL and self._all_are_near and request["host"]:
                 with contextlib.suppress(OSError):
-                    segment = lent.enter_context(self._segments.use(payload.nbytes))
+                    segment = in_use.enter_context(self._segments.use(payload.nbytes))
                     await segment.fill(parts)
                     request["segment"] = segment.address
-            await stored.send(call, None if "segment" in request else payload, timeout)
+            if "segment" not in request:
+                call.carry(payload)
+            await stored.send(call, timeout)
         return call, mapped
 
     async def _fetch(self, call: Call, mapped: dict[bytes, memoryview]) -> list[Bytes]:
@@ -102,8 +110,8 @@ class Seat:
         session = self._stored.session
         assert call.verdict is not None
         try:
-            gathered = b"%s%s:gathered" % (session.keys.prefix, session.keys.incarnation)
-            [packed] = await session.route.request((b"HGET", gathered, call.verdict.value))
+            gathered = session.keys.key(b"gathered")
+            [packed] = await session.connection.fields(gathered, [b"%d" % call.verdict.value])
             sources = msgpack.unpackb(packed, raw=True)
             pieces = [source for source in sources if isinstance(source, list)]
             data = await session.blobs.fetch(pieces)
@@ -115,35 +123,17 @@ class Seat:
             session.follow_up(FollowUp.ACKNOWLEDGE, call)
 
 
-class Membership(AbstractAsyncContextManager[GroupMember]):
-    """The block of `member`. The rank is a loan, so the server ends it if this client dies."""
-
-    def __init__(
-        self,
-        stored: Stored,
-        segments: shared_memory.Segments,
-        rank: int,
-        seated: Callable[[Seat], GroupMember],
-    ) -> None:
-        self._stored, self._segments, self._rank, self._seated = stored, segments, rank, seated
-
-    async def __aenter__(self) -> GroupMember:
-        """While another client holds the rank, wait until that one ticks, or is dropped."""
-        stored, first_deadline = self._stored, None
-        decoder = Decoder(lambda grant: [], lambda grant, data, sizes: grant)
-        while True:
-            call = Borrow(stored, "member()", {"op": "member", "rank": self._rank}, decoder)
-            self._loan: Borrow = await stored.driver.run(call, None)
-            granted, deadline = self._loan.value
-            if granted:
-                return self._seated(Seat(stored, self._segments, call.request["id"], self._rank))
-            first_deadline = first_deadline or deadline
-            if deadline is True or float(deadline) > float(first_deadline):
-                raise rank_in_use(stored.label, self._rank)
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._loan.put_back(error if isinstance(error, Exception) else None)
-        elif (confirmation := self._loan.acknowledge()) is not None:
-            await confirmation
+async def take_seat(stored: StoredObject, segments: shared_memory.Segments, rank: int) -> Seat:
+    """While another client holds the rank, wait until that one ticks, or is dropped."""
+    decoder, first_deadline = Decoder(lambda grant: [], lambda grant, data, sizes: grant), None
+    while True:
+        call = Borrow(stored, {"op": "member", "rank": rank}, decoder, LoanTerms(is_lease=True))
+        call.what = "member()"
+        [loan] = await stored.driver.run(call, None)
+        granted, deadline = loan.value
+        if granted:
+            return Seat(stored, segments, loan, call.request)
+        first_deadline = first_deadline or deadline
+        if deadline is True or float(deadline) > float(first_deadline):
+            raise rank_in_use(stored.label, rank)
+        await asyncio.sleep(_RETRY_SECONDS)

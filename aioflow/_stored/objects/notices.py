@@ -9,7 +9,7 @@ from typing import Any
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec.payloads import Payload
-from aioflow._stored.objects.stored import Stored
+from aioflow._stored.objects.base import StoredObject
 
 SMALL = 1 << 18
 """Values below this go to the server with their call, which saves two round trips."""
@@ -19,7 +19,7 @@ class Notices(contextlib.AbstractContextManager["Notices"]):
     """For a block, answers what the server asks of a member, one notice after another."""
 
     def __init__(
-        self, stored: Stored, call: Call, answer: Callable[[Any], Awaitable[None]]
+        self, stored: StoredObject, call: Call, answer: Callable[[Any], Awaitable[None]]
     ) -> None:
         self._stored, self._call, self._answer = stored, call, answer
         self._pending: deque[Any] = deque()
@@ -29,7 +29,7 @@ class Notices(contextlib.AbstractContextManager["Notices"]):
     def _hear(self, notice: Any) -> None:
         self._pending.append(notice)
         if self._task is None or self._task.done():
-            self._task = self._stored.session.network.spawn(self._answer_each())
+            self._task = self._stored.client.home.spawn(self._answer_each())
 
     async def _answer_each(self) -> None:
         try:
@@ -41,7 +41,10 @@ class Notices(contextlib.AbstractContextManager["Notices"]):
 
     async def update(self, fields: Request, payload: Payload | None = None) -> None:
         request: Request = {"op": "update", "target": self._call.request["id"], **fields}
-        await self._stored.send(self._stored.call(self._call.what, request), payload, None)
+        call = Call(self._stored.session, self._call.what, request)
+        if payload is not None:
+            call.carry(payload)
+        await self._stored.send(call, None)
 
     def __exit__(self, *error: object) -> None:
         self._call.on_notice = None

@@ -13,13 +13,12 @@ from aioflow._base.errors import (
     ResourceExhaustedError,
 )
 from aioflow._elements.user_types import UnreadableError
-from aioflow._objects.leases import LoanTerms, RanDry
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
 from aioflow._stored.codec.payloads import Piece, size_of
 from aioflow._stored.codec.values import MAX_BYTES, Bytes
-from aioflow._stored.objects.stored import Stored
-from aioflow._waiting.seam import Caller
+from aioflow._stored.objects.base import StoredObject
+from aioflow._waiting.seam import Caller, Loan, LoanTerms, RanDry
 
 
 class Decoder(NamedTuple):
@@ -35,8 +34,7 @@ class Read(Call):
     _trouble: BaseException | None = None
     _fetching: asyncio.Task[None] | None = None
 
-    def __init__(self, stored: Stored, what: str, request: Request, decoder: Decoder) -> None:
-        stored.session.network.require_home(stored.label)
+    def __init__(self, stored: StoredObject, what: str, request: Request, decoder: Decoder) -> None:
         super().__init__(stored.session, what, request)
         self.stored, self._decoder = stored, decoder
 
@@ -57,7 +55,7 @@ class Read(Call):
             )
         self._data = self.session.blobs.at_hand(pieces)
         if self._data is None:
-            self._fetching = self.session.network.spawn(self._fetch(pieces))
+            self._fetching = self.session.home.spawn(self._fetch(pieces))
             self._fetching.add_done_callback(self._fetched)
 
     def _is_too_large(self) -> bool:
@@ -70,9 +68,7 @@ class Read(Call):
 
     def _fetched(self, task: asyncio.Task[None]) -> None:
         self._fetching = None
-        self._trouble = (
-            self.session.network.disconnected() if task.cancelled() else task.exception()
-        )
+        self._trouble = self.session.home.disconnected() if task.cancelled() else task.exception()
         self.caller.wake()
 
     def ready(self) -> bool:
@@ -121,29 +117,40 @@ class Read(Call):
 
 
 class Borrow(Read):
-    """A read that is its own `Loan`."""
+    """A read that is its own `Loan`. Of a pipeline's, nobody waits for the acknowledgement."""
 
-    def enlist(self, caller: Caller) -> None:
-        self.request["lease"] = True
-        super().enlist(caller)
+    def __init__(
+        self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
+    ) -> None:
+        request["lease"] = True
+        if not terms.is_lease:
+            request["carried"], request["flushes"] = True, terms.flushes
+            request["unawaited"] = not terms.delays_end
+        super().__init__(stored, terms.describe(), request, decoder)
+        self._is_lease = terms.is_lease
 
-    def commit(self) -> Any:
+    def commit(self) -> list[Loan[Any]]:
+        if self.verdict is not None and self.verdict.code is Code.DRY:
+            raise RanDry
         self.value = self.decoded()
-        self._handle = self.stored.handle()  # the client must stay for as long as the loan
-        return self
+        self._front = self.stored.front()  # the client must stay for as long as the loan
+        return [self]
 
     @property
     def failed_before(self) -> bool:
-        if self.verdict is None or not self.stored.settings.get("max_attempts"):
+        if self.verdict is None or not self.stored.settings.shared.get("max_attempts"):
             return False
         return any(entry[2:] for entry in self.verdict.value)
 
     def acknowledge(self) -> Awaitable[None] | None:
-        return self._confirm()
+        if self._is_lease:
+            return self._confirm()
+        self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+        return None
 
     async def _confirm(self) -> None:
         try:
-            self.session.network.require_home(self.stored.label)
+            self.session.home.require_home(self.stored.label)
         except BackendError:
             self.put_back()
             raise
@@ -153,7 +160,7 @@ class Borrow(Read):
             self.session.require_held(self)
 
     def put_back(self, failure: Exception | None = None) -> None:
-        self.session.network.run_at_home(partial(self._put_back, reason_of(failure)))
+        self.session.home.run_at_home(partial(self._put_back, reason_of(failure)))
 
     def _put_back(self, reason: str | None) -> None:
         if reason is None or self.client != self.session.machine.client:
@@ -164,27 +171,8 @@ class Borrow(Read):
             Call(self.session, "lease()", request, is_shielded=True).enlist(Caller())
 
 
-class Carry(Borrow):
-    """A pipeline's loan. As for a plain read, nobody waits for its acknowledgement."""
-
-    def __init__(
-        self, stored: Stored, request: Request, decoder: Decoder, terms: LoanTerms
-    ) -> None:
-        request["carried"], request["flushes"] = True, terms.flushes
-        request["unawaited"] = not terms.delays_end
-        super().__init__(stored, f"a pipeline's read of {request['want']}", request, decoder)
-
-    def commit(self) -> Any:
-        if self.verdict is not None and self.verdict.code is Code.DRY:
-            raise RanDry
-        return super().commit()
-
-    def acknowledge(self) -> None:
-        self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
-
-
 def counted_read(
-    stored: Stored, request: Request, want: int, small: bool, linger: float | None, most: int
+    stored: StoredObject, request: Request, want: int, small: bool, linger: float | None, most: int
 ) -> Request:
     """Complete the request of a reader of a queue or a barrier."""
     small = small or linger is not None

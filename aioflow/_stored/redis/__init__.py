@@ -1,1 +1,1 @@
-"""Moving bytes to a server, or to a process on this host. It knows nothing of the objects."""
+"""Redis as a store. Nothing else knows a Redis command or reply."""

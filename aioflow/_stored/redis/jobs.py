@@ -37,8 +37,8 @@ class Route:
             with contextlib.suppress(BackendError):
                 await self.request(command)
 
-        if not self.network.closed:
-            self.network.spawn(quietly())
+        if not self.network.home.closed:
+            self.network.home.spawn(quietly())
 
 
 class Job:
@@ -69,8 +69,8 @@ class Job:
         self.give_up(error)
 
     def submit(self) -> None:
-        if self.route.network.closed:
-            self.abort(self.route.network.disconnected())
+        if self.route.network.home.closed:
+            self.abort(self.route.network.home.disconnected())
         else:
             (self.route.node.bulk if self.bulk else self.route.node.control).add(self)
 
@@ -83,7 +83,7 @@ class Job:
                 elif reply.action is Action.RECONNECT:
                     route.node.reconnect()
                 self.postponed(replies)
-                self._retry(reply, route.network.loop.time())
+                self._retry(reply, route.network.home.loop.time())
                 return
         self.failures = 0
         try:
@@ -101,8 +101,8 @@ class Job:
         if not self.failures:
             self._down_since = since
         self.failures += 1
-        if network.closed:
-            self.abort(network.disconnected())
+        if network.home.closed:
+            self.abort(network.home.disconnected())
             return
         if self._is_hopeless(error) and self.give_up(self._explain(error)):
             return
@@ -111,14 +111,14 @@ class Job:
             # The node may have been replaced. Any other will say by which.
             route.node = network.node(network.cluster[self.failures % len(network.cluster)])
         pause = min(_LONGEST_PAUSE, 0.002 * (2 ** min(self.failures - 1, 8) - 1))
-        network.loop.call_later(pause, self.submit)
+        network.home.loop.call_later(pause, self.submit)
 
     def _is_hopeless(self, error: Exception) -> bool:
         network = self.route.network
-        now = network.loop.time()
+        now = network.home.loop.time()
         if network.first_answer_by is not None:
             return now >= network.first_answer_by or wants_credentials(error)
-        return self.failures > 1 and now - self._down_since >= network.grace
+        return self.failures > 1 and now - self._down_since >= network.home.grace
 
     def _explain(self, error: Exception) -> BackendError:
         if wants_credentials(error):
@@ -134,7 +134,7 @@ class _Request(Job):
     def __init__(self, route: Route, commands: Sequence[Command]) -> None:
         super().__init__(route)
         self._commands = commands
-        self.future: asyncio.Future[list[Any]] = route.network.loop.create_future()
+        self.future: asyncio.Future[list[Any]] = route.network.home.loop.create_future()
 
     def commands(self) -> Sequence[Command]:
         return () if self.future.done() else self._commands

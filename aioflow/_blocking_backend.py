@@ -10,13 +10,15 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aioflow import abc
 from aioflow._base.errors import BackendError
-from aioflow._memory.barrier.api import BlockingBarrier
-from aioflow._memory.broadcast.api import BlockingBroadcastGroup
-from aioflow._memory.queue.api import BlockingQueue
-from aioflow._memory.staging_map.api import BlockingStagingMap
-from aioflow._memory.topic.api import BlockingTopic
-from aioflow._objects.catalog import ObjectInfo
-from aioflow._waiting.threads.blocking import Runner, to_its_end
+from aioflow._memory.primitive import for_threads
+from aioflow._objects.backend import ObjectInfo
+from aioflow._objects.barrier import BlockingBarrier
+from aioflow._objects.broadcast import BlockingBroadcastGroup
+from aioflow._objects.front import Front
+from aioflow._objects.queue import BlockingQueue
+from aioflow._objects.staging_map import BlockingStagingMap
+from aioflow._objects.topic import BlockingTopic
+from aioflow._waiting.threads.runner import Runner, to_its_end
 from aioflow._workers.blocks import PrivateLoopBlock
 from aioflow._workers.errands import uninterrupted
 from aioflow._workers.portal import Portal, PrivateLoop, Start
@@ -50,15 +52,13 @@ class LocalClient:
     def open(self, method: str, *args: Any, **settings: Any) -> tuple[Any, Runner]:
         if method != "open":
             settings["thread_safe"] = True
-        opened = self.call(method, *args, **settings)
-        found: tuple[Any, Runner] = opened.__for_threads__(may_block_a_loop=True)
-        return found
+        return for_threads(self.call(method, *args, **settings), may_block_a_loop=True)
 
     def close(self) -> None:
         self._ended = True
 
 
-class RedisClient:
+class StoredClient:
     """Runs an async client on a private loop. A forked child makes its own at its first call."""
 
     def __init__(self, connect: Connect) -> None:
@@ -107,7 +107,7 @@ def _block_has_ended() -> Exception:
 class _Reopening(Runner):
     """Runs one object's calls, and opens it afresh in a forked child."""
 
-    def __init__(self, client: RedisClient, open_: Callable[[], Any]) -> None:
+    def __init__(self, client: StoredClient, open_: Callable[[], Any]) -> None:
         self._client, self._open = client, open_
         self._opened: tuple[Portal | None, Any] = None, None
 
@@ -123,8 +123,9 @@ class _Reopening(Runner):
     def call(self, start: Start[R], what: str = "this call") -> R:
         return self._client.loop().call(start, what)
 
-    def current(self, method: Any) -> Any:
-        return getattr(self.handle(), method.__name__)
+    def current(self, target: R) -> R:
+        """A group's member lasts only for its block, and is not opened again."""
+        return self.handle() if isinstance(target, Front) else target
 
     def attribute(self, name: str) -> tuple[Any, Runner]:
         async def look_up(handle: Any) -> Any:
@@ -147,7 +148,7 @@ def _factory(
 class BlockingBackend:
     """As `aioflow.abc.Backend`, for plain threads. Any number of them may use it."""
 
-    def __init__(self, client: LocalClient | RedisClient) -> None:
+    def __init__(self, client: LocalClient | StoredClient) -> None:
         self._client = client
 
     fifo_queue = _factory(abc.Backend.fifo_queue, BlockingQueue[Any, Any])
@@ -166,7 +167,7 @@ class BlockingBackend:
     def open(self, shared_name: str) -> Any:
         """Open an existing object, with the settings that it has."""
         target, runner = self._client.open("open", shared_name)
-        return _BLOCKING.get(target.__port__().names.kind, BlockingQueue)(target, runner)
+        return _BLOCKING.get(target._storage.settings.names.kind, BlockingQueue)(target, runner)
 
     def resize(self, shared_name: str, capacity: int | None) -> None:
         """Change an object's capacity, for every client."""

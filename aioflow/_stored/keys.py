@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+Owner = tuple[bytes, bytes | None]
 _KEY = re.compile(rb"(aioflow:\{[^:]*\}:)(?:meta|([^:]*):.*)", re.DOTALL)
 
 
@@ -20,11 +21,11 @@ def name_in(prefix: bytes) -> str:
     return unquote(prefix.partition(b"/")[2].removesuffix(b"}:"), errors="surrogatepass")
 
 
-def container_pattern(container: str) -> bytes:
-    return b"aioflow:{%s/*" % _escaped(container)
+def container_prefix(container: str) -> bytes:
+    return b"aioflow:{%s/" % _escaped(container)
 
 
-def parse(key: bytes) -> tuple[bytes, bytes | None] | None:
+def parse(key: bytes) -> Owner | None:
     """Return a key's prefix and its incarnation, which `meta` lacks; None if it is not ours.
 
     A pattern would not do: a key may end in a user's text, which can look like anything.
@@ -38,18 +39,12 @@ class ObjectKeys(NamedTuple):
     prefix: bytes
     incarnation: bytes
 
+    def key(self, name: bytes) -> bytes:
+        return b"%s%s:%s" % (self.prefix, self.incarnation, name)
+
     def of_dead_letters(self) -> "ObjectKeys":
-        return ObjectKeys(
-            "DeadLetters", b"%s%s:dead:" % (self.prefix, self.incarnation), b"letters"
-        )
-
-    def channel(self, client: bytes) -> bytes:
-        return b"%s%s:wake:%s" % (self.prefix, self.incarnation, client)
-
-    def preview(self, client: bytes) -> bytes:
-        return b"%s%s:preview:%s" % (self.prefix, self.incarnation, client)
+        return ObjectKeys("DeadLetters", self.key(b"dead:"), b"letters")
 
     def chunk(self, blob: bytes, number: int) -> bytes:
         """Dead letters share their queue's blobs."""
-        base = b"%s%s:" % (self.prefix, self.incarnation)
-        return b"%sblob:%s:%d" % (base.removesuffix(b"dead:letters:"), blob, number)
+        return b"%sblob:%s:%d" % (self.key(b"").removesuffix(b"dead:letters:"), blob, number)

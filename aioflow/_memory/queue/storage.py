@@ -1,0 +1,79 @@
+"""A queue's rules and operations, as the storage under its front."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aioflow._memory.queue import for_threads
+from aioflow._memory.queue.buffers import Buffer, DequeBuffer
+from aioflow._memory.queue.operations import (
+    Borrow,
+    Dequeue,
+    DequeueMany,
+    Enqueue,
+    EnqueueMany,
+    Join,
+)
+from aioflow._memory.queue.retries import RetryRules
+from aioflow._objects.queue import AnyQueue, QueueSettings, QueueStorage, Rows
+from aioflow._objects.reading import Poll
+from aioflow._waiting.seam import NOT_YET, LoanTerms
+
+_NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE  # looking a member up takes as long as a poll
+
+
+class MemoryQueue(RetryRules, QueueStorage):
+    _letters_front: AnyQueue
+
+    def __init__(self, settings: QueueSettings, buffer: Buffer) -> None:
+        super().__init__(settings, buffer)
+        self.check = buffer.check
+
+    def ends(self) -> tuple[Callable[[Rows], object], Callable[[], Any]]:
+        return self.buffer.push, self.buffer.pop
+
+    try_put_from_a_thread = for_threads.try_put
+    try_take_from_a_thread = for_threads.try_take
+
+    def poll(self) -> Any:
+        if self.lock is not None:
+            return _UNSURE
+        if self.size and (element := self.try_take()) is not NOT_YET:
+            return element
+        return _UNSURE if self.closure.closed else _NOTHING
+
+    def check_many(self, values: object) -> tuple[int, Rows]:
+        return self.buffer.check_many(values)
+
+    def enqueue_op(self, row: Rows) -> Enqueue:
+        return Enqueue(self, row)
+
+    def enqueue_many_op(self, rows: Rows, count: int) -> EnqueueMany:
+        return EnqueueMany(self, rows, count)
+
+    def read_op(self) -> Dequeue:
+        return Dequeue(self)
+
+    def dequeue_many_op(
+        self, method: str, count: int, small: bool, linger: float | None
+    ) -> DequeueMany:
+        return DequeueMany(self, method, count, small, linger)
+
+    def borrow_op(self, terms: LoanTerms) -> Borrow:
+        return Borrow(self, terms)
+
+    def join_op(self) -> Join:
+        return Join(self)
+
+    def dead_letters(self, wrap: Callable[[QueueStorage], AnyQueue]) -> AnyQueue:
+        return self.exclusively(self._open_dead_letters, wrap)
+
+    def _open_dead_letters(self, wrap: Callable[[QueueStorage], AnyQueue]) -> AnyQueue:
+        if self.letters is None:
+            name = f"{self.names.name} dead letters" if self.names.name else "dead letters"
+            options = {"name": name, "container": self.names.container}
+            settings = QueueSettings("FIFOQueue", None, None, None, options)
+            self.letters = letters = MemoryQueue(settings, DequeBuffer(settings.schema))
+            letters.use_lock(self.lock)
+            self._letters_front = wrap(letters)
+            self.serve_watchers()
+        return self._letters_front

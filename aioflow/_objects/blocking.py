@@ -1,0 +1,101 @@
+"""What the blocking twins share. A twin's method runs the front's own, through a `Runner`."""
+
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from aioflow._base.statistics import S
+from aioflow._objects.front import Front
+from aioflow._objects.reading import Many, One, Reads
+from aioflow._waiting.threads.runner import BlockingIterator, Runner
+from aioflow._workers.portal import Portal, Start
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Blocking:
+    """`target` is a stored object's front, or an in-process one with drivers that block."""
+
+    def __init__(self, target: Any, runner: Runner) -> None:
+        self._target, self._runner = target, runner
+
+
+def twin(
+    method: Callable[Concatenate[Any, P], Awaitable[R]], *, waits: bool = True
+) -> Callable[Concatenate[Any, P], R]:
+    """Return the blocking form of an async method, with its signature and its docstring."""
+    name, what = method.__name__, f"{method.__name__}()"
+
+    @functools.wraps(method)
+    def blocking(self: Blocking, /, *args: P.args, **options: P.kwargs) -> R:
+        runner = self._runner
+        start: Start[R] = functools.partial(
+            getattr(runner.current(self._target), name), *args, **options
+        )
+        return runner.call(start, what) if waits else runner.call_whole(start, what)
+
+    return blocking
+
+
+def iterator_twin(
+    method: Callable[Concatenate[Any, P], AsyncIterator[R]],
+) -> Callable[Concatenate[Any, P], Iterator[R]]:
+    @functools.wraps(method)
+    def blocking(self: Blocking, /, *args: P.args, **options: P.kwargs) -> Iterator[R]:
+        current = getattr(self._runner.current(self._target), method.__name__)
+        return BlockingIterator(self._runner, current(*args, **options))
+
+    return blocking
+
+
+class BlockingFront(Blocking, Generic[S]):
+    close = twin(Front.close, waits=False)
+    is_closed = twin(Front.is_closed)
+    statistics = twin(Front[S].statistics)
+
+    def __enter__(self) -> Self:
+        self._runner.call(self._target.__aenter__)
+        return self
+
+    __exit__ = twin(Front.__aexit__, waits=False)
+
+    def __repr__(self) -> str:
+        return f"<blocking {self._target!r}>"
+
+
+class BlockingWritable(Blocking):
+    def writer(self, *, of: int = 1, name: str | None = None) -> AbstractContextManager[Self]:
+        block = self._runner.current(self._target).writer(of=of, name=name)
+        return self._runner.block(block, gives=lambda _: self)
+
+
+class BlockingReadable(Blocking, Generic[One]):
+    def __iter__(self) -> Iterator[One]:
+        return BlockingIterator(self._runner, aiter(self._runner.current(self._target)))
+
+
+class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
+    @overload
+    def lease(
+        self, n: None = None, *, timeout_ms: float | None = None
+    ) -> AbstractContextManager[One]: ...
+    @overload
+    def lease(self, n: int, *, timeout_ms: float | None = None) -> AbstractContextManager[Many]: ...
+    def lease(
+        self, n: int | None = None, *, timeout_ms: float | None = None
+    ) -> AbstractContextManager[Any]:
+        lease = self._runner.current(self._target).lease(n, timeout_ms=timeout_ms)
+        return self._runner.block(lease, gives=lambda value: value, entry_waits=True)
+
+
+def unblocked(source: object) -> tuple[object, Portal | None]:
+    """Return the async object behind a blocking one, and the loop that it is tied to."""
+    if isinstance(source, Blocking):
+        return source._runner.home()  # noqa: SLF001
+    if not isinstance(source, BlockingIterator):
+        return source, None
+    original, portal = source.runner.home()
+    reads_singly = isinstance(source.source, Reads) and source.source.terms.rows is None
+    return original if reads_singly else source.source, portal

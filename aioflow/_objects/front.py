@@ -1,0 +1,112 @@
+"""What every object offers, wherever it is kept: closing, statistics, and `writer` blocks.
+
+A *front* is the object that users hold. Its methods check their arguments, and leave the rest to
+its *storage*. Most try a call that need not wait, and otherwise give an operation to a driver.
+"""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from aioflow._base import arguments
+from aioflow._base.closing import Closure
+from aioflow._base.errors import FlowError, InvalidArgumentError
+from aioflow._base.statistics import S
+from aioflow._objects.settings import Settings
+from aioflow._waiting.seam import Driver
+
+W = TypeVar("W", bound="Front[Any]")
+
+
+class Storage(Protocol[S]):
+    """Each kind adds methods of two sorts.
+
+    One that ends in `_op` returns an `Operation`. One that starts with `try_` makes the call if it
+    need not wait; it is used only while the driver has a `budget`, and may always decline.
+    """
+
+    settings: Settings[Any]
+    closure: Closure
+    is_remote: bool
+    is_thread_safe: bool = False
+
+    def drivers(self) -> tuple[Driver, Driver]:
+        """Return a driver for tasks' writes, and one for their reads."""
+
+    async def close(self, cancel: bool, error: BaseException | None) -> None: ...
+
+    async def snapshot(self) -> S: ...
+
+    async def begin_writer(self, of: int) -> None: ...
+
+    async def finish_writer(self, name: str | None) -> None: ...
+
+
+class Front(Generic[S]):
+    def __init__(self, storage: Storage[S]) -> None:
+        self._storage = storage
+        self._writing, self._reading = storage.drivers()
+
+    async def close(
+        self, cancel_pending_enqueues: bool = False, *, error: BaseException | None = None
+    ) -> None:
+        """Refuse new writes. Readers get what is left, and then `OutOfRangeError`.
+
+        Writes that are already waiting still go in, unless `cancel_pending_enqueues` or `error`
+        is given. With `error`, calls end in `BrokenError` in place of the clean end. A close may
+        be repeated or escalated.
+
+        Cancellation:
+            The close goes through, so it is safe in a `finally`. In one process it never suspends.
+        """
+        await self._storage.close(bool(cancel_pending_enqueues), error)
+
+    async def is_closed(self) -> bool:
+        """Say whether `close` was called. In one process it never suspends."""
+        return (await self._storage.snapshot()).closed
+
+    async def statistics(self) -> S:
+        """Return a snapshot of the sizes, waiters and totals. In one process it never suspends."""
+        return await self._storage.snapshot()
+
+    async def __aenter__(self) -> Self:
+        self._storage.settings.names.require_ownable()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._storage.close(True, error)
+
+    def __repr__(self) -> str:
+        return repr(self._storage)
+
+
+class Writable(Front[S]):
+    def writer(self, *, of: int = 1, name: str | None = None) -> AbstractAsyncContextManager[Self]:
+        """Mark an `async with` block as one of `of` producers. The last to finish closes this.
+
+        Blocks count whenever they began, and those with one `name` count once.
+
+        Cancellation:
+            A block that fails or is cancelled closes the object with that error. If the object
+            has a `shared_name`, the block only does not count, so that another can take its place.
+        """
+        name = None if name is None else arguments.text("name", name)
+        return _WriterBlock(self, arguments.count("of", of, least=1), name)
+
+
+class _WriterBlock(AbstractAsyncContextManager[W]):
+    def __init__(self, front: W, of: int, name: str | None) -> None:
+        self._front, self._storage, self._of, self._name = front, front._storage, of, name
+
+    async def __aenter__(self) -> W:
+        await self._storage.begin_writer(self._of)
+        return self._front
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            await self._storage.finish_writer(self._name)
+        elif self._storage.settings.names.shared_name is None:
+            await self._storage.close(True, error)
+
+
+def different_count(label: str, existing: int, wanted: int) -> FlowError:
+    return InvalidArgumentError(f"{label} already has writer(of={existing}), not of={wanted}")

@@ -1,0 +1,136 @@
+"""`await x` and `async for`, for all that can be read; and `lease`, for what can be borrowed."""
+
+import enum
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+from aioflow._base import arguments
+from aioflow._base.errors import OutOfRangeError
+from aioflow._elements.schema import Schema
+from aioflow._objects.front import Storage
+from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation
+
+One = TypeVar("One")
+Many = TypeVar("Many")
+
+
+class Poll(enum.Enum):
+    NOTHING = "a read would wait"
+    UNSURE = "only an operation can tell"
+
+
+class ReadableStorage(Storage[Any], Protocol):
+    def read_op(self) -> Operation[Any]:
+        """The read that `await` makes."""
+
+    def poll(self) -> Any:
+        """The fast path of `select`: make that read and return its result, or give a `Poll`."""
+        return Poll.UNSURE
+
+    def for_any_task(self, operation: Operation[One]) -> Operation[One]:
+        """Make an operation fit for a driver that is not this object's, such as `select`'s."""
+        return operation
+
+
+class BorrowableStorage(ReadableStorage, Protocol):
+    counts_attempts: bool = False
+
+    def borrow_op(self, terms: LoanTerms) -> Operation[list[Loan[Any]]]: ...
+
+
+class Readable(Generic[One]):
+    _storage: ReadableStorage
+
+    def _read_one(self) -> Coroutine[Any, Any, One]:
+        raise NotImplementedError
+
+    def __await__(self) -> Generator[Any, None, One]:
+        return self._read_one().__await__()
+
+    def __aiter__(self) -> AsyncIterator[One]:
+        return Reads(self, self._read_one, LoanTerms())
+
+
+class Reads(AsyncIterator[One]):
+    """Repeats a read until the clean end. Unlike a generator, it survives a cancelled step."""
+
+    def __init__(
+        self, source: Readable[Any], read: Callable[[], Awaitable[One]], terms: LoanTerms
+    ) -> None:
+        self.source, self._read = source, read
+        self.terms = terms
+        """The same read, for a pipeline."""
+
+    async def __anext__(self) -> One:
+        try:
+            return await self._read()
+        except OutOfRangeError:
+            raise StopAsyncIteration from None
+
+
+class Borrowable(Readable[One], Generic[One, Many]):
+    _storage: BorrowableStorage
+    _reading: Driver
+    _schema: Schema
+
+    def _batch_size(self, n: int, least: int) -> int:
+        if type(n) is int and n >= least and self._schema.fixed:
+            return n
+        self._schema.require_shapes()
+        return arguments.count("n", n, least)
+
+    def _batches(
+        self, read: Callable[[], Awaitable[Many]], n: int, linger_ms: float | None
+    ) -> AsyncIterator[Many]:
+        return Reads(self, read, LoanTerms(self._batch_size(n, 1), arguments.linger(linger_ms)))
+
+    @overload
+    def lease(
+        self, n: None = None, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[One]: ...
+    @overload
+    def lease(
+        self, n: int, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[Many]: ...
+    def lease(
+        self, n: int | None = None, *, timeout_ms: float | None = None
+    ) -> AbstractAsyncContextManager[Any]:
+        """Borrow one element, or a batch of as many as are there up to `n`, for a block.
+
+        They are gone once the block ends normally. Until then they count against the capacity
+        and delay the clean end.
+
+        Cancellation:
+            If the block raises or is cancelled, the elements go back to their old places.
+        """
+        terms = LoanTerms(None if n is None else self._batch_size(n, 1), linger=0, is_lease=True)
+        timeout = arguments.timeout(timeout_ms)
+        return _Lease(lambda: self._reading.run(self._storage.borrow_op(terms), timeout))
+
+
+class _Lease(AbstractAsyncContextManager[One]):
+    """A class, because `contextlib` assigns to an exception, which a frozen one does not allow."""
+
+    def __init__(self, borrow: Callable[[], Awaitable[list[Loan[One]]]]) -> None:
+        self._borrow: Callable[[], Awaitable[list[Loan[One]]]] | None = borrow
+
+    async def __aenter__(self) -> One:
+        borrow, self._borrow = self._borrow, None
+        if borrow is None:
+            raise RuntimeError("a lease is for one block: call lease() again")
+        [self._loan] = await borrow()
+        return self._loan.value
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        loan = self._loan
+        del self._loan
+        await end_loan(loan, error)
+
+
+async def end_loan(loan: Loan[Any], error: BaseException | None) -> None:
+    """End a loan as its block has ended. A cancellation is no failed attempt."""
+    if error is not None:
+        loan.put_back(error if isinstance(error, Exception) else None)
+    elif (confirmation := loan.acknowledge()) is not None:
+        await confirmation

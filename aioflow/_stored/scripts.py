@@ -1,0 +1,28 @@
+"""The Lua scripts, put together from the files in `lua/`."""
+
+from importlib import resources
+
+
+def _tick(*rules: str, opening: tuple[str, ...] = ("opening",)) -> tuple[str, ...]:
+    return "arguments", *opening, "calls", *rules, "clients", "control", "tick"
+
+
+_TICK_PARTS = {
+    "FIFOQueue": _tick("counted", "queue", "retries", opening=("opening", "fast_path")),
+    "DeadLetters": _tick(
+        "counted", "queue", "dead_letters", opening=("dead_letters_opening", "opening")
+    ),
+    "Barrier": _tick("counted", "keyed", "barrier"),
+    "StagingMap": _tick("keyed", "map"),
+    "BroadcastGroup": _tick("members", "broadcast"),
+}
+
+
+def joined(parts: tuple[str, ...]) -> str:
+    folder = resources.files(__package__) / "lua"
+    return "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
+
+
+def source(script: str) -> str:
+    """Return `open`, `renew`, `reset`, or the tick of a kind of object."""
+    return joined(_TICK_PARTS.get(script, (script,)))

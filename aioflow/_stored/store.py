@@ -1,0 +1,130 @@
+"""What the client needs of the place where objects are kept.
+
+A store runs the scripts in `lua/`, keeps blobs, wakes clients and lists objects. Every request is
+safe to repeat, and a store does so for up to `Home.grace` before it raises `BackendError`.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from aioflow._base.errors import BackendError
+
+Chunk = tuple[bytes, bytes | memoryview]
+"""A key, and up to 1 MB of a blob. It expires unless a script adopts it."""
+
+
+class Tick(NamedTuple):
+    """One run of an object's script, with what goes in the same round trip."""
+
+    script: str
+    prefix: bytes
+    argument: bytes
+    adds_data: bool
+    chunks: list[Chunk]
+    """To be stored first."""
+    preview_key: bytes | None
+    """To be read and deleted afterwards."""
+
+
+class TickSource(Protocol):
+    """A session, as its store sees it."""
+
+    def next_tick(self, is_first_try: bool, store_is_full: bool) -> Tick:
+        """Called just before each try is sent."""
+
+    def answered(self, reply: bytes | int, preview: bytes | None) -> None: ...
+
+    def not_run(self) -> None:
+        """Hear that the last try has surely changed nothing."""
+
+    def refused(self, error: BackendError) -> None:
+        """Hear that the store will not run ticks for now, and has stopped trying."""
+
+    def give_up(self, error: BackendError) -> bool:
+        """Hear that the store has been away for a whole `grace`. Return whether to stop trying."""
+
+    def abort(self, error: BackendError) -> None: ...
+
+    def hear(self, message: bytes) -> None:
+        """Take a wake-up. An empty one also comes whenever some may have been missed."""
+
+
+class Ticker(Protocol):
+    """Runs one session's ticks, and brings its wake-ups."""
+
+    failures: int
+    """How many tries in a row have had no answer."""
+
+    def submit(self) -> None:
+        """Have the next tick run."""
+
+    def listen(self, channel: bytes | None) -> None:
+        """Listen on this channel alone, or on none."""
+
+    async def wait_until_listening(self) -> None: ...
+
+
+class Connection(Protocol):
+    """The way to one object's data."""
+
+    @property
+    def name(self) -> str:
+        """How messages refer to the store."""
+
+    async def check(self) -> bool:
+        """Refuse a store that could lose data. Return whether it has only just started."""
+
+    async def run(self, script: str, prefix: bytes, *args: object) -> Any: ...
+
+    def ticker(self, source: TickSource) -> Ticker: ...
+
+    def full(self) -> BackendError:
+        """Return the error for a write that there was no room for."""
+
+    async def sweep(self, prefix: bytes) -> None:
+        """Delete the keys that this object's earlier incarnations have left."""
+
+    # Blobs
+
+    async def put_chunks(self, chunks: Sequence[Chunk]) -> None: ...
+
+    def drop_chunks(self, keys: Sequence[bytes]) -> None:
+        """Do so in the background, if it can be done."""
+
+    async def read_chunks(self, spans: Sequence[tuple[bytes, int, int]]) -> list[bytes]:
+        """Each span is a key, a start and a stop."""
+
+    async def chunk_lengths(self, keys: Sequence[bytes]) -> list[int]: ...
+
+    # Looking, with no script, so that the right to read is enough
+
+    async def fields(self, key: bytes, names: Sequence[bytes]) -> list[bytes | None]: ...
+
+    def hash_items(self, key: bytes) -> AsyncIterator[tuple[bytes, bytes]]: ...
+
+    def list_items(self, key: bytes) -> AsyncIterator[bytes]: ...
+
+    def sorted_items(self, key: bytes, only_due: bool = False) -> AsyncIterator[bytes]:
+        """With `only_due`, the scores are times, and it stops at the present."""
+
+
+class Store(Protocol):
+    async def start(self) -> None: ...
+
+    def connect(self) -> Connection: ...
+
+    def objects(
+        self, container: str, fields: Sequence[bytes]
+    ) -> AsyncIterator[tuple[bytes, list[bytes | None]]]:
+        """Yield each object's prefix, and these fields of its `meta`. One may come twice."""
+
+    async def sweep(self, container: str) -> None:
+        """Delete the keys of the objects that no longer exist."""
+
+    def run_blocking(
+        self, script: str, runs: Sequence[tuple[Connection, bytes, Sequence[object]]]
+    ) -> None:
+        """From one other thread, try once to run a script with each prefix and its arguments."""
+
+    def close_blocking(self) -> None:
+        """Close what that thread has used."""
