@@ -1,5 +1,6 @@
 """Elements that are borrowed from a queue or a barrier."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -32,7 +33,7 @@ class Lender(Protocol):
 
 class LocalLoan:
     value: Any
-    failed_before = False
+    failed_before = must_run_alone = False
 
     def __init__(self, rules: Lender, borrowed: object, rows: int, terms: LoanTerms) -> None:
         self._rules, self._borrowed, self._rows, self._terms = rules, borrowed, rows, terms
@@ -55,6 +56,7 @@ class Borrowing(CountedRead[list[Loan[Any]]]):
 
     def __init__(self, rules: Any, terms: LoanTerms) -> None:
         self.rules, self.line, self.terms = rules, rules.readers, terms
+        self._spare: Callable[[], int] = rules.spare
         self.ask_for(terms.rows or 1, small=True, linger=terms.linger if terms.rows else 0)
         self.keeps_room = terms.is_lease
 
@@ -75,9 +77,15 @@ class Borrowing(CountedRead[list[Loan[Any]]]):
         return super().commit()
 
     def move(self) -> list[Loan[Any]]:
-        return [self.borrow()]
+        spare, line = self._spare(), self.line
+        share = 1 if line.waiting else spare // (1 + len(line.woken))
+        loans: list[Loan[Any]] = [self.borrow(self.rows_to_take(spare))]
+        with contextlib.suppress(MemoryError):  # that element has gone back, and will be the first
+            for _ in range(min(share, self.terms.most_loans) - 1):
+                loans.append(self.borrow(1))
+        return loans
 
-    def borrow(self) -> LocalLoan:
+    def borrow(self, rows: int) -> LocalLoan:
         raise NotImplementedError
 
     def withdraw(self) -> None:

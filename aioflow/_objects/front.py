@@ -36,6 +36,10 @@ class Storage(Protocol[S]):
 
     async def snapshot(self) -> S: ...
 
+    async def catch_up(self) -> None:
+        """Return once a store has applied all that this client has told it, and has answered."""
+        return None
+
     async def begin_writer(self, of: int) -> None: ...
 
     async def finish_writer(self, name: str | None) -> None: ...

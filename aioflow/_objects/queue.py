@@ -1,7 +1,17 @@
 """A queue, wherever it is kept: its options, its storage's protocol, its methods and its twin."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
-from typing import Annotated, Any, Generic, Literal, NamedTuple, Protocol, TypedDict, get_args
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypedDict,
+    get_args,
+    runtime_checkable,
+)
 
 from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError, OutOfRangeError
@@ -139,6 +149,14 @@ class QueueStorage(BorrowableStorage, Protocol):
 
     def dead_letters(self, wrap: Callable[["QueueStorage"], "AnyQueue"]) -> "AnyQueue":
         """Return their front. `wrap` makes one, if there is none."""
+
+
+@runtime_checkable
+class WritesInBulk(Protocol):
+    """A storage for which one write of many elements is far cheaper than many of one."""
+
+    async def enqueue_some(self, values: Sequence[object]) -> int:
+        """Write the first value, as `enqueue` does, and the next that fit now. Return how many."""
 
 
 class QueueReader(Front[Statistics], Borrowable[T, B]):

@@ -92,6 +92,10 @@ class Loan(Protocol[T]):
     def failed_before(self) -> bool:
         """Whether it has used one of its queue's `max_attempts`."""
 
+    @property
+    def must_run_alone(self) -> bool:
+        """Whether its last holder died with it, so that it may be what killed that process."""
+
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. Of a lease on Redis, the result must be awaited."""
 
@@ -100,11 +104,13 @@ class Loan(Protocol[T]):
 
 
 class LoanTerms(NamedTuple):
-    """What a borrowing operation asks for. It gives a list of loans."""
+    """What a borrowing operation asks for. It gives a list of loans, which may be empty."""
 
     rows: int | None = None
     """With a number, one loan of a batch. Otherwise each loan is of one element."""
     linger: float | None = None
+    most_loans: int = 1
+    """It waits for one element, and takes more only as its share of those that are there."""
     is_lease: bool = False
     """A lease's elements keep their room in the source. Those that a pipeline holds do not."""
     flushes: bool = False

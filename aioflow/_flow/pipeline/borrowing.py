@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -38,29 +38,32 @@ def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list
     return storage.for_any_task(storage.borrow_op(terms))
 
 
-class Borrower(AsyncIterator[Item]):
+class Borrower:
     """With `flushes`, it gives `FLUSH` when the source waits for what the run holds."""
 
     def __init__(self, source: Any, ledger: Ledger, *, flushes: bool, delays_end: bool) -> None:
         self._origin, self._ledger, self._flushes = origin_of(source), ledger, flushes
+        self.lenders = [self._origin]
         terms = source.terms if isinstance(source, Reads) else LoanTerms()
         self._terms = terms._replace(delays_end=delays_end)
+        self._holds_items = False
+        """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""
 
-    async def __anext__(self) -> Item:
+    async def next(self, most: int) -> list[Item]:
+        """Return up to so many items, or a marker. Raise `OutOfRangeError` at the end."""
+        most_loans = 1 if self._terms.rows else most
+        terms = self._terms._replace(most_loans=most_loans, flushes=self._holds_items)
         try:
-            [loan] = await this_thread.driver.run(_borrow_op(self._origin, self._terms), None)
-        except OutOfRangeError:
-            raise StopAsyncIteration from None
+            loans = await this_thread.driver.run(_borrow_op(self._origin, terms), None)
         except RanDry:
-            self._terms = self._terms._replace(flushes=False)
-            return FLUSH
-        self._ledger.add(loan)
-        if self._flushes and not self._terms.flushes:
-            self._terms = self._terms._replace(flushes=True)
-        return Item(loan.value, (loan,))
+            self._holds_items = False
+            return [FLUSH]
+        self._ledger.add(loans)
+        self._holds_items = self._flushes
+        return [Item(loan.value, (loan,)) for loan in loans]
 
 
-class MergedBorrower(AsyncIterator[Item]):
+class MergedBorrower:
     """The same for a `merge`. Those of its sources that it cannot borrow from are simply read.
 
     A closed source does not end while the run holds its elements: it only runs dry. So the data has
@@ -79,7 +82,7 @@ class MergedBorrower(AsyncIterator[Item]):
         self._merge = Merge(merge.sources)  # each run has its own turns
         self._ledger, self._flushes = ledger, flushes
         self._terms = LoanTerms(delays_end=delays_end)
-        self._lenders = {
+        self.lenders = {
             each
             for each in merge.sources
             if can_borrow_from(each) and (each._storage.is_thread_safe or not needs_thread_safety)
@@ -89,26 +92,26 @@ class MergedBorrower(AsyncIterator[Item]):
         self._holds_items = False
         """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""
 
-    async def __anext__(self) -> Item:
+    async def next(self, most: int) -> list[Item]:
         while sources := self._merge.sources:
             if self._holds_items and all(map(self._dry.get, sources)):
                 self._holds_items = False
-                return FLUSH
-            reads = [partial(self._read, source) for source in sources]
+                return [FLUSH]
+            reads = [partial(self._read, source, most // len(sources)) for source in sources]
             with self._watching_for_a_close() as closed:
                 race = Race([*reads, partial(EventWait, closed)] if self._dry else reads)
                 outcome = await this_thread.driver.run(race, None)
             ended = race.ended
             self._merge.sources = [each for place, each in enumerate(sources) if place not in ended]
             if outcome is not None and outcome[0] < len(sources):
-                return self._item(sources[outcome[0]], outcome[1])
+                return self._items(sources[outcome[0]], outcome[1])
             for place in race.dry:
                 self._dry[sources[place]] = sources[place]._storage.closure.closed
             if not all(self._dry[sources[place]] for place in race.dry):
-                return JOINED_FLUSH
+                return [JOINED_FLUSH]
             if race.dry and not all(map(self._dry.get, self._merge.sources)):
-                return PARTIAL_FLUSH
-        raise StopAsyncIteration
+                return [PARTIAL_FLUSH]
+        raise OutOfRangeError
 
     @contextlib.contextmanager
     def _watching_for_a_close(self) -> Iterator[asyncio.Event]:
@@ -126,18 +129,19 @@ class MergedBorrower(AsyncIterator[Item]):
             for closure in closures:
                 closure.watchers.remove(watcher)
 
-    def _read(self, source: Any) -> Operation[Any]:
+    def _read(self, source: Any, share: int) -> Operation[Any]:
+        """Sources take turns element by element, unless that would cost a round trip each."""
+        if source not in self.lenders:
+            return read_op(source)
         flushes = self._holds_items and source not in self._dry
-        if source in self._lenders:
-            return _borrow_op(source, self._terms._replace(flushes=flushes))
-        return read_op(source)
+        most_loans = max(1, share) if source._storage.is_remote else 1
+        return _borrow_op(source, self._terms._replace(most_loans=most_loans, flushes=flushes))
 
-    def _item(self, source: Any, result: Any) -> Item:
+    def _items(self, source: Any, result: Any) -> list[Item]:
         self._merge.move_past(source)
         self._dry.pop(source, None)
         self._holds_items = self._flushes
-        if source not in self._lenders:
-            return Item((source, result))
-        [loan] = result
-        self._ledger.add(loan)
-        return Item((source, loan.value), (loan,))
+        if source not in self.lenders:
+            return [Item((source, result))]
+        self._ledger.add(result)
+        return [Item((source, loan.value), (loan,)) for loan in result]

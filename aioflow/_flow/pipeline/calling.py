@@ -208,7 +208,7 @@ class CallStage(Stage):
             raise Stopped from None
         worker.open_gate()
         if policy == "release":
-            self.ledger.charge(item.loans, error)
+            self.ledger.put_back(item.loans, error)
         else:
             self.ledger.acknowledge(item.loans)
 
@@ -230,7 +230,7 @@ class CallStage(Stage):
         if self.step.consumes_failed_item:
             self.ledger.acknowledge(item.loans)
         else:
-            self.ledger.charge(item.loans, error)
+            self.ledger.put_back(item.loans, error)
 
     # The end
 

@@ -9,6 +9,7 @@ import contextlib
 import queue
 import time
 from collections import deque
+from itertools import islice, takewhile
 from typing import Any
 
 from aioflow._base.errors import BackendError, BrokenError, ClosedError, EnqueueCancelledError
@@ -65,7 +66,7 @@ class Consumer:
         )
         if item is not None and isinstance(error, Exception) and is_charged:
             self.tally.failed += 1
-            self.engine.ledger.charge(item.loans, error)
+            self.engine.ledger.put_back(item.loans, error)
         self.engine.stop()
 
     def _raise_what_ended_it(self) -> None:
@@ -106,6 +107,17 @@ class TaskConsumer(Consumer):
             item, self._in_hand = self._in_hand, None
             self._stopwatch.seconds += self.engine.loop.time() - self._handed_at
             self._consume(item)
+
+    def following(self, most: int) -> list[Any]:
+        """Return the values that are ready behind the item in hand, and leave them there."""
+        items = takewhile(lambda item: type(item) is not Marker, islice(self._input, most))
+        return [item.value for item in items]
+
+    def consume_following(self, count: int) -> None:
+        """Consume the item in hand, and so many of those."""
+        self._let_go()
+        for _ in range(count):
+            self._consume(self._input.popleft())
 
     def look(self) -> None:
         if self._waiter is not None and (self._input or self.engine.is_halted):

@@ -11,9 +11,12 @@ from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.item import END
 from aioflow._objects.blocking import Blocking
 from aioflow._objects.front import Front
+from aioflow._objects.queue import WritesInBulk
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.cancelling import Canceller
 from aioflow._workers.portal import running_loop
+
+_MOST_AT_ONCE = 1000
 
 
 class Sink(Protocol):
@@ -36,7 +39,7 @@ class Delivery:
         self._consumer, self._engine, self._sink = consumer, consumer.engine, sink
         self._bears_a_plain_close = bears_a_plain_close
         self._closure = sink._storage.closure if isinstance(sink, Front) else Closure("")
-        self._is_writing = False
+        self._being_written = 0
 
     async def run(self) -> None:
         engine, canceller, task = self._engine, Canceller(), asyncio.current_task()
@@ -64,15 +67,29 @@ class Delivery:
             raise engine.failure
 
     async def _write_all(self) -> None:
+        sink = self._sink
+        if isinstance(sink, Front) and isinstance(sink._storage, WritesInBulk):
+            return await self._write_in_bulk(sink._storage)
         while (item := await self._consumer.next()) is not END:
-            if self._sink is not None:
-                self._is_writing = True
-                await self._sink.enqueue(item.value)
-                self._is_writing = False
+            if sink is not None:
+                self._being_written = 1
+                await sink.enqueue(item.value)
+                self._being_written = 0
+
+    async def _write_in_bulk(self, sink: WritesInBulk) -> None:
+        """What does not fit is sent again, so a full sink is offered little at a time."""
+        most = _MOST_AT_ONCE
+        while (item := await self._consumer.next()) is not END:
+            values = [item.value, *self._consumer.following(most - 1)]
+            self._being_written = len(values)
+            written = await sink.enqueue_some(values)
+            self._being_written = 0
+            self._consumer.consume_following(written - 1)
+            most = min(_MOST_AT_ONCE, 2 * (most if written == len(values) else written))
 
     def _has_more_to_write(self) -> bool:
         read, written = self._consumer.source.tally.done, self._consumer.tally.done
-        return read > written + self._is_writing
+        return read > written + self._being_written
 
     def _check_sink(self) -> None:
         closure, engine = self._closure, self._engine
@@ -81,5 +98,5 @@ class Delivery:
         if running_loop() is not engine.loop:
             call_on_the_loop(engine.loop, self._check_sink)
         elif closure.reason or not self._bears_a_plain_close or self._has_more_to_write():
-            cut_short = self._is_writing and closure.cancelled
+            cut_short = self._being_written and closure.cancelled
             engine.fail(closure.cancelled_write() if cut_short else closure.refused_write())

@@ -5,7 +5,15 @@ import random
 from itertools import chain
 
 from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item, Loans, Marker
+from aioflow._flow.pipeline.item import (
+    FLUSH,
+    ISOLATE,
+    JOINED_FLUSH,
+    PARTIAL_FLUSH,
+    Item,
+    Loans,
+    Marker,
+)
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, ShuffleStep
@@ -33,6 +41,13 @@ class _KeepingStage(Stage):
             else:
                 self.add(item)
 
+    def room(self) -> int:
+        return self.missing() if len(self.ready) <= self._most_ahead else 0
+
+    def missing(self) -> int:
+        """Count the items that it can take before it must pass something on."""
+        raise NotImplementedError
+
     def add(self, item: Item) -> None:
         raise NotImplementedError
 
@@ -49,6 +64,9 @@ class ShuffleStage(_KeepingStage):
         super().__init__(engine, step.name, upstream, _SHUFFLED_AHEAD)
         self._size, self._draw = step.size, random.Random(step.seed).randrange
         self._items: list[Item] = []
+
+    def missing(self) -> int:
+        return self._size - len(self._items) + self._most_ahead - len(self.ready)
 
     def add(self, item: Item) -> None:
         self._items.append(item)
@@ -76,13 +94,17 @@ class BatchStage(_KeepingStage):
         self._timer: asyncio.TimerHandle | None = None
         self._has_lingered = False
 
+    def missing(self) -> int:
+        return self._step.size - len(self._rows)
+
     def add(self, item: Item) -> None:
         step = self._step
         if step.schema.typed:
             item = self._checked(item)
-        if item.loans and any(loan.failed_before for loan in item.loans):
-            self._pass_on([item])
-            return
+        for loan in item.loans:
+            if loan.failed_before:
+                self._pass_on([item])
+                return
         if step.linger is not None and not self._rows:
             self._timer = self.engine.loop.call_later(step.linger, self._lingered)
         self._rows.append(item)
@@ -104,6 +126,12 @@ class BatchStage(_KeepingStage):
         elif marker is JOINED_FLUSH:  # the join must not wait for other sources to fill the batch
             self.ledger.acknowledge(_loans(self._rows))
             self._rows = [Item(row.value) for row in self._rows]
+        elif marker is ISOLATE:
+            rows = self._take_rows()
+            self.ledger.put_back(_loans(rows), None)
+            for row in rows:
+                if not row.loans:
+                    self.add(row)
         elif marker is not PARTIAL_FLUSH:
             rows = self._take_rows()
             self.tally.failed += len(rows)

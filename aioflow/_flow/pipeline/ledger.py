@@ -12,11 +12,13 @@ class Ledger:
         """For each loan, oldest first, how many items still stand for it."""
         self._closed = False
 
-    def add(self, loan: Loan[Any]) -> None:
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def add(self, loans: list[Loan[Any]]) -> None:
+        self._items.update(dict.fromkeys(loans, 1))
         if self._closed:
-            loan.put_back()
-        else:
-            self._items[loan] = 1
+            self.close()
 
     def share(self, loans: Loans) -> None:
         """Note one more item that was made from these."""
@@ -33,8 +35,8 @@ class Ledger:
             elif loan in self._items:
                 self._items[loan] -= 1
 
-    def charge(self, loans: Loans, failure: Exception) -> None:
-        """Give them back now, as a failed attempt."""
+    def put_back(self, loans: Loans, failure: Exception | None) -> None:
+        """Give them back now. With `failure`, that is a failed attempt."""
         for loan in loans:
             if self._items.pop(loan, None):
                 loan.put_back(failure)

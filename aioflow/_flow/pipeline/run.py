@@ -13,7 +13,7 @@ from aioflow._flow.pipeline.grouping import BatchStage, ShuffleStage
 from aioflow._flow.pipeline.item import END
 from aioflow._flow.pipeline.progress import Progress
 from aioflow._flow.pipeline.report import Report
-from aioflow._flow.pipeline.source import Source, SourceOptions
+from aioflow._flow.pipeline.source import Source, SourceOptions, source_stage
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, CallStep, ShuffleStep, Step
 from aioflow._flow.select import Merge
@@ -31,10 +31,11 @@ C = TypeVar("C", TaskConsumer, ThreadConsumer)
 def start_run(source: Any, options: SourceOptions, steps: Sequence[Step], consumer: type[C]) -> C:
     """Put a run together, start it, and return its consumer."""
     engine = Engine()
-    first = Source(engine, source, options)
+    first = source_stage(engine, source, options)
     stages: list[Stage] = [first]
     for step in steps:
         stages.append(_stage(engine, step, stages[-1]))
+    first.first_step = stages[1] if steps else None
     engine.stages += stages
     engine.consumer = last = consumer(engine, first, stages[-1])
     engine.start()

@@ -1,16 +1,14 @@
-"""The first stage of a run: it borrows from what lends, and iterates over the rest."""
+"""The first stage of a run: it borrows where it can, and iterates over anything else."""
 
-from collections.abc import AsyncIterable
-from dataclasses import dataclass
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from aioflow._flow.pipeline.borrowing import (
-    Borrower,
-    MergedBorrower,
-    can_borrow_from,
-)
+from aioflow._base.errors import OutOfRangeError
+from aioflow._flow.pipeline.borrowing import Borrower, MergedBorrower, can_borrow_from
 from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.item import END, Item, Marker
+from aioflow._flow.pipeline.item import END, ISOLATE, Item, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.select import Merge
@@ -47,32 +45,25 @@ class SourceOptions:
 
 
 class Source(Stage):
+    """Reads an iterable."""
+
+    first_step: Stage | None = None
+
     def __init__(self, engine: Engine, source: Any, options: SourceOptions) -> None:
         super().__init__(engine, Tally("source"))
         self._options = options
-        borrower = self._borrower(source)
-        self._borrows = borrower is not None
-        self._most_ahead = _BORROW_AHEAD if self._borrows else _READ_AHEAD
-        values = check_source(source) if borrower is None else borrower
+        values = check_source(source)
         never_blocks = isinstance(values, AsyncIterable) or type(values) in NEVER_BLOCK
         pool = Pool(WorkerSettings("source", engine.context))
         self._worker = pool.make_worker(next, never_blocks or options.reads_on_the_loop)
         self.tally.stopwatches[0].append(self._worker.stopwatch)
         self._reader = Reader(values, self._worker, engine.context.copy(), engine.doorbell)
-        self._asked = self._collected = 0
+        self._unanswered = 0
+        """How many values it has asked its reader for, and has yet to collect."""
         self._has_ended = False
         self.error: BaseException | None = None
         """What it raised. That comes out after the items that were read before it."""
         engine.employ(self._worker, self._read)
-
-    def _borrower(self, source: Any) -> AsyncIterable[Item] | None:
-        options = self._options
-        how = {"flushes": options.flushes, "delays_end": options.delays_end}
-        if isinstance(source, Merge):
-            return MergedBorrower(
-                source, self.ledger, needs_thread_safety=options.is_in_another_thread, **how
-            )
-        return Borrower(source, self.ledger, **how) if can_borrow_from(source) else None
 
     async def _read(self) -> None:
         try:
@@ -91,27 +82,26 @@ class Source(Stage):
             if self._options.closes_generator:
                 await self._reader.close()
 
-    def fill(self) -> None:
-        if self._has_ended:
-            return
-        wanted = self._most_ahead - len(self.ready) - (self._asked - self._collected)
+    def _room(self, most_ready: int) -> int:
+        room = most_ready - len(self.ready)
         if (most := self._options.most_unconsumed) is not None:
-            wanted = min(wanted, most - (self._asked - self.engine.consumer.tally.done))
-        if wanted > 0:
-            self._asked += wanted
+            room = min(room, most - (self.tally.done - self.engine.consumer.tally.done))
+        return room
+
+    def fill(self) -> None:
+        if not self._has_ended and (wanted := self._room(_READ_AHEAD) - self._unanswered) > 0:
+            self._unanswered += wanted
             self._reader.ask(wanted)
             self.collect()
 
     def collect(self) -> None:
-        if self._has_ended or not (values := self._reader.collect()):
-            return
-        self._collected += len(values)
-        if self._borrows:
-            self.ready.extend(values)
-            self.tally.done += sum(type(item) is not Marker for item in values)
-        else:
-            self.ready.extend([Item(value) for value in values])
-            self.tally.done += len(values)
+        if not self._has_ended and (values := self._reader.collect()):
+            self._unanswered -= len(values)
+            self.pass_on(values)
+
+    def pass_on(self, values: list[Any]) -> None:
+        self.ready.extend([Item(value) for value in values])
+        self.tally.done += len(values)
 
     def drain(self) -> None:
         """Read no more, and pass on what was read."""
@@ -121,3 +111,64 @@ class Source(Stage):
     def halt(self) -> None:
         self._reader.stop()
         self._worker.stop()
+
+
+class BorrowingSource(Source):
+    """Each value that its reader gives is a list of items, as many as the first step can take."""
+
+    def __init__(
+        self, engine: Engine, borrower: Borrower | MergedBorrower, options: SourceOptions
+    ) -> None:
+        super().__init__(engine, self._borrow(borrower), replace(options, closes_generator=True))
+
+    def _wanted(self) -> int:
+        return self._room(_BORROW_AHEAD + (self.first_step.room() if self.first_step else 0))
+
+    def fill(self) -> None:
+        if not (self._has_ended or self._unanswered) and self._wanted() > 0:
+            self._unanswered = 1
+            self._reader.ask(1)
+
+    def pass_on(self, values: list[Any]) -> None:
+        [items] = values
+        self.ready.extend(items)
+        self.tally.done += len(items) - sum(type(item) is Marker for item in items[-1:])
+
+    async def _borrow(self, borrower: Borrower | MergedBorrower) -> AsyncIterator[list[Item]]:
+        isolate: list[Item] = [ISOLATE] if self._options.flushes else []
+        while True:
+            try:
+                items = await borrower.next(max(1, self._wanted()))
+            except OutOfRangeError:
+                return
+            if not (items and any(loan.must_run_alone for loan in items[0].loans)):
+                yield items
+                continue
+            yield isolate
+            await self._until_holding(1)
+            for lender in borrower.lenders:  # a crash must not count for what has just ended
+                await lender._storage.catch_up()
+            yield [*items, *isolate]
+            await self._until_holding(0)
+
+    async def _until_holding(self, loans: int) -> None:
+        moved = asyncio.Event()
+        self.engine.watchers.append(moved.set)
+        try:
+            while len(self.ledger) > loans:
+                await moved.wait()
+                moved.clear()
+        finally:
+            self.engine.watchers.remove(moved.set)
+
+
+def source_stage(engine: Engine, source: Any, options: SourceOptions) -> Source:
+    ledger, how = engine.ledger, {"flushes": options.flushes, "delays_end": options.delays_end}
+    if isinstance(source, Merge):
+        merged = MergedBorrower(
+            source, ledger, needs_thread_safety=options.is_in_another_thread, **how
+        )
+        return BorrowingSource(engine, merged, options)
+    if can_borrow_from(source):
+        return BorrowingSource(engine, Borrower(source, ledger, **how), options)
+    return Source(engine, source, options)

@@ -24,6 +24,10 @@ class Stage:
     def fill(self) -> None:
         raise NotImplementedError
 
+    def room(self) -> int:
+        """Count the items that it would take now."""
+        return 0
+
     def halt(self) -> None:
         pass
 
@@ -33,5 +37,5 @@ class Stage:
     def blame(self, item: Item, error: Exception) -> None:
         """End the run. That comes first, so that the run does not read the item again."""
         self.engine.fail(error)
-        self.ledger.charge(item.loans, error)
+        self.ledger.put_back(item.loans, error)
         add_note(error, f"In pipeline {self.label}, on the item {brief(item.value)}")

@@ -88,11 +88,10 @@ class TakeMany(CountedRead[TakenBatch]):
 class Borrow(Borrowing):
     rules: BarrierRules
 
-    def borrow(self) -> LocalLoan:
+    def borrow(self, rows: int) -> LocalLoan:
         rules, schema = self.rules, self.rules.schema
-        count = self.rows_to_take(rules.spare())
-        borrowed, (indices, keys, blocks) = rules.borrow(count, self.terms)
-        loan = LocalLoan(rules, borrowed, count, self.terms)
+        borrowed, (indices, keys, blocks) = rules.borrow(rows, self.terms)
+        loan = LocalLoan(rules, borrowed, rows, self.terms)
         if self.terms.rows:
             loan.value = TakenBatch(indices, keys, schema.pack(blocks))
         else:

@@ -168,11 +168,12 @@ class Borrow(Borrowing):
     def validate(self) -> None:
         self.rules.watched |= self.terms.flushes
 
-    def borrow(self) -> LocalLoan:
+    def borrow(self, rows: int) -> LocalLoan:
         rules = self.rules
-        borrowed = rules.borrow(self.rows_to_take(rules.spare()), self.terms)
+        borrowed = rules.borrow(rows, self.terms)
         loan = LocalLoan(rules, borrowed, borrowed.rows, self.terms)
-        loan.failed_before = any(row.attempts for row in borrowed.again)
+        if borrowed.again:
+            loan.failed_before = any(row.attempts for row in borrowed.again)
         copy = rules.buffer.copy_batch if self.terms.rows else rules.buffer.copy_one
         try:
             loan.value = copy(borrowed)

@@ -58,7 +58,8 @@ class Exchange:
         return Verdict(Code.ERROR, error)
 
 
-Item = Exchange | tuple[FollowUp, int]
+Item = Exchange | tuple[FollowUp, int] | tuple[FollowUp, int, bytes | bool, list[int] | bool]
+"""A new call; or what to do about an earlier one, then perhaps a failure, and some positions."""
 
 
 class Batch(NamedTuple):
@@ -75,6 +76,7 @@ class TickMachine:
         self._ids = itertools.count(1)
         self._open: dict[int, Exchange] = {}
         self._outbox: deque[Item] = deque()
+        self._unsent_positions: dict[tuple[FollowUp, int, bytes | bool], list[int]] = {}
         self._become_new_client()
 
     def _become_new_client(self) -> None:
@@ -103,6 +105,21 @@ class TickMachine:
     def follow_up(self, what: FollowUp, exchange: Exchange) -> None:
         if exchange.client == self.client:
             self._outbox.append((what, exchange.request["id"]))
+
+    def end_loan(
+        self, what: FollowUp, exchange: Exchange, failure: bytes | bool, position: int | None
+    ) -> None:
+        """End a grant, or only its element at `position`. Those that end alike go together."""
+        if exchange.client != self.client:
+            return
+        ending = what, exchange.request["id"], failure
+        if position is None:
+            self._outbox.append((*ending, False))
+        elif ending in self._unsent_positions:
+            self._unsent_positions[ending].append(position)
+        else:
+            self._unsent_positions[ending] = positions = [position]
+            self._outbox.append((*ending, positions))
 
     def cancel(self, exchange: Exchange) -> None:
         """Let go of a call, and of whatever it was or will be granted."""
@@ -133,6 +150,7 @@ class TickMachine:
         operations: list[Any] = []
         payloads: list[Payload] = []
         weight = 0
+        self._unsent_positions.clear()
         if self.seq == 1:  # alone: a repeat of it could find the client dropped, and run again
             operations.append({"op": "hello", "id": 0, **self.hello})
         while self.seq > 1 and self._outbox and most_calls and weight < _TICK_BYTES:

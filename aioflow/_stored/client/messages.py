@@ -13,7 +13,6 @@ class Request(TypedDict, total=False):
         "statistics",
         "close",
         "confirm",
-        "fail",
         "begin_writer",
         "finish_writer",
         "enqueue",
@@ -53,11 +52,15 @@ class Request(TypedDict, total=False):
     blob: bytes
     bytes: int
     rows: int
+    some: bool
+    """Write the rows that fit, one piece each, or else wait to write the first."""
     # Reads of a number of rows
     want: int
     least: int
     small: bool
     patient: bool
+    shares: bool
+    """It leaves other waiting readers their share."""
     lease: bool
     carried: bool
     flushes: bool

@@ -52,6 +52,13 @@ class Session:
             self.machine.follow_up(what, exchange)
             self.poke()
 
+    def end_loan(
+        self, what: FollowUp, exchange: Exchange, failure: bytes | bool, position: int | None
+    ) -> None:
+        if self.ended is None:
+            self.machine.end_loan(what, exchange, failure, position)
+            self.poke()
+
     def cancel(self, exchange: Exchange) -> None:
         self.machine.cancel(exchange)
         if exchange.client:

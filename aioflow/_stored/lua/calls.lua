@@ -3,6 +3,7 @@
 -- A call is waiting (in the 'readers' or 'writers' line), or holds what it was granted until its
 -- client acknowledges or cancels it, or is over. Each call gets exactly one verdict.
 
+local HOLDER_DIED = 'its holder died'
 local BLOBS = PARENT or BASE
 local kind = {} -- the rules of one primitive
 local ops = {} -- the calls that it takes, by name

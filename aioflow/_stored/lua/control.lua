@@ -51,13 +51,6 @@ local function define_control(rare)
     ops.close(call)
   end
 
-  -- End a lease as a failed attempt.
-  function ops.fail(call)
-    local held = find(string.format('%s:%d', me, call.target))
-    if held then finish(held, false, call.reason) end
-    succeed(call)
-  end
-
   -- Acknowledge a grant and answer, for a caller that must know that it was still its own.
   function ops.confirm(call)
     local held = find(string.format('%s:%d', me, call.target))

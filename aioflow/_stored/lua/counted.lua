@@ -22,12 +22,28 @@ function kind.count_carried(read, rows)
 end
 
 local function give(read)
-  local taken, rows = kind.take(math.min(S.size, read.want), read)
+  local share = read.shares and math.ceil(S.size / math.max(1, S.readers)) or S.size
+  local taken, rows = kind.take(math.min(share, read.want), read)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
   kind.count_carried(read, rows)
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
   grant(read, taken, not read.lease) -- a lease that is still in the mail counts as untouched
+end
+
+-- Take the elements at these positions out of a grant, and return them as a grant of their own.
+function kind.part_of(read, positions)
+  if #positions == read.rows then return read end
+  local is_named, held, rest = {}, {}, {}
+  for _, position in ipairs(positions) do is_named[position] = true end
+  for _, entry in ipairs(read.held) do
+    for _, run in ipairs(kind.runs_of and kind.runs_of(entry, is_named) or {entry}) do
+      table.insert(is_named[run[1]] and held or rest, run)
+    end
+  end
+  read.held, read.rows = rest, read.rows - #positions
+  save(read)
+  return setmetatable({name = 'part', held = held, rows = #positions}, {__index = read})
 end
 
 local function serve_readers()

@@ -14,7 +14,7 @@ if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) th
     if (write.format or 1) > format then return false end
     R('ZADD', BASE .. 'rows', string.format('%d', S.total_in), pack({S.total_in, write.pieces[1]}))
     S.total_in, S.size = S.total_in + write.rows, S.size + write.rows
-    results[#results + 1] = {write.id, 'ok', false}
+    results[#results + 1] = {write.id, 'ok', write.some and 1 or false}
     return true
   end
 

@@ -1,5 +1,6 @@
 -- The FIFO queue. 'rows' holds entries by position, so returned rows regain their place. An entry
--- is {position, piece}, then its failed attempts if it has any, and for a dead letter the reason.
+-- is {position, piece}, then its failed attempts if it has any. Last comes the reason, for a dead
+-- letter, or else true if its last holder died.
 -- A waiting write keeps its pieces in the same form under 'staged:' and its name.
 
 local function split(piece, rows)
@@ -40,6 +41,20 @@ local function pop(key, wanted, read)
   return taken, rows
 end
 
+-- Split an entry wherever a row that is named follows one that is not, or the reverse.
+function kind.runs_of(entry, is_named)
+  local runs, start, rest = {}, entry[1], entry[2]
+  for position = start + 1, start + rest[1] - 1 do
+    if is_named[position] ~= is_named[position - 1] then
+      local head, tail = split(rest, position - start)
+      table.insert(runs, {start, head, entry[3], entry[4]})
+      start, rest = position, tail
+    end
+  end
+  table.insert(runs, {start, rest, entry[3], entry[4]})
+  return runs
+end
+
 local function append(piece, attempts, reason)
   S.total_in = put(BASE .. 'rows', S.total_in, piece, attempts, reason)
   S.size = S.size + piece[1]
@@ -55,9 +70,14 @@ end
 
 function ops.enqueue(write)
   if S.closed then return fail(write, 'closed') end
-  if S.writers == 0 and write.rows <= room() then
+  local free = S.writers == 0 and room() or 0
+  while write.some and write.rows > math.max(1, free) do
+    refer(table.remove(write.pieces), -1)
+    write.rows = write.rows - 1
+  end
+  if write.rows <= free then
     for _, piece in ipairs(write.pieces) do append(piece) end
-    return succeed(write)
+    return succeed(write, write.some and write.rows)
   end
   local position = 0
   for _, piece in ipairs(write.pieces) do

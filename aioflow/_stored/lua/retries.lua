@@ -11,7 +11,7 @@ function kind.define_retries()
   -- Count a failed attempt. Return whether the entry stays out of the queue for now.
   function kind.keep_failed(entry, reason)
     local rows = entry[2][1]
-    if S.max_attempts then entry[3] = (entry[3] or 0) + 1 end
+    if S.max_attempts then entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED or nil end
     if S.max_attempts and entry[3] >= S.max_attempts then
       R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason}))
       S.dead, has_buried = (S.dead or 0) + rows, true

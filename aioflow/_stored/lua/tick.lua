@@ -14,7 +14,7 @@ local function rare()
   return defined
 end
 
--- An operation is a new call, or {what, id} about an earlier one.
+-- An operation is a new call, or {what, id, failure, positions} about an earlier one.
 local function apply(op)
   if op.op then
     op.client, op.name = me, string.format('%s:%d', me, op.id)
@@ -30,12 +30,13 @@ local function apply(op)
   end
   local call = find(string.format('%s:%d', me, op[2]))
   if not call then return end
+  if op[4] then call = kind.part_of(call, op[4]) end
   if op[1] == 'ack' then
     finish(call, true)
   elseif op[1] == 'expire' then
     time_is_up(call)
   elseif not call.committed then -- a collective's result stays until it is acknowledged
-    cancel(call)
+    cancel(call, op[3])
   end
 end
 

@@ -23,7 +23,7 @@ from aioflow._stored.client.messages import Code, Request
 from aioflow._stored.codec.payloads import MAX_PIECES, Payload, Piece, separate
 from aioflow._stored.codec.values import Bytes, decode_key, encode_key
 from aioflow._stored.objects.keyed import KeyedObject
-from aioflow._stored.objects.reads import Borrow, Decoder, Read, counted_read
+from aioflow._stored.objects.reads import Borrow, Decoder, Decoders, Read, borrow, counted_read
 from aioflow._waiting.seam import LoanTerms
 
 
@@ -32,6 +32,11 @@ class StoredBarrier(KeyedObject, BarrierStorage):
 
     settings: BarrierSettings
     settings_type, front_type, statistics_type = BarrierSettings, BarrierFront, KeyedStatistics
+
+    def prepare(self) -> None:
+        super().prepare()
+        results = self._taken, self._taken_batch, self._each
+        self._decoders = Decoders(*(Decoder(self._pieces, result) for result in results))
 
     def check(self, place: int, key: Hashable, value: object) -> object:
         return self.schema.components[place].check(value)
@@ -55,33 +60,33 @@ class StoredBarrier(KeyedObject, BarrierStorage):
         return too_many_keys(self.label, detail, self.capacity or 0)
 
     def read_op(self) -> Read:
-        request = self._request(1, False, True, None)
-        return Read(self, "take()", request, Decoder(self._pieces, self._taken))
+        request: Request = {"op": "take", "want": 1, "least": 1, "patient": True}
+        return Read(self, "take()", request, self._decoders.one)
 
     def take_many_op(
         self, count: int, small: bool, awaits_incomplete: bool, linger: float | None
     ) -> Read:
-        request = self._request(count, small, awaits_incomplete, linger)
-        return Read(self, f"take_many({count})", request, Decoder(self._pieces, self._taken_batch))
+        request: Request = {"op": "take", "patient": awaits_incomplete}
+        request = counted_read(self, request, count, small, linger, MAX_PIECES)
+        return Read(self, f"take_many({count})", request, self._decoders.many)
 
     def borrow_op(self, terms: LoanTerms) -> Borrow:
-        request = self._request(terms.rows or 1, True, True, terms.linger)
-        decoder = Decoder(self._pieces, self._taken_batch if terms.rows else self._taken)
-        return Borrow(self, request, decoder, terms)
-
-    def _request(
-        self, count: int, small: bool, awaits_incomplete: bool, linger: float | None
-    ) -> Request:
-        request: Request = {"op": "take", "patient": awaits_incomplete}
-        return counted_read(self, request, count, small, linger, MAX_PIECES)
+        return borrow(self, {"op": "take", "patient": True}, terms, MAX_PIECES, self._decoders)
 
     def _pieces(self, held: list[Any]) -> list[Piece]:
         return [row[3][place] for place in range(self.schema.width) for row in held]
 
     def _taken(self, held: list[Any], data: Bytes, sizes: list[int]) -> Taken:
-        [(_, index, key, _)] = held
-        cells = self.cells(range(self.schema.width), data, sizes)
-        return Taken(index, decode_key(key), self.schema.pack(cells))
+        [(_, taken)] = self._each(held, data, sizes)
+        return taken
+
+    def _each(self, held: list[Any], data: Bytes, sizes: list[int]) -> list[tuple[int, Taken]]:
+        parts, found = separate(data, sizes), []
+        for row, (arrival, index, key, _) in enumerate(held):
+            pairs = zip(self.rows, parts[row :: len(held)], strict=True)
+            cells = [rows.decode(part)[0] for rows, part in pairs]
+            found.append((arrival, Taken(index, decode_key(key), self.schema.pack(cells))))
+        return found
 
     def _taken_batch(self, held: list[Any], data: Bytes, sizes: list[int]) -> TakenBatch:
         count = len(held)

@@ -54,6 +54,9 @@ class StoredObject(Storage[Any]):
     front_type: ClassVar[type[Front[Any]]]
     statistics_type: ClassVar[type[Statistics]]
     is_remote = True
+    counts_attempts = False
+    single_borrows_left = 0
+    """How many more times pipelines must borrow one element at a time, to find a bad one."""
 
     def __init__(
         self,
@@ -262,7 +265,6 @@ class StoredObject(Storage[Any]):
         return call
 
     async def catch_up(self) -> None:
-        """Return once this client has heard all that has happened to the object so far."""
         with contextlib.suppress(FlowError):
             await self.snapshot()
 

@@ -1,6 +1,7 @@
 """The stored FIFO queue, and its dead letters."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aioflow._base.errors import InvalidArgumentError
@@ -8,11 +9,11 @@ from aioflow._base.statistics import Statistics
 from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueSettings, QueueStorage
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, Request, Verdict
-from aioflow._stored.codec.payloads import Payload, Piece, separate
+from aioflow._stored.codec.payloads import CHUNK, Payload, Piece, separate, split
 from aioflow._stored.codec.rows import Rows
 from aioflow._stored.codec.values import Bytes
 from aioflow._stored.objects.base import StoredObject
-from aioflow._stored.objects.reads import Borrow, Decoder, Read, counted_read
+from aioflow._stored.objects.reads import Borrow, Decoder, Decoders, Read, borrow, counted_read
 from aioflow._waiting.seam import LoanTerms
 
 
@@ -41,12 +42,16 @@ class StoredQueue(StoredObject, QueueStorage):
     def prepare(self) -> None:
         self._schema, self.check = self.settings.schema, self._payload
         self._rows = Rows(self.label, self._schema.components, self.client.types)
-        self._one, self._many = Decoder(_pieces, self.element), Decoder(_pieces, self.batch)
+        self._decoders = Decoders(
+            *(Decoder(_pieces, f) for f in (self.element, self.batch, self._each))
+        )
         self.counts_attempts = self.settings.options["max_attempts"] is not None
 
+    def _encode(self, value: object) -> list[Bytes]:
+        return self._rows.encode(self._schema.check(value) if self._schema.typed else [value])
+
     def _payload(self, value: object) -> Payload:
-        cells = self._schema.check(value) if self._schema.typed else [value]
-        return Payload(self.label, [(1, self._rows.encode(cells))])
+        return Payload(self.label, [(1, self._encode(value))])
 
     def check_many(self, values: object) -> tuple[int, Payload]:
         blocks = self._schema.check_many(values)
@@ -60,24 +65,44 @@ class StoredQueue(StoredObject, QueueStorage):
         blocks = self._rows.decode_many(data, sizes, sum(piece[0] for piece in _pieces(held)))
         return self._schema.pack(blocks) if self._schema.typed else blocks[0].tolist()
 
+    def _each(self, held: list[Any], data: Bytes, sizes: list[int]) -> list[tuple[int, Any]]:
+        positions = [entry[0] + row for entry in held for row in range(entry[1][0])]
+        if self._rows.is_raw:
+            elements = self._schema.rows(self._rows.decode_many(data, sizes, len(positions)))
+        elif self._schema.typed:
+            elements = [self.element(held, row, sizes) for row in split(data, sizes)]
+        else:
+            elements = self.batch(held, data, sizes)
+        return list(zip(positions, elements, strict=True))
+
     def enqueue_op(self, row: Payload) -> Call:
         return self.write("enqueue()", {"op": "enqueue", "rows": 1}, row)
 
     def enqueue_many_op(self, rows: Payload, count: int) -> Call:
         return self.write(f"enqueue_many({count} rows)", {"op": "enqueue", "rows": count}, rows)
 
+    async def enqueue_some(self, values: Sequence[object]) -> int:
+        pieces = [(1, self._encode(values[0]))]
+        nbytes = sum(map(len, pieces[0][1]))
+        with contextlib.suppress(Exception):  # that value comes first in the next call, and fails
+            for value in values[1:] if nbytes < CHUNK else ():
+                parts = self._encode(value)
+                if (nbytes := nbytes + sum(map(len, parts))) > CHUNK:
+                    break
+                pieces.append((1, parts))
+        request: Request = {"op": "enqueue", "rows": len(pieces), "some": True}
+        write = self.write("enqueue()", request, Payload(self.label, pieces))
+        return await self.send(write, None) or 1
+
     def read_op(self) -> Read:
-        return Read(self, "dequeue()", {"op": "dequeue", "want": 1, "least": 1}, self._one)
+        return Read(self, "dequeue()", {"op": "dequeue", "want": 1, "least": 1}, self._decoders.one)
 
     def dequeue_many_op(self, method: str, count: int, small: bool, linger: float | None) -> Read:
-        return Read(self, f"{method}({count})", self._request(count, small, linger), self._many)
+        request = counted_read(self, {"op": "dequeue"}, count, small, linger, self._rows.most_rows)
+        return Read(self, f"{method}({count})", request, self._decoders.many)
 
     def borrow_op(self, terms: LoanTerms) -> Borrow:
-        request = self._request(terms.rows or 1, True, terms.linger)
-        return Borrow(self, request, self._many if terms.rows else self._one, terms)
-
-    def _request(self, count: int, small: bool, linger: float | None) -> Request:
-        return counted_read(self, {"op": "dequeue"}, count, small, linger, self._rows.most_rows)
+        return borrow(self, {"op": "dequeue"}, terms, self._rows.most_rows, self._decoders)
 
     def join_op(self) -> _Join:
         return _Join(self)
@@ -109,7 +134,7 @@ class _DeadLetters(StoredQueue):
         super().__init__(settings, queue.client, session.connection, keys, {})
         self._queue = queue
 
-    def _payload(self, value: object) -> Payload:
+    def _encode(self, value: object) -> list[Bytes]:
         raise InvalidArgumentError(f"{self.label}: on Redis, only its queue can write to it")
 
     def check_many(self, values: object) -> tuple[int, Payload]:

@@ -18,7 +18,10 @@ from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
 from aioflow._stored.codec.payloads import Piece, size_of
 from aioflow._stored.codec.values import MAX_BYTES, Bytes
 from aioflow._stored.objects.base import StoredObject
-from aioflow._waiting.seam import Caller, Loan, LoanTerms, RanDry
+from aioflow._waiting.seam import Loan, LoanTerms, RanDry
+
+_MOST_LOANS = 1000
+"""In one grant, since the store rewrites all that is left of it whenever a part ends."""
 
 
 class Decoder(NamedTuple):
@@ -27,6 +30,16 @@ class Decoder(NamedTuple):
     pieces: Callable[[Any], list[Piece]]
     value: Callable[[Any, Bytes, list[int]], Any]
     """Takes the grant, the bytes of its pieces, and the length of each."""
+
+
+class Decoders(NamedTuple):
+    """Those of a queue or a barrier."""
+
+    one: Decoder
+    many: Decoder
+    """Gives a batch."""
+    each: Decoder
+    """Gives a list of `(position, element)`."""
 
 
 class Read(Call):
@@ -119,6 +132,8 @@ class Read(Call):
 class Borrow(Read):
     """A read that is its own `Loan`. Of a pipeline's, nobody waits for the acknowledgement."""
 
+    failed_before = must_run_alone = False
+
     def __init__(
         self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
     ) -> None:
@@ -130,17 +145,15 @@ class Borrow(Read):
         self._is_lease = terms.is_lease
 
     def commit(self) -> list[Loan[Any]]:
-        if self.verdict is not None and self.verdict.code is Code.DRY:
+        assert self.verdict is not None
+        if self.verdict.code is Code.DRY:
             raise RanDry
         self.value = self.decoded()
         self._front = self.stored.front()  # the client must stay for as long as the loan
+        if self.stored.counts_attempts:  # then an element that has failed comes alone
+            _, _, *history = self.verdict.value[0]
+            self.failed_before, self.must_run_alone = len(history) > 0, len(history) > 1
         return [self]
-
-    @property
-    def failed_before(self) -> bool:
-        if self.verdict is None or not self.stored.settings.shared.get("max_attempts"):
-            return False
-        return any(entry[2:] for entry in self.verdict.value)
 
     def acknowledge(self) -> Awaitable[None] | None:
         if self._is_lease:
@@ -159,16 +172,61 @@ class Borrow(Read):
         if self.client != self.session.machine.client:
             self.session.require_held(self)
 
-    def put_back(self, failure: Exception | None = None) -> None:
-        self.session.home.run_at_home(partial(self._put_back, reason_of(failure)))
+    def put_back(self, failure: Exception | None = None, position: int | None = None) -> None:
+        reason = reason_of(failure)
+        text = reason is not None and reason.encode("utf-8", "replace")
+        end = partial(self.session.end_loan, FollowUp.CANCEL, self, text, position)
+        self.session.home.run_at_home(end)
 
-    def _put_back(self, reason: str | None) -> None:
-        if reason is None or self.client != self.session.machine.client:
+
+class BulkBorrow(Borrow):
+    """One grant, with a loan for each element. Its decoder gives their positions and values."""
+
+    def __init__(
+        self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
+    ) -> None:
+        request["shares"], request["least"] = True, 1
+        super().__init__(stored, request, decoder, terms)
+
+    def commit(self) -> list[Loan[Any]]:
+        try:
+            super().commit()
+        except (FlowError, MemoryError):
+            if not self.succeeded():
+                raise
+            # Perhaps one of them cannot be read. Those before it must come out first.
+            self.stored.single_borrows_left = self.request["want"]
             self.withdraw()
-        else:
-            text = reason.encode("utf-8", "replace")
-            request: Request = {"op": "fail", "target": self.request["id"], "reason": text}
-            Call(self.session, "lease()", request, is_shielded=True).enlist(Caller())
+            return []
+        elements, self.value = self.value, None
+        return [_ElementLoan(self, position, value) for position, value in elements]
+
+
+class _ElementLoan:
+    __slots__ = ("_grant", "_position", "failed_before", "must_run_alone", "value")
+
+    def __init__(self, grant: Borrow, position: int, value: object) -> None:
+        self._grant, self._position, self.value = grant, position, value
+        self.failed_before, self.must_run_alone = grant.failed_before, grant.must_run_alone
+
+    def acknowledge(self) -> None:
+        self._grant.session.end_loan(FollowUp.ACKNOWLEDGE, self._grant, False, self._position)
+
+    def put_back(self, failure: Exception | None = None) -> None:
+        self._grant.put_back(failure, self._position)
+
+
+def borrow(
+    stored: StoredObject, request: Request, terms: LoanTerms, most_rows: int, decoders: Decoders
+) -> Borrow:
+    """Complete the request of a borrower from a queue or a barrier, and return its read."""
+    most_loans = min(terms.most_loans, _MOST_LOANS, most_rows)
+    if most_loans > 1 and not stored.single_borrows_left:
+        request = counted_read(stored, request, most_loans, True, None, most_rows)
+        return BulkBorrow(stored, request, decoders.each, terms)
+    stored.single_borrows_left = max(0, stored.single_borrows_left - 1)
+    request = counted_read(stored, request, terms.rows or 1, True, terms.linger, most_rows)
+    return Borrow(stored, request, decoders.many if terms.rows else decoders.one, terms)
 
 
 def counted_read(
