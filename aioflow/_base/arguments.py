@@ -11,7 +11,16 @@ from typing import Any
 
 from aioflow._base.errors import InvalidArgumentError
 
-_repr = reprlib.Repr()
+
+class _Repr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        bits = x.bit_length()  # Python may refuse to print an int of over 640 digits
+        if bits > 2000:
+            return f"<{'a negative' if x < 0 else 'an'} int of {bits} bits>"
+        return super().repr_int(x, level)
+
+
+_repr = _Repr()
 _repr.maxstring = _repr.maxother = 80
 brief = _repr.repr
 """`repr`, cut to a length that suits a message."""
