@@ -9,20 +9,35 @@ from uuid import UUID
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
-from aioflow._elements.user_types import UnreadableError
+from aioflow._elements.user_types import UnreadableError, is_pydantics
 
 
-def _zone_parts(zone: Any) -> Any:
+def _zone_parts(value: datetime | time) -> object:
+    zone: Any = value.tzinfo
     if zone is None:
         return None
     if type(zone) is timezone:
         return list(zone.__getinitargs__())  # type: ignore[attr-defined]
-    if type(zone) is zoneinfo.ZoneInfo and zone.key is not None:
+    if type(zone) is zoneinfo.ZoneInfo and _key_gives_the_same_time(zone, value):
         return zone.key
+    if is_pydantics(type(zone), "TzInfo"):  # a fixed offset
+        return [zone.utcoffset(None)]
     raise InvalidArgumentError(
         f"the time zone {brief(zone)} would not come back from Redis as it is; "
-        "use datetime.timezone or a zoneinfo.ZoneInfo with a key"
+        "use datetime.timezone or zoneinfo.ZoneInfo(key)"
     )
+
+
+def _key_gives_the_same_time(zone: zoneinfo.ZoneInfo, value: datetime | time) -> bool:
+    """A zone that was read from a file may have no key, or any key."""
+    try:
+        by_key = zoneinfo.ZoneInfo(zone.key)
+    except (LookupError, OSError, TypeError, ValueError):
+        return False
+    if by_key is zone:
+        return True
+    read = value.replace(tzinfo=by_key)
+    return (read.utcoffset(), read.tzname()) == (value.utcoffset(), value.tzname())
 
 
 def _zone(parts: Any) -> Any:
@@ -34,9 +49,15 @@ def _zone(parts: Any) -> Any:
         raise UnreadableError(f"this host does not know its time zone {brief(parts)}") from None
 
 
+def _datetime_parts(value: datetime) -> list[Any]:
+    if type(value.tzinfo) is zoneinfo.ZoneInfo:
+        _zone_parts(value)  # its offset depends on the date, which the time alone lacks
+    return [value.date(), value.timetz()]
+
+
 def _time_parts(value: time) -> list[Any]:
     clock = value.hour, value.minute, value.second, value.microsecond
-    return [*clock, _zone_parts(value.tzinfo), value.fold]
+    return [*clock, _zone_parts(value), value.fold]
 
 
 def _time(*parts: Any) -> time:
@@ -45,7 +66,7 @@ def _time(*parts: Any) -> time:
 
 
 FORMS: dict[type, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
-    datetime: (lambda value: [value.date(), value.timetz()], datetime.combine),
+    datetime: (_datetime_parts, datetime.combine),
     date: (lambda value: [value.year, value.month, value.day], date),
     time: (_time_parts, _time),
     timedelta: (lambda value: [value.days, value.seconds, value.microseconds], timedelta),

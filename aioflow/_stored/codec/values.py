@@ -2,6 +2,9 @@
 
 A value is a MessagePack header followed by the raw little-endian bytes of its arrays, in order.
 In the header, what MessagePack lacks is a list that starts with an empty extension as its tag.
+
+An array's tag may end in a hint: a name and its details, for what the array alone does not say.
+Older clients skip a hint and read an equal value, so it needs no newer format.
 """
 
 import functools
@@ -9,7 +12,7 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import msgpack
@@ -19,7 +22,7 @@ from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError, ResourceExhaustedError
 from aioflow._elements.casting import Array
 from aioflow._elements.component import object_array
-from aioflow._elements.user_types import UserTypes
+from aioflow._elements.user_types import Form, UserTypes
 from aioflow._stored.codec import standard_types
 
 Bytes = bytes | memoryview
@@ -31,6 +34,10 @@ _ALIGNMENT = 16
 _LENGTH = struct.Struct("<I")
 _PLAIN = {type(None), bool, float, str, bytes}
 _ONLY_TEXT = frozenset({str})
+_SCALARS = frozenset(np.sctypeDict.values())
+_NUMPY_TYPES = _SCALARS | {np.ndarray, np.memmap}
+_TEXT_HINTS = {bytearray: "bytearray", np.bytes_: "bytes_", np.str_: "str_"}
+_TYPE_HINTS = {np.memmap: "memmap", np.longlong: "longlong", np.ulonglong: "ulonglong"}
 _DTYPE = re.compile(r"[<|][biufcSUMm][1-9]\d{0,9}(\[\w{1,12}\])?")
 _FORMAT_1_TAGS = "tuple", "array", "scalar", "objects", "int", "complex", "set", "frozenset", "dict"
 _FORMAT_2_TAGS = "standard", "user"
@@ -140,31 +147,73 @@ def _tagged(found: _Found, value: Any, depth: int) -> Any:
         return [_TAGS[kind.__name__], *each(value)]
     if kind is complex:
         return [_TAGS["complex"], value.real, value.imag]
-    if kind in (bytearray, np.bytes_):
-        return bytes(value)
-    if kind is np.str_:
-        return str.__str__(value)
-    if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+    if kind in _TEXT_HINTS:
+        return _tagged_text(found, value)
+    if kind in _NUMPY_TYPES:
         if value.dtype.kind in "OT":
-            return [_TAGS["objects"], value.shape, *each(value.flat)]
+            return [_TAGS["objects"], _tagged_shape(found, value, depth), *each(value.flat)]
         dtype = value.dtype.newbyteorder("<").str
-        if _DTYPE.fullmatch(dtype):
+        if _DTYPE.fullmatch(dtype) and value.dtype.type in _SCALARS:
             found.arrays.append(value)
-            return [
-                _TAGS["scalar" if isinstance(value, np.generic) else "array"],
-                dtype,
-                value.shape,
-            ]
-    found.format = max(found.format, 2)
+            tagged = [_TAGS["scalar" if kind in _SCALARS else "array"], dtype, value.shape]
+            return [*tagged, _TYPE_HINTS[kind]] if kind in _TYPE_HINTS else tagged
     if kind in standard_types.FORMS:
+        found.format = max(found.format, 2)
         return [_TAGS["standard"], kind.__name__, *each(standard_types.FORMS[kind][0](value))]
-    if kind in found.types:
-        return [_TAGS["user"], kind.__name__, *each([found.types.take_apart(value)])]
-    raise InvalidArgumentError(
-        f"{label}: {brief(value)} of type {kind.__name__} would not come back from Redis as it is; "
+    if form := found.types.form(kind):
+        return _tagged_user_value(found, form, value, depth)
+    raise _refusal(
+        label,
+        value,
         "use None, numbers, text, bytes, arrays, times, the classes given to connect(types=...), "
-        "and lists, tuples, sets and dicts of those"
+        "and lists, tuples, sets and dicts of those",
     )
+
+
+def _refusal(label: str, value: object, why: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{label}: {brief(value)} of type {type(value).__name__} would not come back from Redis "
+        f"as it is; {why}"
+    )
+
+
+def _hinted(found: _Found, tag: str, array: Array, *hint: object) -> list[Any]:
+    """The hint is tagged already: arrays in it come before this one, as a reader meets them."""
+    found.arrays.append(array)
+    return [_TAGS[tag], array.dtype.newbyteorder("<").str, array.shape, *hint]
+
+
+def _tagged_text(found: _Found, value: bytearray | np.bytes_ | np.str_) -> list[Any]:
+    check_size(found.label, len(value))
+    text = str.__str__(value) if isinstance(value, str) else bytes(value)
+    if text and ord(text[-1:]) == 0:  # numpy drops NULs at the end, and so would an older client
+        found.format = 3
+    return _hinted(found, "scalar", np.array(text), _TEXT_HINTS[type(value)], len(text))
+
+
+def _tagged_shape(found: _Found, array: Array, depth: int) -> object:
+    """Return the shape for "objects": with a hint, unless it is a plain array of objects."""
+    is_memmap, strings = type(array) is np.memmap, None
+    if array.dtype.kind == "T":
+        names = [name for name in ("coerce", "na_object") if hasattr(array.dtype, name)]
+        strings = {name: _tagged(found, getattr(array.dtype, name), depth + 1) for name in names}
+    elif not is_memmap:
+        return array.shape
+    return _hinted(found, "array", np.array(array.shape, np.int64), "shape", is_memmap, strings)
+
+
+def _tagged_user_value(found: _Found, form: Form, value: object, depth: int) -> list[Any]:
+    found.format = max(found.format, form.format)
+    try:
+        parts, attributes = form.take_apart(value)
+    except Exception as error:
+        why = str(error) if type(error) is ValueError else f"it is incomplete ({error!r:.200})"
+        raise _refusal(found.label, value, why) from error
+    name: object = form.name
+    if attributes:
+        tagged = _tagged(found, attributes, depth + 1)
+        name = _hinted(found, "scalar", np.array(form.name), "attributes", tagged)
+    return [_TAGS["user"], name, _tagged(found, parts, depth + 1)]
 
 
 def decode(data: Bytes, types: UserTypes, *, copy: bool) -> Any:
@@ -188,8 +237,12 @@ def decode(data: Bytes, types: UserTypes, *, copy: bool) -> Any:
             end += -end % _ALIGNMENT
             array = np.frombuffer(data, rest[0], math.prod(rest[1]), end).reshape(rest[1])
             end += array.nbytes
-            return array[()] if tag == "scalar" else array.copy() if copy else array
-        return types.build(*rest) if tag == "user" else _BUILDERS[tag](rest)
+            if copy and tag == "array":
+                array = array.copy()
+            if len(rest) > 2:
+                return _HINTS[rest[2]](array, *rest[3:])
+            return array[()] if tag == "scalar" else array
+        return _user_value(types, *rest) if tag == "user" else _BUILDERS[tag](rest)
 
     value = msgpack.unpackb(header, list_hook=untag, unicode_errors="surrogatepass")
     if end != len(data):
@@ -197,6 +250,36 @@ def decode(data: Bytes, types: UserTypes, *, copy: bool) -> Any:
     return value
 
 
+def _user_value(types: UserTypes, name: str | tuple[str, dict[str, Any]], parts: object) -> object:
+    if isinstance(name, str):
+        return types.build(name, parts)
+    value = types.build(name[0], parts)
+    types.restore(value, name[1])
+    return value
+
+
+def _objects(rest: list[Any]) -> Array:
+    shape, is_memmap, strings = rest[0] if type(rest[0]) is tuple else (rest[0], False, None)
+    array = object_array(rest[1:]).reshape(shape)
+    if strings is not None and hasattr(np.dtypes, "StringDType"):  # numpy 1 lacks it
+        array = array.astype(np.dtypes.StringDType(**strings))
+    return array.view(np.memmap) if is_memmap else array
+
+
+def _whole_text(array: Array, length: int) -> str:
+    return array.tobytes().decode("utf-32-le", "surrogatepass")[:length]
+
+
+_HINTS: dict[str, Callable[..., object]] = {
+    "bytearray": lambda array, length: bytearray(array.tobytes()[:length]),
+    "bytes_": lambda array, length: np.bytes_(array.tobytes()[:length]),
+    "str_": lambda array, length: np.str_(_whole_text(array, length)),
+    "memmap": lambda array: array.view(np.memmap),
+    "longlong": lambda array: np.longlong(array.item()),
+    "ulonglong": lambda array: np.ulonglong(array.item()),
+    "shape": lambda shape, is_memmap, strings: (shape, is_memmap, strings),
+    "attributes": lambda name, attributes: (name.item(), attributes),
+}
 _NAMES = {tag: name for name, tag in _TAGS.items()}
 _BUILDERS: dict[str, Any] = {
     "standard": lambda rest: standard_types.BUILDERS[rest[0]](*rest[1:]),
@@ -206,5 +289,5 @@ _BUILDERS: dict[str, Any] = {
     "dict": lambda rest: dict(zip(rest[::2], rest[1::2], strict=True)),
     "int": lambda rest: int.from_bytes(rest[0], "little", signed=True),
     "complex": lambda rest: complex(*rest),
-    "objects": lambda rest: object_array(rest[1:]).reshape(rest[0]),
+    "objects": _objects,
 }
