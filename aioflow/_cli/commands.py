@@ -178,6 +178,7 @@ async def delete(server: Server, name: str, yes: bool) -> None:
 
 
 def run() -> None:
+    sys.set_int_max_str_digits(0)  # a stored int may have any length
     try:
         cli(sys.argv[1:] or ["--help"], prog_name="aioflow", standalone_mode=False)
     except click.Abort:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,18 @@ from tabulate import tabulate
 from aioflow._objects.backend import ObjectInfo
 
 _LONGEST_CELL = 200
-_SECRETS = re.compile(r"(?<=://).*(?=@)|(?<=password=)[^&\s]*")
+_TOO_LONG_FOR_JSON = 10**sys.int_info.default_max_str_digits
+"""Python's JSON parser refuses a whole document for one number of this size."""
+# The pattern in the message about a bad URL is no secret.
+_SECRETS = re.compile(r"(?<=://)(?!\[\[user]:password@).*(?=@)|(?<=password=)[^&\s]*")
 COLUMNS = "name", "kind", "size", "capacity", "leased", "incomplete", "dead", "writers", "readers"
 
 
 def escaped(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Escape what is not printable, and what the output's encoding lacks."""
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def error_line(message: str) -> str:
@@ -45,18 +52,27 @@ def shown(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(_plain(value), indent=2)
+    with np.printoptions(threshold=sys.maxsize):
+        return json.dumps(_plain(value), indent=2)
 
 
 def _plain(value: Any) -> Any:
     """What JSON has no form for is given as its `repr`."""
     if isinstance(value, ObjectInfo):
         return _plain(value._asdict() | {"statistics": dataclasses.asdict(value.statistics)})
+    if isinstance(value, str | None):
+        return value
+    if isinstance(value, bytes):
+        return bytes.__repr__(value)  # that of numpy's drops the NULs at the end
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gGmM":
         return _plain(value.tolist())
     if isinstance(value, Mapping):
-        return {k if isinstance(k, str) else repr(k): _plain(v) for k, v in value.items()}
+        by_text = {k if isinstance(k, str) else repr(k): v for k, v in value.items()}
+        if len(by_text) < len(value):  # as 1 and "1" do, some keys have the same text
+            return _plain(list(value.items()))
+        return {key: _plain(each) for key, each in by_text.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     is_finite = isinstance(value, float) and math.isfinite(value)
-    return value if is_finite or isinstance(value, str | int | None) else repr(value)
+    is_short = isinstance(value, int) and abs(value) < _TOO_LONG_FOR_JSON
+    return value if is_finite or is_short else repr(value)

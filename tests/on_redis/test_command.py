@@ -9,8 +9,10 @@ import signal
 import sys
 
 import numpy as np
+import pydantic
 import pytest
 from helpers import drain, free_port
+from value_samples import TYPES, Marked, Slotted, having, parsed
 
 import aioflow
 
@@ -25,10 +27,10 @@ def hear_ctrl_c():
 
 @pytest.fixture
 def spawn(shared_server, aioflow_container):
-    def start(*args):
+    def start(*args, **variables):
         pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
         command = sys.executable, "-m", "aioflow", "--container", aioflow_container, *args
-        env = os.environ | {"REDIS_URL": shared_server.url}
+        env = os.environ | {"REDIS_URL": shared_server.url} | variables
         return asyncio.create_subprocess_exec(*command, env=env, preexec_fn=hear_ctrl_c, **pipes)
 
     return start
@@ -104,6 +106,42 @@ async def test_dead_letters_are_shown_requeued_and_guarded(
     assert await q.dead_letters.size() == 0 and await drain(q) == values
     assert "closed" in await command("requeue", "q", fails=True)
     assert await command("delete", "q") == "deleted q\n" and await backend.list() == []
+
+
+async def test_every_value_is_shown(connect, command):
+    q = await (await connect(types=TYPES)).fifo_queue("q")
+    digits, url = "1" + "0" * 5000, parsed(pydantic.HttpUrl, "http://host/")
+    shown = [
+        (10**5000, digits),
+        ({10**5000: {10**5000}}, {digits: f"{{{digits}}}"}),
+        (10**4000, 10**4000),
+        ({1: "a", "2": "b"}, {"1": "a", "2": "b"}),
+        ({1: "a", "1": "b"}, [[1, "a"], ["1", "b"]]),
+        ({float("nan"): "a", float("nan"): "b"}, [["nan", "a"], ["nan", "b"]]),
+        ([np.str_("a\0"), np.bytes_(b"a\0")], ["a\0", repr(b"a\0")]),
+        (having(Marked(1), _name=2), "Marked(x=1, y=0)"),
+        (having(Slotted(1), mark=2), "Slotted(item=1)"),
+        (url, f"pydantic.{type(url).__name__}('http://host/')"),
+    ]
+    await q.enqueue_many([*(value for value, _ in shown), np.zeros(2000, "datetime64[D]")])
+    *got, days = (row["value"] for row in await command("peek", "q", "-n99", "--json"))
+    assert got == [text for _, text in shown] and days.count("1970-01-01") == 2000
+    assert (await command("peek", "q")).splitlines()[1] == digits[:197] + "..."
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+async def test_what_the_outputs_encoding_lacks_is_escaped(connect, spawn, encoding):
+    await (await (await connect()).fifo_queue("é猫")).enqueue("é猫")
+    for args in (["ls"], ["watch", "--count=1"], ["peek", "é猫"], ["delete", "é猫", "--yes"]):
+        child = await spawn(*args, PYTHONIOENCODING=encoding)
+        out, errors = await child.communicate()
+        assert "é猫".encode(encoding, "backslashreplace") in out and not errors
+
+
+@pytest.mark.parametrize("url", ["nonsense", "redis://:secret@127.0.0.1:1?retry=1"])
+async def test_a_bad_url_gets_the_whole_hint(command, url):
+    line = await command("ls", "--url", url, fails=True)
+    assert "redis://[[user]:password@]host[:port][/db], rediss://... or unix://path" in line
 
 
 async def test_watch_shows_rates_until_ctrl_c(connect, spawn):

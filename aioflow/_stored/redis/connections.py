@@ -45,7 +45,7 @@ class Endpoint:
         try:
             options = self._options(parse_url)
             self.connection()
-        except (ValueError, TypeError, exceptions.RedisError):
+        except (ValueError, TypeError, AttributeError, exceptions.RedisError):
             # Their text may quote the password.
             raise InvalidArgumentError(
                 "url must be None, or redis://[[user]:password@]host[:port][/db], rediss://... or "
