@@ -144,7 +144,8 @@ local function tell(call, code, value, may_send_early)
   else
     local packed = pack(result)
     R('RPUSH', BASE .. 'mail:' .. call.client, packed)
-    if may_send_early and #packed < 2048 then
+    -- The copy skips the tick in which an older client would fail, so that one must be able to read it.
+    if may_send_early and #packed < 2048 and format <= (call.reads_format or 2) then
       early_grants[call.client] = early_grants[call.client] or packed
     end
     to_wake[call.client] = true
@@ -165,7 +166,7 @@ local function statistics(client)
 end
 
 local function wait(call, line)
-  call.line, call.order = line, next_number()
+  call.line, call.order, call.reads_format = line, next_number(), 3
   S[line] = (S[line] or 0) + 1
   R('ZADD', BASE .. line, call.order, call.name)
   save(call)
