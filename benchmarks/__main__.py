@@ -4,6 +4,8 @@ import os
 import platform
 from importlib.metadata import version
 
+from .harness import ROUNDS
+
 SUITES = (
     "throughput",
     "regression",
@@ -13,12 +15,14 @@ SUITES = (
     "growth",
     "cancellation",
     "across_processes",
+    "stored_pipelines",
 )
 EXTRA = ("soak", "service")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES + EXTRA))
 parser.add_argument("--only", default="", help="run the rows whose title contains this")
+parser.add_argument("--rounds", type=int, default=ROUNDS, help="for each row that has a peer")
 parser.add_argument("--chart", help="where `throughput` draws its chart, as SVG")
 
 if __name__ == "__main__":

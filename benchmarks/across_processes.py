@@ -210,4 +210,4 @@ def main(args):
     if not shutil.which("redis-server"):
         return print("Skipped: redis-server is not installed.")
     with Server() as server, Server("--appendonly", "yes", "--appendfsync", "always") as durable:
-        compare(table(server.url, durable.url), args.only)
+        compare(table(server.url, durable.url), args.only, args.rounds)

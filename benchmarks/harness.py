@@ -64,7 +64,7 @@ class Comparison:
         row(self.title, self.peer, *rates, spread, f"{self.floor or ''}{' MISSED' * bool(missed)}")
 
 
-def compare(table, only):
+def compare(table, only, rounds=ROUNDS):
     """Time and print rows of `(title, ours, [(peer's name, peer or None, floor), ...])`."""
     header("Work", "Peer", "aioflow, per s", "Peer, per s", "Ratio (range)", "Floor")
     results = []
@@ -72,7 +72,7 @@ def compare(table, only):
         if only not in title:
             continue
         present = [(name, peer, floor) for name, peer, floor in peers if peer]
-        mine, *others = interleave([ours, *(peer for _, peer, _ in present)])
+        mine, *others = interleave([ours, *(peer for _, peer, _ in present)], rounds)
         for (name, _, floor), theirs in zip(present, others, strict=True):
             results.append(Comparison(title, name, floor, mine, theirs))
             results[-1].show()

@@ -209,4 +209,6 @@ def table(paths):
 def main(args):
     # The peers' processes get the settings for glibc's allocator that ours have.
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MALLOC_VARIABLES):
-        compare(table(training_data.make_images(folder, 1000, corrupt_every=1)), args.only)
+        compare(
+            table(training_data.make_images(folder, 1000, corrupt_every=1)), args.only, args.rounds
+        )

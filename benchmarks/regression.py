@@ -1,25 +1,24 @@
-"""The rows that the released code has too, against it doing the same work."""
+"""The rows of the other suites, against the last release doing the same work."""
 
+import contextlib
 import shutil
 from unittest import mock
 
 from released import released
 from servers import Server
 
-from . import across_processes, queues, throughput
+from . import across_processes, queues, threads, throughput
 from .harness import compare
 
-FLOOR = 0.9
-HIGHER_FLOORS = {"Rows in by 256, out by 100": 1.33}
+RELEASE = "0.2"
+FLOOR = 0.95
 
 
 def with_the_release(contender):
     def run():
-        with (
-            mock.patch.object(throughput, "aioflow", released("0.1")),
-            mock.patch.object(queues, "aioflow", released("0.1")),
-            mock.patch.object(across_processes, "aioflow", released("0.1")),
-        ):
+        with contextlib.ExitStack() as stack:
+            for suite in (across_processes, queues, threads, throughput):
+                stack.enter_context(mock.patch.object(suite, "aioflow", released(RELEASE)))
             return contender()
 
     return run
@@ -27,12 +26,13 @@ def with_the_release(contender):
 
 def against_the_release(table):
     for title, ours, _ in table:
-        floor = HIGHER_FLOORS.get(title, FLOOR)
-        yield title, ours, [("aioflow 0.1", with_the_release(ours), floor)]
+        yield title, ours, [(f"aioflow {RELEASE}", with_the_release(ours), FLOOR)]
 
 
 def table():
     yield from throughput.table()
+    yield from throughput.composing()
+    yield from threads.table()
     if shutil.which("redis-server"):
         with Server() as server:
             for title, *rest in across_processes.queue_rows(server.url):
@@ -40,4 +40,4 @@ def table():
 
 
 def main(args):
-    compare(against_the_release(table()), args.only)
+    compare(against_the_release(table()), args.only, args.rounds)

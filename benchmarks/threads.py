@@ -59,4 +59,4 @@ def table():
 
 
 def main(args):
-    compare(table(), args.only)
+    compare(table(), args.only, args.rounds)

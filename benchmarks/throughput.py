@@ -276,7 +276,7 @@ def work(function, *args, loop=None, **options):
 
 
 def composing():
-    """The rows of what the released code lacks."""
+    """The rows of what is built on the primitives."""
     for count, eager in itertools.product((2, 16), (True, False)):
         peer = "a loop on `asyncio.wait`", work(selecting, count, by_wait, eager), 3
         title = f"`select` over {count} {'full' if eager else 'trickling'} queues"
@@ -382,7 +382,7 @@ def table():
 
 
 def main(args):
-    results = compare([*table(), *composing()], args.only)
+    results = compare([*table(), *composing()], args.only, args.rounds)
     if args.chart:
         from .chart import draw
 

@@ -90,7 +90,7 @@ def integer(name: str, value: Any) -> int:
 def count(name: str, value: Any, least: int = 0) -> int:
     number = value if type(value) is int else integer(name, value)
     if number < least:
-        raise InvalidArgumentError(f"{name} must be at least {least}; got {number}")
+        raise InvalidArgumentError(f"{name} must be at least {least}; got {brief(number)}")
     return number
 
 

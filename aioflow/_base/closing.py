@@ -13,9 +13,12 @@ from aioflow._base.errors import (
     OutOfRangeError,
 )
 
+_LONGEST_REASON = 2000
+"""In bytes of UTF-8. A store keeps a copy for each dead letter, and sends one with each reply."""
+
 
 def reason_of(error: BaseException | None) -> str | None:
-    """Return the type and text of the `error` argument of `close`."""
+    """Return the type and text of the error that closed an object, or failed a lease."""
     if error is None:
         return None
     if not isinstance(error, BaseException):
@@ -24,7 +27,11 @@ def reason_of(error: BaseException | None) -> str | None:
         text = str(error)
     except Exception:  # the close must go through, and the error must come out as itself
         text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    reason = f"{type(error).__name__}: {text[:_LONGEST_REASON]}" if text else type(error).__name__
+    encoded = reason.encode("utf-8", "backslashreplace")
+    if len(encoded) > _LONGEST_REASON:
+        encoded = encoded[: _LONGEST_REASON - 3] + b"..."
+    return encoded.decode("utf-8", "ignore")
 
 
 def deleted(label: str) -> BrokenError:

@@ -94,7 +94,8 @@ async def watch(server: Server, names: list[str], interval: float, count: int | 
     for number in itertools.islice(itertools.count(), count):
         await asyncio.sleep(interval if number else 0)
         catalog = server.catalog
-        records = [await catalog.find(name) for name in names] or await catalog.records()
+        named = [await catalog.with_due_retries(await catalog.find(name)) for name in names]
+        records = named or await catalog.records()
         now, infos = time.monotonic(), {record.keys: record.info() for record in records}
         rows = [
             [*output.summary(info), *_rates(earlier.get(keys), info, now - then)]

@@ -1,6 +1,7 @@
 """Elements that are borrowed from a queue or a barrier."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -78,7 +79,7 @@ class Borrowing(CountedRead[list[Loan[Any]]]):
 
     def move(self) -> list[Loan[Any]]:
         spare, line = self._spare(), self.line
-        share = 1 if line.waiting else spare // (1 + len(line.woken))
+        share = 1 if line.waiting else math.ceil(spare / (1 + len(line.woken)))
         loans: list[Loan[Any]] = [self.borrow(self.rows_to_take(spare))]
         with contextlib.suppress(MemoryError):  # that element has gone back, and will be the first
             for _ in range(min(share, self.terms.most_loans) - 1):

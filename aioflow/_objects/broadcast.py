@@ -249,7 +249,7 @@ class GroupFront(Front[KeyedStatistics], _Broadcasting):
         settings, number = self._storage.settings, arguments.integer("rank", rank)
         if not 0 <= number < settings.size:
             raise InvalidArgumentError(
-                f"{settings.label}: rank must be from 0 to {settings.size - 1}; got {number}"
+                f"{settings.label}: rank must be from 0 to {settings.size - 1}; got {brief(number)}"
             )
         return _Membership(self._rounds, number)
 

@@ -46,6 +46,8 @@ class Record(NamedTuple):
     """Its settings, as it was created."""
     keys: ObjectKeys
     state: dict[str, Any]
+    due_retries: int = 0
+    """Elements whose retry is due, and which no client has yet come to put back."""
 
     @property
     def shared_name(self) -> str:
@@ -65,8 +67,8 @@ class Record(NamedTuple):
             "waiting_readers": state["readers"],
             "leased": state["held"],
         }
-        if kind == "FIFOQueue" and state["readers"]:
-            counts["size"] = 0
+        if kind == "FIFOQueue":
+            counts["size"] = (0 if state["readers"] else state["size"]) + self.due_retries
         elif kind == "StagingMap":
             counts["size"], counts["leased"] = state["size"] - state["held"], 0
         return info(self.shared_name, self.shared, KINDS[kind].statistics_from(counts))
@@ -172,7 +174,14 @@ class Catalog:
             if any(fields):
                 name = keys.name_in(prefix)
                 found[name] = _parse(brief(name), prefix, fields)
-        return [found[name] for name in sorted(found)]
+        return [await self.with_due_retries(found[name]) for name in sorted(found)]
+
+    async def with_due_retries(self, record: Record) -> Record:
+        if not record.state.get("retrying"):
+            return record
+        due = self.connect().sorted_items(record.keys.key(b"retrying"), only_due=True)
+        rows = [msgpack.unpackb(packed, raw=True)[1][0] async for packed in due]
+        return record._replace(due_retries=sum(rows))
 
     async def find(self, shared_name: str) -> Record:
         prefix = keys.prefix_of(self.container, arguments.text("shared_name", shared_name))

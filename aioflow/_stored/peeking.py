@@ -61,7 +61,7 @@ class Peek:
     async def elements(self, limit: int) -> AsyncGenerator[Row, None]:
         """Yield a queue's elements, or the complete keys of a barrier or a map."""
         if self._keys.kind == "FIFOQueue":
-            async for _, piece, *attempts in self._sorted(b"rows"):
+            for _, piece, *attempts in await self._first_entries(limit):
                 for value in await self._values(piece, limit):
                     yield {"value": value, **({"attempts": attempts[0]} if attempts else {})}
         elif self._keys.kind == "Barrier":
@@ -83,8 +83,18 @@ class Peek:
             if (b"complete" in entry) == complete:
                 yield await self._keyed(key, entry[b"parts"])
 
-    async def _sorted(self, name: bytes) -> AsyncIterator[list[Any]]:
-        async for packed in self._connection.sorted_items(self._keys.key(name)):
+    async def _first_entries(self, limit: int) -> list[list[Any]]:
+        """Retries that are due take their old places, as they will once a client comes."""
+        by_position = {entry[0]: entry async for entry in self._sorted(b"retrying", only_due=True)}
+        wanted = len(by_position) + limit
+        async for entry in self._sorted(b"rows"):
+            by_position[entry[0]] = entry
+            if len(by_position) == wanted:
+                break
+        return [by_position[position] for position in sorted(by_position)[:limit]]
+
+    async def _sorted(self, name: bytes, only_due: bool = False) -> AsyncIterator[list[Any]]:
+        async for packed in self._connection.sorted_items(self._keys.key(name), only_due):
             yield msgpack.unpackb(packed, raw=True)
 
     async def _keyed(self, key: bytes, pieces: list[Any]) -> Row:

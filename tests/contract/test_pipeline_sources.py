@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
-from helpers import cancel, drain, until
+from helpers import cancel, drain, eventually, until
 
 import aioflow
 from aioflow import FIFOQueue, Pipeline, pipe
@@ -186,3 +186,38 @@ def test_a_plain_loop_borrows_from_a_blocking_queue(url, aioflow_container, in_b
                 break
         assert list(q) == [2, 3, 4, 5]
         backend.reset()
+
+
+@pytest.mark.parametrize(
+    ("start", "held"),
+    [
+        (lambda q: Pipeline(q).map(stall, workers=3).run(), 12 + 2),
+        (lambda q: Pipeline(q).map(stall, window=5).run(), 5 + 2),
+        (lambda q: pipe(q, stall, workers=3), 2 * 3),
+    ],
+)
+async def test_a_run_borrows_what_its_first_step_has_room_for_and_two_more(both, start, held):
+    q, other = await filled(both, range(50))
+    run = asyncio.create_task(start(q))
+    await until(other, leased=held)
+    assert [await other.dequeue() for _ in range(3)] == [held, held + 1, held + 2]
+    await cancel(run)
+
+
+async def test_waiting_runs_each_get_their_share(both):
+    seen = [], []
+
+    def run(q, mine):
+        return Pipeline(q).map(lambda n: stall(mine.append(n)), workers=50).run()
+
+    queues = await both("fifo_queue", "q")
+    runs = [asyncio.create_task(run(*each)) for each in zip(queues, seen, strict=True)]
+    await until(queues[0], waiting_readers=2)
+    await queues[0].enqueue_many(range(20))
+
+    async def all_started():
+        return sum(map(len, seen)) == 20
+
+    await eventually(all_started)
+    assert list(map(len, seen)) == [10, 10]
+    await cancel(*runs)

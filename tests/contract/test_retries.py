@@ -127,3 +127,19 @@ async def test_a_bad_setting_makes_nothing(here, setting):
     await here.fifo_queue("q", max_attempts=2)
     with pytest.raises(aioflow.InvalidArgumentError, match="max_attempts=2, not None"):
         await here.fifo_queue("q")
+
+
+@pytest.mark.parametrize("letter", ["x", "é", "\U0001f600", "\ud800"])
+async def test_a_reason_is_cut_at_2_kb(both, letter):
+    q, other = await both("fifo_queue", "q", max_attempts=1)
+    await q.enqueue(1)
+    with pytest.raises(ValueError):
+        async with q.lease():
+            raise ValueError(letter * 100_000)
+    reason = (await other.dead_letters.dequeue()).reason
+    assert reason.startswith("ValueError: ") and reason.endswith("...")
+    assert 1990 < len(reason.encode()) <= 2000
+    await q.close(error=(error := ValueError(letter * 100_000)))
+    with pytest.raises(aioflow.BrokenError) as raised:
+        await q.dequeue()
+    assert (raised.value.reason, raised.value.__cause__) == (reason, error)

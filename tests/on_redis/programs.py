@@ -96,6 +96,32 @@ def hold_and_wait(url):
     asyncio.run(main())
 
 
+def die_of_one(url, shape):
+    """Works through "jobs", in which element 3 kills the process once others are in work too."""
+
+    async def handle(item):
+        numbers = item if isinstance(item, list) else [item[1] if shape == "merge" else item]
+        await asyncio.sleep(0.02)
+        if 3 in numbers:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def main():
+        async with aioflow.connect(url, lease_ms=500) as backend:
+            jobs = await backend.open("jobs")
+            if shape == "pipe":
+                return await aioflow.pipe(jobs, handle, workers=8)
+            source = {
+                "batches": jobs.batches(4),
+                "merge": aioflow.merge(jobs, await backend.open("other jobs")),
+            }.get(shape, jobs)
+            pipeline = aioflow.Pipeline(source)
+            if shape == "shuffle and batch":
+                pipeline = pipeline.shuffle(6, seed=0).batch(4)
+            await pipeline.map(handle, workers=8).run()
+
+    asyncio.run(main())
+
+
 def plain(url):
     """A program with no loop, which forks, is interrupted, and ends without leaving its block."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -171,3 +171,20 @@ async def test_a_mistake_is_one_line_without_the_password(command, args):
     line = await command(*(arg.format(port=free_port()) for arg in args), fails=True)
     assert line.startswith("aioflow: ") and "secret" not in line
     assert ("%2F" in line) == ("/secret@" in args[-1])
+
+
+async def test_retries_that_fall_due_with_no_client_are_shown(
+    shared_server, aioflow_container, connect, command
+):
+    async with aioflow.connect(shared_server.url, container=aioflow_container) as backend:
+        for name, pause in (("due", 200), ("not due", 1e9)):
+            q = await backend.fifo_queue(name, None, "int64", (), retry_after_ms=pause)
+            await q.enqueue_many(range(5))
+            with contextlib.suppress(KeyError):
+                async with q.lease(3):
+                    raise KeyError
+    await asyncio.sleep(0.2)
+    assert [each["statistics"]["size"] for each in await command("ls", "--json")] == [5, 2]
+    assert (await command("watch", "due", "--count", "1")).split("\n")[1].split()[2] == "5"
+    for name, values in (("due", [0, 1, 2, 3]), ("not due", [3, 4])):
+        assert [row["value"] for row in await command("peek", name, "-n4", "--json")] == values

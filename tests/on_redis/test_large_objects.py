@@ -85,6 +85,81 @@ async def test_close_ends_many_waiting_calls(backend, kind):
     assert set(map(type, await calls)) == {ending}
 
 
+@pytest.mark.parametrize("kind", ["queue", "barrier", "map"])
+async def test_one_write_wakes_many_readers_in_their_order(backend, kind):
+    if kind == "queue":
+        x = await backend.fifo_queue("x")
+        read, write, wanted = x.dequeue, partial(x.enqueue_many, range(MANY)), list(range(MANY))
+    elif kind == "barrier":
+        x = await backend.barrier("x", [int], [()])
+        read, write = x.take, partial(x.insert_many, 0, range(MANY), np.arange(MANY))
+        wanted = [(0, n, (n,)) for n in range(MANY)]
+    else:
+        x = await backend.staging_map("x")
+        read, write, wanted = partial(x.peek, "k"), partial(x.stage, "k", 7), [7] * MANY
+    calls = asyncio.gather(*(read() for _ in range(MANY)))
+    await assert_falls_in_slices(x, "waiting_readers", write)
+    assert await calls == wanted
+
+
+async def test_a_keyless_read_does_not_pass_the_peeks_that_wait_for_a_slice(backend):
+    m = await backend.staging_map("m")
+    peeks = asyncio.gather(*(m.peek("k") for _ in range(MANY)))
+    await until(m, waiting_readers=MANY)
+    assert await asyncio.gather(m.stage("k", 7), m.unstage_no_key()) == [None, ("k", 7)]
+    assert await peeks == [7] * MANY
+
+
+@pytest.mark.parametrize("kind", ["queue", "barrier", "map"])
+async def test_new_room_lets_many_writers_in(backend, kind):
+    if kind == "queue":
+        x = await backend.fifo_queue("x", 1)
+        write = x.enqueue
+    elif kind == "barrier":
+        x = await backend.barrier("x", [object], capacity=1)
+        write = partial(x.insert, 0, value=None)
+    else:
+        x = await backend.staging_map("x", capacity=1)
+        write = partial(x.stage, values=None)
+    calls = asyncio.gather(*map(write, range(MANY + 1)))
+    await assert_falls_in_slices(x, "waiting_writers", lambda: backend.resize("x", None))
+    await calls
+    assert (await x.statistics()).size == MANY + 1
+
+
+async def test_rows_that_wait_for_a_slice_of_readers_keep_their_room(backend):
+    q = await backend.fifo_queue("q", MANY)
+    leases = [q.lease() for _ in range(MANY)]
+    entries = asyncio.gather(*(lease.__aenter__() for lease in leases))
+    await until(q, waiting_readers=MANY)
+    writes = q.enqueue_many(range(MANY)), q.enqueue(-1, timeout_ms=0)
+    first, second = await asyncio.gather(*writes, return_exceptions=True)
+    assert first is None and isinstance(second, aioflow.DeadlineExceededError)
+    assert await entries == list(range(MANY))
+
+
+async def test_counts_include_all_that_happened_while_no_client_ticked(server, backend):
+    async with aioflow.connect(server.url) as earlier:
+        dying = await earlier.fifo_queue("dying", max_attempts=1)
+        retrying = await earlier.fifo_queue("retrying", retry_after_ms=500)
+        expiring = await earlier.barrier("expiring", [int, int], [(), ()], ttl_ms=500)
+        for q in (dying, retrying):
+            await q.enqueue_many(range(MANY))
+            with contextlib.suppress(KeyError):
+                async with q.lease(MANY):
+                    raise KeyError
+        await expiring.insert_many(0, range(MANY), np.arange(MANY))
+
+    async def retries_are_listed():
+        return [each.statistics.size for each in await backend.list()] == [0, 0, MANY]
+
+    await eventually(retries_are_listed)
+    assert await (await backend.open("dying")).dead_letters.size() == MANY
+    assert await (await backend.open("retrying")).size() == MANY
+    await asyncio.sleep(0.5)
+    assert await (await backend.open("expiring")).incomplete_size() == 0
+
+
 @pytest.mark.parametrize("how", ["leaves", "dies"])
 async def test_a_client_with_many_calls_is_dropped(server, backend, how):
     q = await backend.fifo_queue("q")

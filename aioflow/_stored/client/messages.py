@@ -44,7 +44,7 @@ class Request(TypedDict, total=False):
     restarted: bool
     listens: bool
     cancel: bool
-    reason: bytes | Literal[False]
+    reason: bytes
     of: int
     writer: bytes
     # A write's payload

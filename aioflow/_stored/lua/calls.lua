@@ -42,6 +42,21 @@ local function scan(hash, cursor, pattern, visit)
   return cursor
 end
 
+-- What happened while no client ticked is taken in 1,000 at a time. Until then the counts are stale.
+local is_stale = false
+
+local function catch_up_on(slice)
+  if #slice == 1000 then
+    is_stale, unfinished = true, true
+    due(now)
+  end
+  return slice
+end
+
+local function now_due(key)
+  return catch_up_on(R('ZRANGE', BASE .. key, 0, now, 'BYSCORE', 'LIMIT', 0, 1000))
+end
+
 local function next_number()
   S.order = S.order + 1
   return S.order

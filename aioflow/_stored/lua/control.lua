@@ -16,7 +16,7 @@ local function define_control(rare)
   end
 
   function ops.statistics(call)
-    succeed(call, statistics(me))
+    if is_stale then tell(call, 'again', '') else succeed(call, statistics(me)) end
   end
 
   function ops.close(call)

@@ -7,6 +7,8 @@
 
 local MOST_PIECES, MOST_BYTES = 100000, 2 ^ 30 -- in one call
 
+local is_behind = false -- whether the first reader waits only for the next slice
+
 local function size_of(piece)
   return piece[4] or #piece[2]
 end
@@ -47,11 +49,15 @@ function kind.part_of(read, positions)
 end
 
 local function serve_readers()
+  is_behind = false
   while S.readers > 0 do
     local read = first('readers')
     local ripe = read.ripe_at and read.ripe_at <= now
     if S.size >= (ripe and 1 or read.least) then
+      is_behind = not has_time()
+      if is_behind then return end
       give(read)
+      spend(2 + #read.held / 10)
     elseif not (S.closed and has_time() and kind.serve_closed(read)) then
       if S.size > 0 and read.linger and not read.ripe_at then
         read.ripe_at, to_wake[read.client] = now + read.linger, true
@@ -76,14 +82,19 @@ end
 
 -- Tell the pipelines that wait for rows that the end, or a join, may be waiting for what they hold.
 local function tell_flushers()
-  if S.readers > 0 and S.writers == 0 and (S.closed or (S.joiners or 0) > 0) then
+  if S.readers > 0 and S.writers == 0 and not unfinished and (S.closed or (S.joiners or 0) > 0) then
     for _, name in ipairs(R('SMEMBERS', BASE .. 'flushers')) do fail(find(name), 'dry') end
   end
 end
 
--- Rows that count against the capacity. The first waiting reader has gathered all that are ready.
+-- A reader that waits for more has gathered all the rows that are ready.
+local function ungathered()
+  return (S.readers == 0 or is_behind) and S.size or 0
+end
+
+-- Rows that count against the capacity.
 local function occupied()
-  return S.held - (S.carried or 0) + (S.retrying or 0) + (S.readers > 0 and 0 or S.size)
+  return S.held - (S.carried or 0) + (S.retrying or 0) + ungathered()
 end
 
 function kind.last_chance(call)

@@ -1,16 +1,13 @@
 -- A queue's dead letters: a queue of its own, which takes in what that one has buried.
 
 function kind.expire()
-  while has_time() do
-    local packed = R('LPOP', PARENT .. 'buried')
-    if not packed then
-      local queue = unpack_(parent[2] or parent[3] or parent[4])
-      if queue.closed and (queue.reason or is_drained(queue)) then
-        S.closed, S.reason = true, S.reason or queue.reason
-      end
-      return
-    end
-    spend(1)
-    append(unpack(unpack_(packed)))
+  for _, packed in ipairs(catch_up_on(R('LPOP', PARENT .. 'buried', 1000) or {})) do
+    local piece, attempts, reason = unpack(unpack_(packed))
+    append({piece}, attempts, reason)
+  end
+  if is_stale then return end
+  local queue = unpack_(parent[2] or parent[3] or parent[4])
+  if queue.closed and (queue.reason or is_drained(queue)) then
+    S.closed, S.reason = true, S.reason or queue.reason
   end
 end

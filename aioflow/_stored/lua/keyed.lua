@@ -73,16 +73,12 @@ local function report(key, entry)
 end
 
 function kind.expire()
-  if S.remember then
-    local forgotten = R('ZRANGE', BASE .. 'remembered', 0, now, 'BYSCORE', 'LIMIT', 0, 1000)
-    for _, key in ipairs(forgotten) do
-      R('ZREM', BASE .. 'remembered', key)
-      touch(key)
-    end
-    if #forgotten == 1000 then due(now) end
+  for _, key in ipairs(S.remember and now_due('remembered') or {}) do
+    R('ZREM', BASE .. 'remembered', key)
+    touch(key)
   end
   if not S.ttl then return end
-  for _, key in ipairs(R('ZRANGE', BASE .. 'deadlines', 0, now, 'BYSCORE', 'LIMIT', 0, 1000)) do
+  for _, key in ipairs(now_due('deadlines')) do
     local entry = entry_of(key)
     if entry.claim then
       entry.overdue = true
@@ -173,8 +169,9 @@ local function serve_one_writer()
   local room, slot_free = kind.room()
   local oldest = oldest_within('needs', room)
   if slot_free then oldest = oldest_within('needs-slot', room, oldest) end
-  if not oldest then return false end
+  if not (oldest and has_time()) then return false end
   local write = find(string.sub(oldest, 17))
+  spend(1 + #write.keys)
   succeed(write)
   kind.apply(write)
   return true

@@ -1,6 +1,7 @@
 -- The staging map. An unstage claims its key, whose parts go only when it is acknowledged.
 -- 'free' holds the complete keys that nobody claims, in reading order. Readers wait in
 -- 'reading:' and their key, or in 'keyless'. S.held counts the claims that will empty a key.
+-- 'unserved' holds the keys whose readers wait for the next slice.
 
 local changed = {}
 
@@ -127,10 +128,17 @@ end
 
 local function serve_key(key)
   local entry = entry_of(key)
-  local hopeless = can_never_come(key, entry)
+  local hopeless, served = can_never_come(key, entry), 0
   while hopeless or (entry and entry.complete and not entry.claim) do
     local read = first('reading:' .. key)
     if not read then break end
+    if served > 0 and not has_time() then -- meanwhile no keyless reader may pass those that are left
+      R('ZREM', BASE .. 'free', key)
+      S.has_unserved = true
+      return R('SADD', BASE .. 'unserved', key)
+    end
+    served = served + 1
+    spend(2)
     if hopeless then
       fail(read, 'end')
     else
@@ -157,6 +165,16 @@ local function serve_readers()
       return
     end
   end
+end
+
+if S.has_unserved then
+  for _, key in ipairs(R('SMEMBERS', BASE .. 'unserved')) do
+    local entry = entry_of(key)
+    if entry and entry.complete and not entry.claim then offer(key, entry) end
+    changed[key] = true
+  end
+  R('DEL', BASE .. 'unserved')
+  S.has_unserved = nil
 end
 
 function ops.read(read)

@@ -12,7 +12,8 @@ local time = R('TIME')
 local format = meta[5] and 3 or meta[4] and 2 or 1
 local S = unpack_(meta[5] or meta[4] or meta[2]) -- the object's settings and counters
 local now = time[1] * 1000 + time[2] / 1000 -- the server's clock, in ms
--- Silence that the client did not choose. One that blocks its own loop must not save the dead.
+-- A long gap between ticks suggests that the server was away. The time that this client let pass
+-- by itself does not count, or one whose loop often blocks would keep dead clients alive.
 local after_outage = now - S.last_tick - idle > grace / 4
 S.last_tick = now
 R('ZADD', BASE .. 'clients', string.format('%d', now + grace), me)

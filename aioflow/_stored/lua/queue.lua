@@ -12,9 +12,27 @@ local function split(piece, rows)
   return {rows, string.sub(piece[2], 1, bytes)}, {rest, string.sub(piece[2], bytes + 1)}
 end
 
-local function put(key, position, piece, attempts, reason)
-  R('ZADD', key, string.format('%d', position), pack({position, piece, attempts, reason}))
-  return position + piece[1]
+-- Store pieces as entries, from a position on, and return the next position. A batch's small pieces
+-- of one row come packed already, which halves the time for which a large batch blocks the server.
+local function put(key, position, pieces, attempts, reason)
+  local arguments, count = {}, 0
+  for i, piece in ipairs(pieces) do
+    local is_packed = type(piece) == 'string'
+    arguments[count + 1] = string.format('%d', position)
+    arguments[count + 2] = is_packed
+      and struct.pack('>BBI8c0', 0x92, 0xcf, position, piece) -- a list of two, and first a uint64
+      or pack({position, piece, attempts, reason})
+    position, count = position + (is_packed and 1 or piece[1]), count + 2
+    if count == 1000 or i == #pieces then -- `unpack` fails at 8,000 values
+      R('ZADD', key, unpack(arguments, 1, count))
+      count = 0
+    end
+  end
+  return position
+end
+
+local function put_entry(key, entry)
+  put(key, entry[1], {entry[2]}, entry[3], entry[4])
 end
 
 -- Remove rows. For a read that may be short, stop at the limits of one call. For a lease, a row
@@ -27,12 +45,12 @@ local function pop(key, wanted, read)
     if alone and rows == 0 then wanted = 1 end
     if entry[2][1] > wanted - rows then
       local head, tail = split(entry[2], wanted - rows)
-      put(key, entry[1] + wanted - rows, tail, entry[3], entry[4])
+      put(key, entry[1] + wanted - rows, {tail}, entry[3], entry[4])
       entry[2] = head
     end
     bytes = bytes + size_of(entry[2])
     if rows > 0 and read and read.small and (alone or #taken == MOST_PIECES or bytes > MOST_BYTES) then
-      put(key, unpack(entry))
+      put_entry(key, entry)
       break
     end
     rows = rows + entry[2][1]
@@ -55,9 +73,11 @@ function kind.runs_of(entry, is_named)
   return runs
 end
 
-local function append(piece, attempts, reason)
-  S.total_in = put(BASE .. 'rows', S.total_in, piece, attempts, reason)
-  S.size = S.size + piece[1]
+local function append(pieces, attempts, reason)
+  local first_position = S.total_in
+  S.total_in = put(BASE .. 'rows', first_position, pieces, attempts, reason)
+  S.size = S.size + S.total_in - first_position
+  spend(#pieces / 10)
 end
 
 local function is_drained(state)
@@ -76,13 +96,10 @@ function ops.enqueue(write)
     write.rows = write.rows - 1
   end
   if write.rows <= free then
-    for _, piece in ipairs(write.pieces) do append(piece) end
+    append(write.pieces)
     return succeed(write, write.some and write.rows)
   end
-  local position = 0
-  for _, piece in ipairs(write.pieces) do
-    position = put(BASE .. 'staged:' .. write.name, position, piece)
-  end
+  put(BASE .. 'staged:' .. write.name, 0, write.pieces)
   write.pieces, write.enqueued = nil, 0
   wait(write, 'writers')
 end
@@ -115,7 +132,7 @@ function kind.acknowledge(read)
 end
 
 local function bring_back(entry)
-  put(BASE .. 'rows', unpack(entry))
+  put_entry(BASE .. 'rows', entry)
   S.size = S.size + entry[2][1]
 end
 
@@ -152,17 +169,18 @@ function kind.preview()
   end
 end
 
-function kind.size()
-  return S.readers > 0 and 0 or S.size
-end
+kind.size = ungathered
 
 local function serve_writers()
   while S.writers > 0 and not S.cancelled do
     local write = first('writers')
     local streams = write.enqueued > 0 or write.rows > (S.capacity or math.huge)
     local rows = math.min(room(), write.rows - write.enqueued)
-    if rows < (streams and 1 or write.rows) then return end
-    for _, entry in ipairs((pop(BASE .. 'staged:' .. write.name, rows))) do append(entry[2]) end
+    if rows < (streams and 1 or write.rows) or not has_time() then return end
+    local pieces = {}
+    for i, entry in ipairs((pop(BASE .. 'staged:' .. write.name, rows))) do pieces[i] = entry[2] end
+    append(pieces)
+    spend(2)
     write.enqueued = write.enqueued + rows
     if write.enqueued == write.rows then succeed(write) else save(write) end
     serve_readers()

@@ -26,7 +26,7 @@ function kind.define_retries()
 
   function kind.expire()
     if (S.retrying or 0) == 0 then return end
-    for _, packed in ipairs(R('ZRANGE', BASE .. 'retrying', 0, now, 'BYSCORE', 'LIMIT', 0, 1000)) do
+    for _, packed in ipairs(now_due('retrying')) do
       local entry = unpack_(packed)
       R('ZREM', BASE .. 'retrying', packed)
       S.retrying = S.retrying - entry[2][1]
@@ -44,7 +44,7 @@ function kind.define_retries()
       local buried = not entry and R('LPOP', BASE .. 'buried')
       if not (entry or buried) then break end
       local piece = entry and unpack_(entry)[2] or unpack_(buried)[1]
-      append(piece)
+      append({piece})
       moved, taken_in = moved + piece[1], taken_in + (entry and piece[1] or 0)
     end
     if taken_in > 0 then

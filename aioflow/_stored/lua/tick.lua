@@ -60,9 +60,9 @@ for i = next_operation, #operations do
 end
 if leaving then
   rare().forget_client(me)
-  -- Someone else must take over this client's timer for the next expiry.
+  -- Someone else must take over this client's timer for the next expiry or slice.
   local heir = R('SRANDMEMBER', BASE .. 'listeners') or R('ZRANGE', BASE .. 'clients', -1, -1)[1]
-  if heir and (S.ttl or S.retry_after) then to_wake[heir] = true end
+  if heir and (S.ttl or S.retry_after or unfinished) then to_wake[heir] = true end
 end
 
 if kind.finish_tick then kind.finish_tick() end

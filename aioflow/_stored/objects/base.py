@@ -107,9 +107,9 @@ class StoredObject(Storage[Any]):
         reason, closure = reason_of(error), self.closure
         if closure.reason is None:
             closure.reason, closure.cause = reason, error
-        request: Request = {"op": "close", "cancel": cancel or error is not None, "reason": False}
+        request: Request = {"op": "close", "cancel": cancel or error is not None}
         if reason is not None:
-            request["reason"] = reason.encode("utf-8", "replace")
+            request["reason"] = reason.encode()
         with contextlib.suppress(BrokenError):  # it was deleted, which is as closed as can be
             await self.change(request, is_shielded=True)
 

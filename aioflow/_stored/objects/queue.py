@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgpack
+
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.statistics import Statistics
 from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueSettings, QueueStorage
@@ -79,7 +81,13 @@ class StoredQueue(StoredObject, QueueStorage):
         return self.write("enqueue()", {"op": "enqueue", "rows": 1}, row)
 
     def enqueue_many_op(self, rows: Payload, count: int) -> Call:
-        return self.write(f"enqueue_many({count} rows)", {"op": "enqueue", "rows": count}, rows)
+        write = self.write(f"enqueue_many({count} rows)", {"op": "enqueue", "rows": count}, rows)
+        if len(rows.pieces) > 1:  # then each has one row; see `put` in queue.lua
+            pack = msgpack.Packer(use_bin_type=False).pack
+            write.request["pieces"] = [
+                pack(each) if len(each) == 2 else each for each in rows.pieces
+            ]
+        return write
 
     async def enqueue_some(self, values: Sequence[object]) -> int:
         pieces = [(1, self._encode(values[0]))]

@@ -174,7 +174,7 @@ class Borrow(Read):
 
     def put_back(self, failure: Exception | None = None, position: int | None = None) -> None:
         reason = reason_of(failure)
-        text = reason is not None and reason.encode("utf-8", "replace")
+        text = reason is not None and reason.encode()
         end = partial(self.session.end_loan, FollowUp.CANCEL, self, text, position)
         self.session.home.run_at_home(end)
 

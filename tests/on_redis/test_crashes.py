@@ -1,0 +1,110 @@
+"""What a crashed process held runs alone, so that only the element that kills it dies."""
+
+import asyncio
+import signal
+
+import pytest
+from helpers import cancel, drain, until
+from released import released
+from servers import Proxy
+from test_process_life import program
+
+import aioflow
+from aioflow import FIFOQueue, Pipeline
+
+pytestmark = pytest.mark.real_time
+
+
+@pytest.mark.parametrize("shape", ["map", "pipe", "batches", "shuffle and batch", "merge"])
+async def test_only_the_element_that_kills_becomes_a_dead_letter(server, backend, shape):
+    jobs, others = [await backend.fifo_queue(n, max_attempts=2) for n in ("jobs", "other jobs")]
+    await jobs.enqueue_many(range(20))
+    await others.enqueue_many(range(100, 110 if shape == "merge" else 100))
+    for q in (jobs, others):
+        await q.close()
+    for status in (-signal.SIGKILL, -signal.SIGKILL, 0):
+        async with program("die_of_one", server.url, shape) as worker:
+            assert await worker.wait() == status, await worker.stderr.read()
+        for q in (jobs, others):
+            await until(q, leased=0)
+    assert [each async for each in jobs.dead_letters] == [(3, 2, "its holder died")]
+    assert (await jobs.statistics()).total_out == 19 and (await others.statistics()).dead == 0
+
+
+@pytest.fixture
+def crash_with(server):
+    """Returns a function after which a client has died, holding the first `count` elements."""
+
+    async def crash(q, count):
+        leased = (await q.statistics()).leased
+        async with Proxy(server) as proxy:
+            block = aioflow.connect(proxy.url, lease_ms=300)
+            doomed = await (await block.__aenter__()).open("q")
+            await doomed.lease(count).__aenter__()
+        await until(q, leased=leased)
+        await block.__aexit__(None, None, None)
+
+    return crash
+
+
+@pytest.mark.parametrize("drop_remainder", [False, True])
+async def test_a_running_pipeline_empties_itself_first(backend, crash_with, drop_remainder):
+    q, sink, go_on = await backend.fifo_queue("q", max_attempts=3), FIFOQueue(), asyncio.Event()
+    held = {}
+
+    async def note(batch):
+        held[batch[0]] = (await q.statistics()).leased
+        return batch
+
+    async def gate(number):
+        await go_on.wait()
+        return number
+
+    pipeline = Pipeline(q).map(gate, window=1).batch(4, drop_remainder=drop_remainder).map(note)
+    await q.enqueue_many(range(9))
+    run = asyncio.create_task(pipeline.run(sink))
+    await until(q, leased=3)
+    await crash_with(q, 2)
+    go_on.set()
+    await q.close()
+    await run
+    assert held[3] == held[4] == 1
+    rest = [[3], [4], [0, 1, 2, 5]] if drop_remainder else [[0, 1, 2], [3], [4], [5, 6, 7, 8]]
+    assert await drain(sink) == rest
+
+
+async def test_an_ordinary_failure_takes_the_mark_away(backend, crash_with):
+    q = await backend.fifo_queue("q", max_attempts=5)
+    await q.enqueue_many(range(3))
+    await crash_with(q, 2)
+    run = asyncio.create_task(Pipeline(q).map(lambda _: asyncio.Event().wait(), workers=3).run())
+    await until(q, leased=1, waiting_readers=0)
+    await cancel(run)
+    with pytest.raises(KeyError):
+        async with q.lease(), q.lease():
+            raise KeyError
+    run = asyncio.create_task(Pipeline(q).map(lambda _: asyncio.Event().wait(), workers=3).run())
+    await until(q, leased=3)
+    await cancel(run)
+
+
+async def test_the_released_client_reads_marked_elements_and_keeps_the_marks(
+    server, backend, crash_with
+):
+    q = await backend.fifo_queue("q", None, "int64", (), max_attempts=3)
+    await q.enqueue_many(range(4))
+    await crash_with(q, 3)
+    async with released("0.2").connect(server.url) as old_backend:
+        old = await old_backend.open("q")
+        assert await old.dequeue() == 0
+        lease = old.lease()
+        assert await lease.__aenter__() == 1
+        await lease.__aexit__(asyncio.CancelledError, asyncio.CancelledError(), None)
+        assert [info.statistics.dead for info in await old_backend.list()] == [0]
+    await q.close()
+
+    async def count_held(number):
+        return number, (await q.statistics()).leased
+
+    async with Pipeline(q).map(count_held, workers=4).open() as run:
+        assert [each async for each in run] == [(1, 1), (2, 1), (3, 1)]
