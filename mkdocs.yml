@@ -37,6 +37,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
+            extensions: [docs/spell_out_options.py]
             filters: ["!^_", "^__call__$"]
             inherited_members: true
             members_order: alphabetical

@@ -25,7 +25,7 @@ class OutOfRangeError(FlowError):
 
 
 class BrokenError(FlowError):
-    """The object was closed with an error. `reason` is that error's type and text."""
+    """The object was closed with an error. `reason` is that error's type and text, up to 2 kB."""
 
     def __init__(self, message: str = "", reason: str = "") -> None:
         super().__init__(message)

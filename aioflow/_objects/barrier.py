@@ -176,7 +176,10 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
             await writing.run(storage.insert_many_op(place, listed, block), timeout)
 
     async def discard(self, key: K) -> bool:
-        """Drop an incomplete key, unreported. Return whether there was one."""
+        """Drop an incomplete key, unreported. Return whether there was one.
+
+        In one process it never suspends.
+        """
         return await self._storage.discard(key)
 
     async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
@@ -238,11 +241,11 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
         return self._batches(read, n, linger_ms)
 
     async def ready_size(self) -> int:
-        """Count the complete keys."""
+        """Count the complete keys. In one process it never suspends."""
         return (await self.statistics()).size
 
     async def incomplete_size(self) -> int:
-        """Count the keys that lack a component."""
+        """Count the keys that lack a component. In one process it never suspends."""
         return (await self.statistics()).incomplete
 
     def _read_one(self) -> Coroutine[Any, Any, Taken[K, V]]:

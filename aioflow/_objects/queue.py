@@ -44,7 +44,7 @@ class DeadLetter(NamedTuple, Generic[T]):
     attempts: int
     """How many of its leases failed."""
     reason: str
-    """The type and text of its last error."""
+    """The type and text of its last error, up to 2 kB."""
 
 
 def _overflow(name: str, overflow: object) -> object:
@@ -247,7 +247,10 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
         return self._batches(lambda: self.dequeue_up_to(n, linger_ms=linger_ms), n, linger_ms)
 
     async def size(self) -> int:
-        """Count the elements, less those that a waiting reader has gathered."""
+        """Count the elements, less those that a waiting reader has gathered.
+
+        In one process it never suspends.
+        """
         size: int = (await self._storage.snapshot()).size
         return size
 

@@ -78,11 +78,17 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
             await writing.run(storage.stage_op(staged), timeout)
 
     async def discard(self, key: K) -> bool:
-        """Drop a key, complete or not, unreported. Return whether it was there."""
+        """Drop a key, complete or not, unreported. Return whether it was there.
+
+        In one process it never suspends.
+        """
         return await self._storage.discard(key)
 
     async def clear(self) -> None:
-        """Drop every key, unreported. Readers that were woken wait again."""
+        """Drop every key, unreported. Readers that were woken wait again.
+
+        In one process it never suspends.
+        """
         await self._storage.clear()
 
     @overload
@@ -166,11 +172,11 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
         return await reading.run(storage.unstage_no_key_op(places), timeout)
 
     async def size(self) -> int:
-        """Count the complete keys."""
+        """Count the complete keys. In one process it never suspends."""
         return (await self.statistics()).size
 
     async def incomplete_size(self) -> int:
-        """Count the keys that lack a component."""
+        """Count the keys that lack a component. In one process it never suspends."""
         return (await self.statistics()).incomplete
 
     def _read_one(self) -> Coroutine[Any, Any, tuple[K, V]]:

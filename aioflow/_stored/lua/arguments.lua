@@ -1,4 +1,6 @@
--- What a tick is given.
+-- What a tick is given. `scripts.py` joins the parts in this folder, and each sees the locals of
+-- those before it. All use R, pack, unpack_, me, META and BASE from here, S and now from
+-- opening.lua, and kind and ops from calls.lua. Each lists the other names that it takes.
 --
 -- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
 -- ARGV: two packed lists in one string. The first has the incarnation, the client, the sequence

@@ -7,6 +7,9 @@
 --
 -- In a collective round every member brings a value, in either way, and gets them all. 'gathered'
 -- holds their list once, and 'gathered-for' how many members have yet to acknowledge it.
+--
+-- From calls.lua: fail, find, grant, next_number, refer, release, save, succeed, tell, wait
+-- From members.lua: forget_losses_if_all_left, leave_seat, loss_for
 
 local rounds, changed = {}, {}
 

@@ -2,6 +2,9 @@
 --
 -- A call is waiting (in the 'readers' or 'writers' line), or holds what it was granted until its
 -- client acknowledges or cancels it, or is over. Each call gets exactly one verdict.
+--
+-- From arguments.lua: PARENT, server_is_full
+-- From opening.lua: format, mail, results
 
 local HOLDER_DIED = 'its holder died'
 local BLOBS = PARENT or BASE
@@ -42,7 +45,7 @@ local function scan(hash, cursor, pattern, visit)
   return cursor
 end
 
--- What happened while no client ticked is taken in 1,000 at a time. Until then the counts are stale.
+-- What happened while no client ticked is taken in 1,000 at a time. Meanwhile the counts are stale.
 local is_stale = false
 
 local function catch_up_on(slice)
@@ -159,7 +162,7 @@ local function tell(call, code, value, may_send_early)
   else
     local packed = pack(result)
     R('RPUSH', BASE .. 'mail:' .. call.client, packed)
-    -- The copy skips the tick in which an older client would fail, so that one must be able to read it.
+    -- The copy skips the tick in which an older client would fail, so it must be able to read it.
     if may_send_early and #packed < 2048 and format <= (call.reads_format or 2) then
       early_grants[call.client] = early_grants[call.client] or packed
     end

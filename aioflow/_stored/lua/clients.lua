@@ -1,4 +1,8 @@
 -- Clients that come, leave or die.
+--
+-- From arguments.lua: grace
+-- From calls.lua: HOLDER_DIED, cancel, find, mail_is_left, scan, spend, succeed, succeed_unless,
+--   unsaved
 
 local leaving = false
 

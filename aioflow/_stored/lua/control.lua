@@ -1,4 +1,7 @@
 -- The calls that move no data: closing, resizing, counting, and the ends of leases.
+--
+-- From calls.lua: fail, find, finish, first, has_time, is_stale, spend, statistics, succeed,
+--   succeed_unless, tell, unfinished, upgrade, wake_everyone
 
 local function define_control(rare)
   -- Do a slice of what a close has left to do.

@@ -4,6 +4,9 @@
 -- the carried ones that do not delay the clean end.
 -- The kind supplies serve_closed(read), and take(rows, read), which returns what it took and
 -- the number of rows in that.
+--
+-- From calls.lua: due, fail, find, first, grant, has_time, save, spend, stop_waiting, to_wake,
+--   unfinished, upgrade, wait
 
 local MOST_PIECES, MOST_BYTES = 100000, 2 ^ 30 -- in one call
 

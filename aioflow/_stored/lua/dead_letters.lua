@@ -1,4 +1,9 @@
 -- A queue's dead letters: a queue of its own, which takes in what that one has buried.
+--
+-- From arguments.lua: PARENT
+-- From dead_letters_opening.lua: parent
+-- From calls.lua: catch_up_on, is_stale
+-- From queue.lua: append, is_drained
 
 function kind.expire()
   for _, packed in ipairs(catch_up_on(R('LPOP', PARENT .. 'buried', 1000) or {})) do

@@ -1,4 +1,6 @@
 -- Dead letters exist for as long as their queue does, and are made by their first tick.
+--
+-- From arguments.lua: PARENT, incarnation
 
 local parent_prefix, parent_incarnation = string.match(PARENT, '^(.*}:)([^:]*):$')
 local parent = R('HMGET', parent_prefix .. 'meta', 'incarnation', 'state3', 'state2', 'state')

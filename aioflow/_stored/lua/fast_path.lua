@@ -1,6 +1,9 @@
 -- A queue's fast path. While nobody waits and nothing is due, a small write, a plain read of one
 -- row and its acknowledgement concern nobody else. They are applied here, before the rest of the
 -- script has spent half a tick on defining its functions. At any other operation, it takes over.
+--
+-- From arguments.lua: operations, seq, server_is_full
+-- From opening.lua: after_outage, answer, format, mail, next_operation, results
 
 local is_due = mail[1] or after_outage or now >= S.reap_at or (S.retrying or 0) > 0
 local has_waiters = S.readers + S.writers + (S.joiners or 0) > 0

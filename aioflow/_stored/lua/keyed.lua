@@ -3,6 +3,9 @@
 --   plan(write)  -> error code and detail; or nil, the room it needs, and whether it needs a slot
 --   room()       -> the room that is free, and whether a slot is
 --   apply(write), and drop(key, entry), which takes an entry out of the kind's own counts.
+--
+-- From calls.lua: fail, find, grant, has_time, next_number, now_due, refer, release, scan, spend,
+--   succeed, wait
 
 local NO_ROOM_NEEDED = -1e15
 local to_replan = {}

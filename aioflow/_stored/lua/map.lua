@@ -2,6 +2,11 @@
 -- 'free' holds the complete keys that nobody claims, in reading order. Readers wait in
 -- 'reading:' and their key, or in 'keyless'. S.held counts the claims that will empty a key.
 -- 'unserved' holds the keys whose readers wait for the next slice.
+--
+-- From calls.lua: fail, first, grant, has_time, next_number, refer, scan, spend, succeed,
+--   succeed_unless, wait
+-- From keyed.lua: NO_ROOM_NEEDED, begin_write, discard, drop_part, entry_of, is_remembered,
+--   new_entry, remember, report, serve_one_writer, store, touch, writer_left
 
 local changed = {}
 
@@ -132,7 +137,7 @@ local function serve_key(key)
   while hopeless or (entry and entry.complete and not entry.claim) do
     local read = first('reading:' .. key)
     if not read then break end
-    if served > 0 and not has_time() then -- meanwhile no keyless reader may pass those that are left
+    if served > 0 and not has_time() then -- no keyless reader may pass those that are left
       R('ZREM', BASE .. 'free', key)
       S.has_unserved = true
       return R('SADD', BASE .. 'unserved', key)

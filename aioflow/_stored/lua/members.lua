@@ -1,6 +1,8 @@
 -- Who holds a group's ranks. A seat is a granted call, which ends as a lease does. 'seats' has
 -- their names by rank, 'left' when each rank last left, and 'losses' {when it had joined, why it
 -- failed or false} for the ranks that are missed. `_memory/broadcast/roster.py` has the same rules.
+--
+-- From calls.lua: find, grant, next_number, succeed, to_wake, upgrade
 
 function ops.member(call)
   local holder = R('HGET', BASE .. 'seats', call.rank)

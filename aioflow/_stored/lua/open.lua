@@ -5,4 +5,5 @@ if redis.call('EXISTS', KEYS[1]) == 0 then
   local states, format = {'state', 'state2', 'state3'}, tonumber(ARGV[1])
   for i = 1, format do redis.call('HSET', KEYS[1], states[i], i == format and ARGV[4] or '') end
 end
-return redis.call('HMGET', KEYS[1], 'format', 'settings', 'incarnation', 'state', 'state2', 'state3')
+return redis.call('HMGET', KEYS[1],
+  'format', 'settings', 'incarnation', 'state', 'state2', 'state3')

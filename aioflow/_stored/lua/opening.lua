@@ -1,5 +1,7 @@
 -- The start of every tick: refuse it or answer a repeat, read the state, and renew the client's life.
 -- A tick returns an `Answer`, packed, or a `Rejection`: see messages.py.
+--
+-- From arguments.lua: grace, idle, incarnation, seq
 
 local meta = R('HMGET', META, 'incarnation', 'state', 'seq:' .. me, 'state2', 'state3')
 if meta[1] ~= incarnation then return 1 end

@@ -2,6 +2,11 @@
 -- is {position, piece}, then its failed attempts if it has any. Last comes the reason, for a dead
 -- letter, or else true if its last holder died.
 -- A waiting write keeps its pieces in the same form under 'staged:' and its name.
+--
+-- From opening.lua: results
+-- From calls.lua: chunks_of, fail, first, has_time, refer, save, spend, succeed, upgrade, wait
+-- From counted.lua: MOST_BYTES, MOST_PIECES, begin_read, give, may_return, occupied, serve_readers,
+--   size_of, tell_flushers, ungathered
 
 local function split(piece, rows)
   local rest = piece[1] - rows

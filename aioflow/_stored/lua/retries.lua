@@ -1,6 +1,10 @@
 -- A queue's failed attempts. 'retrying' holds entries by when they come back. Those that have
 -- used up their attempts wait in the list 'buried' for the next tick of the dead letters.
 -- A queue without retries needs this only to requeue, and to tell its dead letters of a close.
+--
+-- From opening.lua: format
+-- From calls.lua: HOLDER_DIED, fail, has_time, now_due, spend, succeed
+-- From queue.lua: append, bring_back, is_drained
 
 kind.has_dead_letters = true
 
@@ -11,7 +15,9 @@ function kind.define_retries()
   -- Count a failed attempt. Return whether the entry stays out of the queue for now.
   function kind.keep_failed(entry, reason)
     local rows = entry[2][1]
-    if S.max_attempts then entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED or nil end
+    if S.max_attempts then
+      entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED or nil
+    end
     if S.max_attempts and entry[3] >= S.max_attempts then
       R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason}))
       S.dead, has_buried = (S.dead or 0) + rows, true

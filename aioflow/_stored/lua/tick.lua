@@ -1,4 +1,11 @@
 -- The rest of a client's turn: drop dead clients, apply its operations, and wake others.
+--
+-- From arguments.lua: grace, operations, seq
+-- From opening.lua: after_outage, answer, mail, next_operation, results
+-- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, mail_is_left, soonest,
+--   time_is_up, to_wake, unfinished, unsaved
+-- From clients.lua: define_clients, leaving
+-- From control.lua: define_control
 
 -- Redis runs a script from the top each time, and defining functions is half of a tick's cost. So
 -- those that most ticks do without are defined on first use.
