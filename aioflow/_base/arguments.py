@@ -41,7 +41,7 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def amount(name: str, value: Any) -> float:
+def amount(name: str, value: object) -> float:
     """Return a number that is 0 or more. Infinity is allowed."""
     number = _number(value)
     if not number >= 0:
@@ -49,14 +49,14 @@ def amount(name: str, value: Any) -> float:
     return number
 
 
-def real(name: str, value: Any) -> float:
+def real(name: str, value: object) -> float:
     number = _number(value)
     if math.isnan(number):
         raise InvalidArgumentError(f"{name} must be a number; got {brief(value)}")
     return value if type(value) is int else number
 
 
-def duration(name: str, milliseconds: Any) -> float:
+def duration(name: str, milliseconds: object) -> float:
     """Return a time in seconds. Infinity is allowed."""
     number = amount(name, milliseconds)
     return number / 1000 if number < 10**18 else math.inf
@@ -74,7 +74,7 @@ def timeout(timeout_ms: Any) -> float | None:
     return None if seconds == math.inf else seconds
 
 
-def linger(linger_ms: Any) -> float | None:
+def linger(linger_ms: object) -> float | None:
     return None if linger_ms is None else duration("linger_ms", linger_ms)
 
 
@@ -87,18 +87,18 @@ def integer(name: str, value: Any) -> int:
     raise InvalidArgumentError(f"{name} must be an integer; got {brief(value)}")
 
 
-def count(name: str, value: Any, least: int = 0) -> int:
+def count(name: str, value: object, least: int = 0) -> int:
     number = value if type(value) is int else integer(name, value)
     if number < least:
         raise InvalidArgumentError(f"{name} must be at least {least}; got {brief(number)}")
     return number
 
 
-def positive(name: str, value: Any) -> int:
+def positive(name: str, value: object) -> int:
     return count(name, value, least=1)
 
 
-def limit(name: str, value: Any, *, zero_is_unbounded: bool = False) -> int | None:
+def limit(name: str, value: object, *, zero_is_unbounded: bool = False) -> int | None:
     """Return a capacity or a memory limit, or None for unbounded."""
     if value is None:
         return None
@@ -108,7 +108,7 @@ def limit(name: str, value: Any, *, zero_is_unbounded: bool = False) -> int | No
     return number if number > 0 else None
 
 
-def text(name: str, value: Any) -> str:
+def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise InvalidArgumentError(f"{name} must be a str; got {brief(value)}")
     return value
@@ -121,32 +121,32 @@ def callback(name: str, function: object) -> object:
     return function
 
 
-def is_generator(function: Any) -> bool:
+def is_generator(function: object) -> bool:
     kinds = inspect.isgeneratorfunction, inspect.isasyncgenfunction
     return any(is_kind(each) for is_kind in kinds for each in (function, type(function).__call__))
 
 
-def is_async_generator(function: Any) -> bool:
+def is_async_generator(function: object) -> bool:
     return any(map(inspect.isasyncgenfunction, (function, type(function).__call__)))
 
 
-def is_async(function: Any) -> bool:
+def is_async(function: object) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def key(label: str, value: Any) -> None:
+def key(label: str, value: object) -> None:
     try:
         hash(value)
     except TypeError:
         raise InvalidArgumentError(f"{label}: key {brief(value)} is not hashable") from None
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     """Whether this is a data frame, such as those of pandas, polars and pyarrow."""
     return hasattr(value, "columns") and hasattr(value, "shape")
 
 
-def refuse_table(what: str, value: Any) -> None:
+def refuse_table(what: str, value: object) -> None:
     if is_table(value):
         raise InvalidArgumentError(
             f"{what} is a {type(value).__name__}, which iterates over its columns; give its rows, "

@@ -58,7 +58,7 @@ def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
             await body(Server(backend, client.catalog), **options)
 
     @functools.wraps(body)
-    def command(url: str | None, container: str | None, **options: Any) -> None:
+    def command(url: str | None, container: str | None, **options: object) -> None:
         before = click.get_current_context().find_root().params
         url = url or before["url"] or os.environ.get("REDIS_URL")
         if not url:

@@ -45,18 +45,18 @@ def summary(info: ObjectInfo) -> list[Any]:
     return [info.shared_name, kind, *held, stats.waiting_writers, stats.waiting_readers]
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     with np.printoptions(threshold=20, linewidth=10_000):
         text = repr(value)
     return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
 
 
-def as_json(value: Any) -> str:
+def as_json(value: object) -> str:
     with np.printoptions(threshold=sys.maxsize):
         return json.dumps(_plain(value), indent=2)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """What JSON has no form for is given as its `repr`."""
     if isinstance(value, ObjectInfo):
         return _plain(value._asdict() | {"statistics": dataclasses.asdict(value.statistics)})

@@ -65,7 +65,7 @@ def to_dtype(value: Any, dtype: DType) -> Array:
     return _exactly(array, dtype)
 
 
-def to_text(value: Any, kind: type[str] | type[bytes]) -> Array:
+def to_text(value: object, kind: type[str] | type[bytes]) -> Array:
     """Return a new object array whose items are exactly `str`, or exactly `bytes`."""
     _survey(value)
     array = np.array(_plain_bytes(value) if kind is bytes else value, dtype=object, order="C")
@@ -78,19 +78,19 @@ def to_text(value: Any, kind: type[str] | type[bytes]) -> Array:
     return array
 
 
-def _plain_bytes(value: Any) -> Any:
+def _plain_bytes(value: object) -> Any:
     """numpy would read a bytearray or a memoryview as a row of numbers."""
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     return [_plain_bytes(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _is_nested(value: Any) -> bool:
+def _is_nested(value: object) -> bool:
     """Whether numpy would look into this item by item, as it does into a list."""
     return isinstance(value, Sequence) and not isinstance(value, _FLAT_SEQUENCES)
 
 
-def is_mapping(value: Any) -> bool:
+def is_mapping(value: object) -> bool:
     """Whether this is a mapping and no array. numpy reads most of those as a row of their keys."""
     return isinstance(value, Mapping) and not hasattr(value, "__array__")
 
@@ -134,7 +134,7 @@ def _kind_of_leaf(leaf: DType | type) -> str:
     return "U" if issubclass(leaf, str) else "S" if issubclass(leaf, bytes) else "O"
 
 
-def _has_gaps(column: Any, array: Array) -> bool:
+def _has_gaps(column: object, array: Array) -> bool:
     """Whether a nullable column has entries that are missing, rather than NaN."""
     to_list = getattr(column, "to_list", None) or getattr(column, "to_pylist", None)
     if to_list is None or not np.isnan(array).any():

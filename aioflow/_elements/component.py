@@ -38,7 +38,7 @@ def _lacks_a_unit(dtype: DType) -> bool:
     return dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic"
 
 
-def parse_shape(spec: Any) -> Shape:
+def parse_shape(spec: object) -> Shape:
     sizes = [spec] if isinstance(spec, int | np.integer) else arguments.listed("a shape", spec)
     name = f"each dimension of the shape {brief(spec)}"
     return tuple(None if size is None else arguments.count(name, size) for size in sizes)
@@ -56,7 +56,7 @@ class Component:
     array of cells that are already copies.
     """
 
-    def __init__(self, label: str, dtype: Any, shape: Any) -> None:
+    def __init__(self, label: str, dtype: object, shape: object) -> None:
         self.label = label
         self.dtype, self.text = parse_dtype(dtype)
         self.by_reference = self.dtype == object and self.text is None
@@ -75,7 +75,7 @@ class Component:
     def dtype_name(self) -> str:
         return self.text.__name__ if self.text else str(self.dtype)
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> Any:
         """Return a valid cell, which may still share memory with `value`."""
         if type(value) is np.ndarray and value.dtype is self._numeric and value.shape == self.shape:
             return value
@@ -86,14 +86,14 @@ class Component:
             raise self._refusal(f"has shape {array.shape}, expected {self.shape}")
         return array if array.ndim else array[()]
 
-    def copy(self, cell: Any) -> Any:
+    def copy(self, cell: object) -> Any:
         """Return a cell that shares no memory with `cell`; a scalar if it has no dimensions."""
         if self.by_reference or not isinstance(cell, np.ndarray | np.void):
             return cell
         copy: Any = cell.copy()
         return copy if copy.ndim else copy[()]
 
-    def read_only(self, cell: Any) -> Any:
+    def read_only(self, cell: object) -> Any:
         """Freeze a cell of our own, and return a view that cannot be made writable again."""
         if self.by_reference or not isinstance(cell, np.ndarray | np.void):
             return cell
@@ -101,7 +101,7 @@ class Component:
         array.flags.writeable = False
         return array.view() if array.ndim else array[()]
 
-    def own(self, value: Any) -> Any:
+    def own(self, value: object) -> Any:
         return self.copy(self.check(value))
 
     def check_many(self, values: Any) -> Array:
@@ -146,7 +146,7 @@ class Component:
             batch[row][tuple(map(slice, cell.shape))] = cell
         return batch
 
-    def _convert(self, value: Any) -> Array:
+    def _convert(self, value: object) -> Array:
         try:
             return to_text(value, self.text) if self.text else to_dtype(value, self.dtype)
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:

@@ -18,7 +18,7 @@ class _Rank:
     __slots__ = ("value",)
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __lt__(self, other: object) -> bool:
@@ -31,7 +31,7 @@ class _Rank:
         return not (self < other or self > other)
 
 
-def _value_of(rank: Any) -> Any:
+def _value_of(rank: object) -> Any:
     return rank.value if type(rank) is _Rank else rank
 
 

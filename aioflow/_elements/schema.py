@@ -44,7 +44,7 @@ class Schema:
                     "a Batcher or a StagingMap"
                 )
 
-    def _mirror(self, shapes: Any) -> Sequence[Any]:
+    def _mirror(self, shapes: object) -> Sequence[Any]:
         if shapes is None:
             return [None] * self.width
         if self.named and isinstance(shapes, Mapping) and shapes.keys() <= set(self.names):
@@ -75,7 +75,7 @@ class Schema:
                 f"pass shapes= to the constructor (a scalar's is ()) {cure}".strip()
             )
 
-    def position(self, component: Any) -> int:
+    def position(self, component: object) -> int:
         """Return the position of a component that is given by position or by name."""
         if isinstance(component, str):
             place = self._positions.get(component, -1)
@@ -106,20 +106,20 @@ class Schema:
             wanted = f"a tuple of {self.width} components"
         raise InvalidArgumentError(f"{self.label}: expected {wanted}; got {brief(value)}")
 
-    def _pairs(self, value: Any) -> Iterable[tuple[Component, Any]]:
+    def _pairs(self, value: object) -> Iterable[tuple[Component, Any]]:
         return zip(self.components, self.unpack(value), strict=True)
 
-    def check(self, value: Any) -> list[Any]:
+    def check(self, value: object) -> list[Any]:
         """Return an element's valid cells, which may still share memory with it."""
         return [component.check(part) for component, part in self._pairs(value)]
 
-    def own(self, value: Any) -> Any:
+    def own(self, value: object) -> Any:
         """Return a checked copy of an element."""
         if not self.typed:
             return value
         return self.pack([component.own(part) for component, part in self._pairs(value)])
 
-    def check_many(self, values: Any) -> list[Array]:
+    def check_many(self, values: object) -> list[Array]:
         """Return a batch as one valid block per component, all of one length."""
         if self.single:
             return [self.components[0].check_many(values)]

@@ -91,7 +91,7 @@ def _pydantic_default(name: str, info: Any, data: Attributes) -> object:
     return info.get_default(**{key: each for key, each in options.items() if key in known})
 
 
-def _key_among(extras: Container[str], name: str, info: Any) -> str | None:
+def _key_among(extras: Container[str], name: str, info: object) -> str | None:
     """Return the key under which a writer that did not declare this field kept it, if it did."""
     alias = getattr(info, "validation_alias", None)
     keys = *getattr(alias, "choices", [alias]), name

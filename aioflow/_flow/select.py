@@ -59,7 +59,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
         self.move_past(source)
         return source, value
 
-    def move_past(self, source: Any) -> None:
+    def move_past(self, source: object) -> None:
         after = self.sources.index(source) + 1
         self.sources = self.sources[after:] + self.sources[:after]
 
@@ -83,7 +83,7 @@ def read_op(source: Readable[Any]) -> Operation[Any]:
     return storage.for_any_task(storage.read_op())
 
 
-def _is_event(source: Any) -> bool:
+def _is_event(source: object) -> bool:
     return isinstance(source, asyncio.Event)
 
 

@@ -19,7 +19,7 @@ def _holds(items: Any, kinds: tuple[type, ...]) -> bool:
     return any(issubclass(kind, kinds) for kind in set(map(type, items)))
 
 
-def map_arrays(value: Any, change: Callable[[Any], Any], inside: tuple[int, ...] = ()) -> Any:
+def map_arrays(value: object, change: Callable[[Any], Any], inside: tuple[int, ...] = ()) -> Any:
     """Apply `change` to each array in tuples, lists and dicts. The rest stays by reference."""
     if isinstance(value, np.ndarray):
         return change(value)
@@ -44,11 +44,11 @@ def _frozen_copy(array: Any) -> Any:
     return copy
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: object) -> Any:
     return map_arrays(value, _frozen_copy)
 
 
-def share(frozen: Any, hint: str) -> Any:
+def share(frozen: object, hint: str) -> Any:
     """Return one receiver's value: containers of its own, and views or copies of the arrays."""
     return map_arrays(frozen, lambda array: array.copy() if hint == "copy" else array.view())
 
@@ -56,7 +56,9 @@ def share(frozen: Any, hint: str) -> Any:
 # Dtypes and shapes are compared as hashable descriptions that mirror the value's structure.
 
 
-def _mirror(spec: Any, is_leaf: Callable[[Any], bool], leaf: Callable[[Any], Hashable]) -> Hashable:
+def _mirror(
+    spec: object, is_leaf: Callable[[Any], bool], leaf: Callable[[Any], Hashable]
+) -> Hashable:
     if isinstance(spec, Mapping):
         pairs = ((name, _mirror(part, is_leaf, leaf)) for name, part in spec.items())
         return tuple(sorted((repr(name), part) for name, part in pairs))
@@ -69,18 +71,18 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return "text or object" if dtype.kind in "OSTU" else str(dtype.newbyteorder("="))
 
 
-def _exact_shape(spec: Any) -> Hashable:
+def _exact_shape(spec: object) -> Hashable:
     shape = parse_shape(spec)
     if None in shape:
         raise InvalidArgumentError(f"shape {shape} has a None dimension: leave shape out instead")
     return shape
 
 
-def _is_flat(items: Any) -> bool:
+def _is_flat(items: object) -> bool:
     return not _holds(items, (list, tuple, Mapping))
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     """Whether this is a scalar, or nested lists of them, and so stands for one array."""
     if isinstance(value, list | tuple):
         scalars = all(issubclass(kind, _SCALARS) for kind in set(map(type, value)))
@@ -88,7 +90,7 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, _SCALARS)
 
 
-def expected(dtype: Any, shape: Any) -> Facts:
+def expected(dtype: object, shape: object) -> Facts:
     """Describe what a receiver expects."""
     facts = {}
     if dtype is not None:
@@ -98,7 +100,7 @@ def expected(dtype: Any, shape: Any) -> Facts:
     return facts
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: object) -> Any:
     if isinstance(value, np.ndarray):
         return value
     try:
@@ -110,7 +112,7 @@ def _as_array(value: Any) -> Any:
         return np.asarray(None)
 
 
-def actual(value: Any) -> Facts:
+def actual(value: object) -> Facts:
     """Describe what a sender gives."""
     try:
         return {

@@ -59,7 +59,7 @@ class MapSettings(Settings[MapOptions]):
             )
         return places
 
-    def check(self, values: Any, indices: Indices, copy: bool = True) -> dict[int, Any]:
+    def check(self, values: object, indices: Indices, copy: bool = True) -> dict[int, Any]:
         """Return the checked values of a stage, by position."""
         schema, check = self.schema, Component.own if copy else Component.check
         if indices is None and schema.single:
@@ -81,7 +81,7 @@ class MapSettings(Settings[MapOptions]):
             )
         return {p: check(schema.components[p], v) for p, v in zip(places, values, strict=True)}
 
-    def weigh(self, place: int, cell: Any) -> int:
+    def weigh(self, place: int, cell: object) -> int:
         sizeof = self.options["sizeof"]
         if type(cell) in _BUILT_IN and sizeof is None:
             return sys.getsizeof(cell)
@@ -107,7 +107,7 @@ class MapSettings(Settings[MapOptions]):
         schema = self.schema
         return parts[0] if schema.single else schema.pack([parts[p] for p in self.everything])
 
-    def read_only(self, place: int, cell: Any) -> Any:
+    def read_only(self, place: int, cell: object) -> Any:
         return self.schema.components[place].read_only(cell)
 
     def already_staged(self, key: Hashable) -> FlowError:

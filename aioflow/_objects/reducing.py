@@ -28,7 +28,7 @@ def _is_numbers(value: Any) -> bool:
     return all(_is_numbers(each) if type(each) is list else np.isscalar(each) for each in value)
 
 
-def as_arrays(value: Any) -> Any:
+def as_arrays(value: object) -> Any:
     """Return the value with an array in place of each number, or list of numbers."""
     if isinstance(value, dict):
         return {name: as_arrays(part) for name, part in value.items()}
@@ -46,7 +46,7 @@ def as_arrays(value: Any) -> Any:
     return array
 
 
-def _like(container: Any, parts: list[Any]) -> Any:
+def _like(container: object, parts: list[Any]) -> Any:
     return getattr(container, "_make", list if isinstance(container, list) else tuple)(parts)
 
 

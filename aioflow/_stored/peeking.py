@@ -23,7 +23,7 @@ Row = dict[str, Any]
 class _Named:
     """Stands for a value of one of the writer's own classes."""
 
-    def __init__(self, name: str, parts: Any) -> None:
+    def __init__(self, name: str, parts: object) -> None:
         self._name, self._parts = name, parts
 
     def __repr__(self) -> str:

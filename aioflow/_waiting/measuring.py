@@ -91,7 +91,7 @@ class Sums:
             self._count_the_departed()
             return {labels: sums | gauges.get(labels, {}) for labels, sums in self._totals.items()}
 
-    def depart(self, entry: Entry, statistics: Any) -> None:
+    def depart(self, entry: Entry, statistics: object) -> None:
         """Take an object's last statistics. If it is busy, its next user counts them."""
         self._departed.append((entry, statistics))
         if self.lock.acquire(blocking=False):
@@ -106,7 +106,7 @@ class Sums:
             self._count(entry, statistics)
             del self._counted[entry]
 
-    def _count(self, entry: Entry, statistics: Any) -> None:
+    def _count(self, entry: Entry, statistics: object) -> None:
         totals = self._totals.setdefault(entry.labels, {})
         counted = self._counted.setdefault(entry, {})
         for field, value in _values(statistics, self._counters).items():
@@ -115,7 +115,7 @@ class Sums:
             totals[field] = totals.get(field, 0) + gain
 
 
-def _values(statistics: Any, fields: Collection[str]) -> Values:
+def _values(statistics: object, fields: Collection[str]) -> Values:
     found = {field: getattr(statistics, field, None) for field in fields}
     return {field: value for field, value in found.items() if value is not None}
 

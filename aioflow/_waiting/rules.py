@@ -72,14 +72,14 @@ class Rules(Generic[S]):
     def statistics(self) -> S:
         raise NotImplementedError
 
-    def exclusively(self, step: Callable[..., T], *args: Any) -> T:
+    def exclusively(self, step: Callable[..., T], *args: object) -> T:
         return step(*args) if self.lock is None else self.lock.run(step, *args)
 
     def look(self, step: Callable[[], T]) -> T:
         """As `exclusively`, for a step that changes nothing."""
         return step() if self.lock is None else self.lock.look(step)
 
-    def exclusively_soon(self, step: Callable[..., object], *args: Any) -> None:
+    def exclusively_soon(self, step: Callable[..., object], *args: object) -> None:
         """As `exclusively`, for a step that a signal handler or a finaliser may put off."""
         if self.lock is None:
             step(*args)

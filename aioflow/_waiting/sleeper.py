@@ -9,7 +9,6 @@ from asyncio import AbstractEventLoop, Future
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any
 
 from aioflow._waiting.place import Place
 from aioflow._waiting.seam import Caller
@@ -106,7 +105,7 @@ class Sleeper(Caller):
         self.resume = resume
         self._context = context
 
-    def cancel(self, msg: Any = None) -> bool:
+    def cancel(self, msg: object = None) -> bool:
         resume, self.resume = self.resume, None
         if resume is not None:
             self.gone = True

@@ -17,16 +17,16 @@ from aioflow._waiting.task_driver import this_thread
 from aioflow._workers.calls import call_on_the_loop
 
 
-def origin_of(source: Any) -> Any:
+def origin_of(source: object) -> Any:
     """Return the object behind `batches()`, or else the source itself."""
     return source.source if isinstance(source, Reads) else source
 
 
-def can_borrow_from(source: Any) -> bool:
+def can_borrow_from(source: object) -> bool:
     return isinstance(origin_of(source), Borrowable)
 
 
-def counts_attempts(source: Any) -> bool:
+def counts_attempts(source: object) -> bool:
     if isinstance(source, Merge):
         return all(map(counts_attempts, source.sources))
     origin = origin_of(source)
@@ -41,7 +41,7 @@ def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list
 class Borrower:
     """With `flushes`, it gives `FLUSH` when the source waits for what the run holds."""
 
-    def __init__(self, source: Any, ledger: Ledger, *, flushes: bool, delays_end: bool) -> None:
+    def __init__(self, source: object, ledger: Ledger, *, flushes: bool, delays_end: bool) -> None:
         self._origin, self._ledger, self._flushes = origin_of(source), ledger, flushes
         self.lenders = [self._origin]
         terms = source.terms if isinstance(source, Reads) else LoanTerms()

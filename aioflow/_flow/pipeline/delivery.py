@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from typing import Any, Protocol
+from typing import Protocol
 
 from aioflow._base import arguments
 from aioflow._base.closing import Closure
@@ -20,10 +20,10 @@ _MOST_AT_ONCE = 1000
 
 
 class Sink(Protocol):
-    async def enqueue(self, value: Any, /) -> None: ...
+    async def enqueue(self, value: object, /) -> None: ...
 
 
-def check_sink(sink: Any) -> None:
+def check_sink(sink: object) -> None:
     if sink is not None and not hasattr(sink, "enqueue"):
         raise InvalidArgumentError(f"sink must be a queue or None; got {arguments.brief(sink)}")
     if isinstance(sink, Blocking):

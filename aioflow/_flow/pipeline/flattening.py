@@ -24,7 +24,7 @@ _RESULTS_AHEAD = 17
 
 
 class _Result(Item):
-    def __init__(self, value: Any, origin: Item) -> None:
+    def __init__(self, value: object, origin: Item) -> None:
         super().__init__(value, origin.loans)
         self.origin = origin
 

@@ -16,7 +16,7 @@ class Item(Call):
 
     __slots__ = ("finished_in", "is_dropped", "loans")
 
-    def __init__(self, value: Any, loans: Loans = ()) -> None:
+    def __init__(self, value: object, loans: Loans = ()) -> None:
         self.value = value
         self.context = self.error = None  # as `Call.__init__`, which would double the cost
         self.is_awaitable = False

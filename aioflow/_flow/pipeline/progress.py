@@ -32,7 +32,7 @@ def _totals(source: Any, steps: Sequence[Step]) -> list[int | None]:
 
 
 class Progress:
-    def __init__(self, source: Any, steps: Sequence[Step]) -> None:
+    def __init__(self, source: object, steps: Sequence[Step]) -> None:
         tqdm = library("tqdm.auto", "progress").tqdm
         self._make_bar = type("Bar", (tqdm,), {"monitor_interval": 0})  # that would be a thread
         self._totals = _totals(source, steps)

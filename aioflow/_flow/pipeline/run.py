@@ -1,7 +1,7 @@
 """`open`: the block around a run, in its async and its plain form."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.pipeline.borrowing import origin_of
@@ -28,7 +28,9 @@ T = TypeVar("T", covariant=True)
 C = TypeVar("C", TaskConsumer, ThreadConsumer)
 
 
-def start_run(source: Any, options: SourceOptions, steps: Sequence[Step], consumer: type[C]) -> C:
+def start_run(
+    source: object, options: SourceOptions, steps: Sequence[Step], consumer: type[C]
+) -> C:
     """Put a run together, start it, and return its consumer."""
     engine = Engine()
     first = source_stage(engine, source, options)
@@ -140,7 +142,7 @@ class Opening(PlainWith, Generic[T]):
 
     consumer: TaskConsumer
 
-    def __init__(self, source: Any, steps: Sequence[Step], progress: bool) -> None:
+    def __init__(self, source: object, steps: Sequence[Step], progress: bool) -> None:
         self._source, self._home = unblocked(source)
         self._steps, self._shows_progress = steps, progress
         self._is_used = False

@@ -20,7 +20,7 @@ from aioflow._workers.worker import Stopped, WorkerSettings
 _READ_AHEAD, _BORROW_AHEAD = 16, 2
 
 
-def check_source(source: Any) -> Any:
+def check_source(source: object) -> Any:
     """Return it, as an iterable of either kind."""
     if isinstance(source, AsyncIterable):
         return source
@@ -49,7 +49,7 @@ class Source(Stage):
 
     first_step: Stage | None = None
 
-    def __init__(self, engine: Engine, source: Any, options: SourceOptions) -> None:
+    def __init__(self, engine: Engine, source: object, options: SourceOptions) -> None:
         super().__init__(engine, Tally("source"))
         self._options = options
         values = check_source(source)
@@ -162,7 +162,7 @@ class BorrowingSource(Source):
             self.engine.watchers.remove(moved.set)
 
 
-def source_stage(engine: Engine, source: Any, options: SourceOptions) -> Source:
+def source_stage(engine: Engine, source: object, options: SourceOptions) -> Source:
     ledger, how = engine.ledger, {"flushes": options.flushes, "delays_end": options.delays_end}
     if isinstance(source, Merge):
         merged = MergedBorrower(

@@ -97,7 +97,7 @@ def label_of(name: str) -> str:
     return f"step {brief(name)}"
 
 
-def default_name(fn: Any) -> str:
+def default_name(fn: object) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return str(getattr(fn, "__name__", type(fn).__name__))
@@ -131,7 +131,7 @@ def call_step(name: str, kind: Kind, functions: dict[Any, Function], options: Op
     )
 
 
-def _executor(label: str, executor: Any) -> Any:
+def _executor(label: str, executor: object) -> Any:
     words = None, "inline", "process"
     if isinstance(executor, Executor) or (isinstance(executor, str | None) and executor in words):
         return executor
@@ -140,7 +140,7 @@ def _executor(label: str, executor: Any) -> Any:
     )
 
 
-def _on_error(label: str, policy: Any) -> Any:
+def _on_error(label: str, policy: object) -> Any:
     words = "raise", "skip", "release"
     classes = policy if isinstance(policy, tuple) else (policy,)
     if all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
@@ -153,7 +153,7 @@ def _on_error(label: str, policy: Any) -> Any:
     )
 
 
-def _interval(label: str, rate: Any) -> float:
+def _interval(label: str, rate: object) -> float:
     per_second = math.inf if rate is None else arguments.amount(f"{label}: rate_per_s", rate)
     if not per_second:
         raise InvalidArgumentError(f"{label}: rate_per_s must be above 0, or None for no limit")
@@ -182,7 +182,7 @@ def as_called(step: CallStep, fn: Function) -> Function:
     return fn
 
 
-def branches(functions: Any) -> dict[Any, Function]:
+def branches(functions: object) -> dict[Any, Function]:
     if not isinstance(functions, Mapping) or not functions:
         raise InvalidArgumentError(
             f"branch() takes a dict of one or more functions; got {brief(functions)}"
@@ -199,7 +199,7 @@ def shuffle_step(name: str, buffer_size: int, seed: int | None) -> ShuffleStep:
 
 
 def batch_step(
-    name: str, n: int, linger_ms: float | None, dtypes: Any, shapes: Any, drop_remainder: bool
+    name: str, n: int, linger_ms: float | None, dtypes: object, shapes: object, drop_remainder: bool
 ) -> BatchStep:
     label = label_of(name)
     size = arguments.count(f"{label}: n", n, least=1)

@@ -121,7 +121,7 @@ class BarrierRules(MemoryStorage[KeyedStatistics]):
         write.want = sum(write.costs.values())
         write.urgent = not write.want
 
-    def insert(self, place: int, key: Hashable, cell: Any) -> None:
+    def insert(self, place: int, key: Hashable, cell: object) -> None:
         known = key in self._table.incomplete
         if self._is_repeat(place, key):
             self._dropped += 1

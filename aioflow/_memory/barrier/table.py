@@ -97,7 +97,7 @@ class JoinTable:
     def _slots_of(self, keys: list[Hashable]) -> Array:
         return _int_array(map(self.incomplete.get, keys, repeat(NEW)), len(keys))
 
-    def insert(self, component: int, key: Hashable, cell: Any) -> bool:
+    def insert(self, component: int, key: Hashable, cell: object) -> bool:
         """Store a part that does not clash. Return whether its key is now complete."""
         slot = self.incomplete.get(key)
         if slot is None:

@@ -41,7 +41,7 @@ class Send(_Join):
     sends = True
 
     def __init__(
-        self, rules: GroupRules, seat: Seat | None, key: Hashable, value: Any, hint: str
+        self, rules: GroupRules, seat: Seat | None, key: Hashable, value: object, hint: str
     ) -> None:
         super().__init__(rules, seat, key, describing.actual(value), hint)
         self.value = value

@@ -50,14 +50,14 @@ class Buffer:
         self.returned: list[Returned] = []
         self._places = 0
 
-    def _packed(self, value: Any) -> Any:
+    def _packed(self, value: object) -> Any:
         return self._packer.pack(self.schema.check(value))
 
     def _unpacking(self, pop_row: Callable[[], Any]) -> Callable[[], Any]:
         unpack = self._packer.unpack
         return (lambda: unpack(pop_row())) if self.schema.typed else pop_row
 
-    def check_many(self, values: Any) -> tuple[int, Any]:
+    def check_many(self, values: object) -> tuple[int, Any]:
         """Return the number of rows in a caller's batch, and what `extend` takes."""
         if self.schema.typed:
             rows = self._packer.pack_many(self.schema.check_many(values))
@@ -65,7 +65,7 @@ class Buffer:
             rows = arguments.listed(f"{self.schema.label}: a batch", values)
         return len(rows), rows
 
-    def extend(self, rows: Any, start: int, stop: int) -> None:
+    def extend(self, rows: object, start: int, stop: int) -> None:
         raise NotImplementedError
 
     def take(self, count: int) -> Any:

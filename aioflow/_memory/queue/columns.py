@@ -53,7 +53,7 @@ class Column:
         self._chunks.append(self._tail)
         self._fill = 0
 
-    def push(self, cell: Any) -> None:
+    def push(self, cell: object) -> None:
         if self._fill == self._end:
             self._grow(1)
         self._tail[self._fill] = cell
@@ -143,7 +143,7 @@ class ColumnBuffer(Buffer):
             self.push = lambda cells: list(map(Column.push, columns, cells))
             self.pop = lambda: schema.pack([column.pop() for column in columns])
 
-    def check_many(self, values: Any) -> tuple[int, Any]:
+    def check_many(self, values: object) -> tuple[int, Any]:
         blocks = self.schema.check_many(values)
         return len(blocks[0]), blocks
 
@@ -180,7 +180,7 @@ class SmallRowBuffer(ColumnBuffer):
         singles: deque[bytes] = deque()
         cells = ByteCells(component)
 
-        def check(value: Any) -> Any:
+        def check(value: object) -> Any:
             if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
                 return value.tobytes()
             return cells.pack(component.check(value))
@@ -198,7 +198,7 @@ class SmallRowBuffer(ColumnBuffer):
         while count := min(len(self._singles), 256):
             self._columns[0].extend(self._join_singles(count), 0, count)
 
-    def check_many(self, values: Any) -> tuple[int, Any]:
+    def check_many(self, values: object) -> tuple[int, Any]:
         block = self._component.check_many(values)
         return len(block), block
 

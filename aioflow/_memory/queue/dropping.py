@@ -1,21 +1,19 @@
 """A queue that drops rows when it is full."""
 
-from typing import Any
-
 from aioflow._memory.queue.storage import MemoryQueue
 
 
 class DroppingQueue(MemoryQueue):
     """No writer waits. Its rows arrive one after another, and each finds room or makes some."""
 
-    def put(self, row: Any, is_fast: bool = False) -> None:
+    def put(self, row: object, is_fast: bool = False) -> None:
         if is_fast or self._free() > 0 or self._drop_oldest(1):
             super().put(row, is_fast)
         else:
             self._drop_new(1)
             self.settle()
 
-    def put_many(self, rows: Any, start: int, stop: int) -> None:
+    def put_many(self, rows: object, start: int, stop: int) -> None:
         while start < stop and (free := self._free()) > 0:
             end = min(stop, start + free)
             super().put_many(rows, start, end)

@@ -35,7 +35,7 @@ class Enqueue(_Writing):
     __slots__ = ("error", "held", "row", "want")
     can_be_put_off = True
 
-    def __init__(self, rules: QueueRules, row: Any) -> None:
+    def __init__(self, rules: QueueRules, row: object) -> None:
         self.rules = rules
         self.line = rules.writers
         self.row = row
@@ -60,7 +60,7 @@ class Enqueue(_Writing):
 class EnqueueMany(_Writing):
     """A batch that is larger than the capacity streams: it is driven again until it is `done`."""
 
-    def __init__(self, rules: QueueRules, rows: Any, count: int) -> None:
+    def __init__(self, rules: QueueRules, rows: object, count: int) -> None:
         self.rules, self.line = rules, rules.writers
         self.rows, self.count = rows, count
         self.done = 0

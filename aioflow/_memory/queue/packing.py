@@ -23,13 +23,13 @@ class Cells:
     def __init__(self, component: Component) -> None:
         self._component = component
 
-    def pack(self, cell: Any) -> Any:
+    def pack(self, cell: object) -> Any:
         return self._component.copy(cell)
 
     def pack_many(self, block: Array) -> list[Any]:
         return list(map(self._component.copy, block) if self._component.fixed else block)
 
-    def unpack(self, packed: Any) -> Any:
+    def unpack(self, packed: object) -> Any:
         return packed
 
     def unpack_many(self, packed: Sequence[Any]) -> Array:
@@ -37,7 +37,7 @@ class Cells:
 
 
 class ByteCells(Cells):
-    def pack(self, cell: Any) -> bytes:
+    def pack(self, cell: object) -> bytes:
         return np.asarray(cell, self._component.dtype).tobytes()
 
     def pack_many(self, block: Array) -> list[Any]:

@@ -34,14 +34,14 @@ class HeapBuffer(Buffer):
             ranks.append(peer)
         return ranks
 
-    def _ranked(self, value: Any) -> tuple[Any, Any]:
+    def _ranked(self, value: object) -> tuple[Any, Any]:
         if not self.schema.typed:
             return self._ranks([_priority_of(value)])[0], value
         cells = self.schema.check(value)
         priority = self.schema.components[0].copy(cells[0])
         return self._ranks([priority])[0], self._packer.pack(cells)
 
-    def check_many(self, values: Any) -> tuple[int, Any]:
+    def check_many(self, values: object) -> tuple[int, Any]:
         if not self.schema.typed:
             count, rows = super().check_many(values)
             return count, (self._ranks(map(_priority_of, rows)), rows)
@@ -69,7 +69,7 @@ class HeapBuffer(Buffer):
             heapq.heappush(self._heap, entry)
 
 
-def _priority_of(element: Any) -> Any:
+def _priority_of(element: object) -> Any:
     return element[0] if isinstance(element, tuple | list) and element else element
 
 

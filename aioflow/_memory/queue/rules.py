@@ -103,14 +103,14 @@ class QueueRules(MemoryStorage[Statistics]):
             self.guard()
         return True
 
-    def try_put(self, row: Any) -> bool:
+    def try_put(self, row: object) -> bool:
         is_fast = self.size < self.fast_write_below
         if not is_fast and (self.writers.waiting or not self.can_put(1)):
             return False
         self.put(row, is_fast)
         return True
 
-    def try_put_many(self, rows: Any, count: int) -> bool:
+    def try_put_many(self, rows: object, count: int) -> bool:
         is_fast = self.size + count <= self.fast_write_below
         if not (is_fast or self.can_put(count)):
             return False
@@ -119,7 +119,7 @@ class QueueRules(MemoryStorage[Statistics]):
             self.settle()
         return True
 
-    def put(self, row: Any, is_fast: bool = False) -> None:
+    def put(self, row: object, is_fast: bool = False) -> None:
         push = self.buffer.push
         push(row)
         self.size += 1
@@ -127,7 +127,7 @@ class QueueRules(MemoryStorage[Statistics]):
         if not is_fast and (self.readers.waiting or not self.writers.woken):
             self.settle()  # or else the last woken writer does
 
-    def put_many(self, rows: Any, start: int, stop: int) -> None:
+    def put_many(self, rows: object, start: int, stop: int) -> None:
         """Add rows. The caller must settle, unless the write is on the fast path."""
         self.buffer.extend(rows, start, stop)
         self.size += stop - start

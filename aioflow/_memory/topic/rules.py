@@ -172,7 +172,7 @@ class Publish(Waiter[None]):
     rules: TopicRules
     can_be_put_off = True
 
-    def __init__(self, rules: TopicRules, value: Any) -> None:
+    def __init__(self, rules: TopicRules, value: object) -> None:
         self.rules, self.line, self.value = rules, rules.writers, value
 
     def call(self) -> str:

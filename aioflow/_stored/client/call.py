@@ -63,7 +63,7 @@ class Call(Exchange):
     def has_gone(self) -> bool:
         return self.caller.has_gone()
 
-    def hear(self, notice: Any) -> None:
+    def hear(self, notice: object) -> None:
         if self.on_notice is not None and not self.cancelled:
             self.on_notice(notice)
 

@@ -42,7 +42,7 @@ class Exchange:
         """Whether its caller was cancelled, and is about to withdraw it."""
         return False
 
-    def hear(self, notice: Any) -> None:
+    def hear(self, notice: object) -> None:
         """Take a request of the server's, which comes before the verdict."""
 
     def decide(self, verdict: Verdict) -> None:

@@ -102,7 +102,7 @@ class _Found:
         self.arrays: list[Array] = []
 
 
-def encode(label: str, value: Any, types: UserTypes) -> list[Bytes]:
+def encode(label: str, value: object, types: UserTypes) -> list[Bytes]:
     """Return a value's bytes, in parts that may share memory with its arrays."""
     found = _Found(label, types)
     packer = msgpack.Packer(unicode_errors="surrogatepass", buf_size=256)

@@ -87,11 +87,11 @@ class StoredObject(Storage[Any]):
     async def opened(self) -> None:
         """Hear that it was opened, perhaps again and with more callbacks."""
 
-    def refusal(self, request: Request, code: Code, detail: Any) -> FlowError:
+    def refusal(self, request: Request, code: Code, detail: object) -> FlowError:
         """Return the error for a verdict that is particular to this kind."""
         return BackendError(f"{self.label}: unknown verdict {code.value!r}")
 
-    def lateness(self, detail: Any) -> str:
+    def lateness(self, detail: object) -> str:
         return ""
 
     def must_stay(self, answer: Answer) -> bool:

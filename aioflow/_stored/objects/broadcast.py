@@ -46,7 +46,7 @@ class StoredGroup(StoredObject, GroupStorage):
             return member_lost(self.label, detail[0], detail[1].decode("utf-8", "replace"))
         return round_failed(self.label, decode_key(request["key"]), detail.decode())
 
-    def lateness(self, detail: Any) -> str:
+    def lateness(self, detail: object) -> str:
         if not isinstance(detail, list):
             return ""
         has_sender = None if detail[1] is False else bool(detail[1])

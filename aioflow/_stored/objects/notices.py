@@ -26,7 +26,7 @@ class Notices(contextlib.AbstractContextManager["Notices"]):
         self._task: asyncio.Task[None] | None = None
         call.on_notice = self._hear
 
-    def _hear(self, notice: Any) -> None:
+    def _hear(self, notice: object) -> None:
         self._pending.append(notice)
         if self._task is None or self._task.done():
             self._task = self._stored.client.home.spawn(self._answer_each())

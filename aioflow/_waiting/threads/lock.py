@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aioflow._base.errors import WouldBlockError
 from aioflow._workers.errands import gets_signals, uninterrupted
@@ -35,7 +35,7 @@ class StepLock:
         """What must not run under the lock: users' callbacks, and calls that were put off."""
         self._holder = 0
 
-    def run(self, step: Callable[..., T], *args: Any) -> T:
+    def run(self, step: Callable[..., T], *args: object) -> T:
         """Take a step under the lock, and then call whatever it has left for afterwards."""
         me = get_ident()
         if self._holder:
@@ -60,7 +60,7 @@ class StepLock:
     def is_in_a_step(self) -> bool:
         return self._holder == get_ident()
 
-    def run_soon(self, step: Callable[..., object], *args: Any) -> None:
+    def run_soon(self, step: Callable[..., object], *args: object) -> None:
         """Take a step now, or at the end of the one that this call has interrupted."""
         if self.is_in_a_step():
             self.afterwards.append(partial(self.run, step, *args))
@@ -71,7 +71,7 @@ class StepLock:
         """Take a step that changes nothing, and so may interrupt another."""
         return step() if self.is_in_a_step() else self.run(step)
 
-    def run_whole(self, step: Callable[..., T], *args: Any) -> T:
+    def run_whole(self, step: Callable[..., T], *args: object) -> T:
         """Take a step in such a way that Ctrl-C comes before it or after it."""
         if not gets_signals():
             return self.run(step, *args)
@@ -97,7 +97,9 @@ class StepLock:
     def time(self) -> float:
         return time.monotonic()
 
-    def call_at(self, when: float, callback: Callable[..., object], *args: Any, **_: Any) -> Timer:
+    def call_at(
+        self, when: float, callback: Callable[..., object], *args: object, **_: object
+    ) -> Timer:
         def ring_unless_cancelled() -> None:
             if timer.callback is not None:
                 timer.cancel()
