@@ -1,0 +1,1 @@
+"""A state machine that makes the same random calls in this process and on Redis."""

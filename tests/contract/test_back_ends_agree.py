@@ -1,0 +1,43 @@
+"""The same random calls, in this process and on Redis, must show the same after every step.
+
+AIOFLOW_AGREEMENT_SEEDS sets the number of seeds for each kind. `agreement/differences.py` lists
+what may differ.
+"""
+
+import contextlib
+import os
+
+import pytest
+from agreement.choosing import CHOOSERS
+from agreement.running import compare, shortened
+from agreement.steps import CLIENTS
+
+import aioflow
+
+SEEDS = int(os.environ.get("AIOFLOW_AGREEMENT_SEEDS", 12))
+
+pytestmark = pytest.mark.real_time
+
+
+@pytest.fixture
+async def local_clients(aioflow_container):
+    async with contextlib.AsyncExitStack() as stack:
+        blocks = [aioflow.connect(container=aioflow_container) for _ in CLIENTS]
+        yield [await stack.enter_async_context(block) for block in blocks]
+
+
+@pytest.fixture
+async def redis_clients(connect):
+    """However busy the machine is, neither is taken for dead."""
+    return [await connect(lease_ms=600_000) for _ in CLIENTS]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("kind", CHOOSERS)
+async def test_both_back_ends_show_the_same(local_clients, redis_clients, kind, seed):
+    chooser = CHOOSERS[kind]
+    found = await compare(local_clients, redis_clients, lambda side: chooser(seed, side).steps())
+    if found:
+        print(f"All the steps of seed {seed}:\n{found}")
+        fewest = await shortened(local_clients, redis_clients, found)
+        pytest.fail(f"{kind}, seed {seed}: the back ends differ after\n{fewest}", pytrace=False)
