@@ -28,7 +28,7 @@ from aioflow._objects.blocking import (
 from aioflow._objects.front import Front, Writable
 from aioflow._objects.reading import Borrowable, BorrowableStorage
 from aioflow._objects.settings import Handling, Option, Settings
-from aioflow._waiting.seam import NOT_YET, Operation
+from aioflow._waiting.seam import NOT_YET, Driver, Operation
 from aioflow._waiting.threads.runner import BlockingIterator
 
 Overflow = Literal["wait", "drop_oldest", "drop_newest"]
@@ -232,7 +232,7 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
         storage, reading = self._storage, self._reading
         batch: B
         if not count:
-            await reading.pause()
+            await self._pass_over_an_empty_batch(reading)
             batch = self._schema.stack([])
         elif reading.budget and (batch := storage.try_take_many(count)) is not NOT_YET:
             reading.budget -= 1
@@ -241,6 +241,10 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
                 storage.dequeue_many_op(method, count, small, linger), timeout
             )
         return batch
+
+    async def _pass_over_an_empty_batch(self, driver: Driver) -> None:
+        await self._storage.snapshot()  # it fails if the queue is gone
+        await driver.pause()
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
         """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
@@ -302,7 +306,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         storage, writing = self._storage, self._writing
         count, rows = storage.check_many(values)
         if not count:
-            await writing.pause()
+            await self._pass_over_an_empty_batch(writing)
         elif writing.budget and storage.try_put_many(rows, count):
             writing.budget -= 1
         else:

@@ -125,12 +125,7 @@ class _Lease(AbstractAsyncContextManager[One]):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loan = self._loan
         del self._loan
-        await end_loan(loan, error)
-
-
-async def end_loan(loan: Loan[Any], error: BaseException | None) -> None:
-    """End a loan as its block has ended. A cancellation is no failed attempt."""
-    if error is not None:
-        loan.put_back(error if isinstance(error, Exception) else None)
-    elif (confirmation := loan.acknowledge()) is not None:
-        await confirmation
+        if error is not None:
+            loan.put_back(error if isinstance(error, Exception) else None)
+        elif (confirmation := loan.acknowledge()) is not None:
+            await confirmation

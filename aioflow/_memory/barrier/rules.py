@@ -104,6 +104,8 @@ class BarrierRules(MemoryStorage[KeyedStatistics]):
                 arguments.key(self.label, key)
             raise
         if slots is None:
+            if self.closure.cancelled:
+                raise self.closure.refused_write()
             clashes = (k for k, n in Counter(keys).items() if self._table.cost(k, place, n) is None)
             raise given_twice(self.schema, place, next(clashes))
         return Located(keys, slots, rows)

@@ -39,6 +39,8 @@ class Round:
         """Callers that have yet to be let in."""
         self.senders = 0
         """In the round or early."""
+        self.one_left = False
+        """Whether a rank was given up since the members were last checked."""
         self.failure = ""
         self.late = 0
         """How many members of a failed round have yet to come and hear of it."""

@@ -69,6 +69,8 @@ class GroupRules(MemoryStorage[KeyedStatistics]):
         self._roster.leave(seat, failure)
         self._owed -= len(seat.kept)
         seat.kept.clear()
+        for round_ in self._rounds.values():
+            round_.one_left = True
         self._changed.extend(self._rounds.values())
         self.settle()
         if not self._roster.seats:
@@ -131,8 +133,9 @@ class GroupRules(MemoryStorage[KeyedStatistics]):
         if self.closure.closed and not round_.senders:
             for member in [*round_.members, *round_.early]:
                 self.readers.fail(member, self._ending)
-        for member in [*(round_.members if self._roster.losses else ()), *round_.early]:
+        for member in [*(round_.members if round_.one_left else ()), *round_.early]:
             self._fail_if_one_is_lost(member)
+        round_.one_left = False
         while round_.early and not round_.is_full():
             self._let_in(round_, next(iter(round_.early)))
         committer = round_.committer()

@@ -136,6 +136,10 @@ class _DeadLetters(FIFOQueue[Any, Any]):
     def __init__(self, storage: Any) -> None:
         _Queue.__init__(self, storage)
 
+    @property
+    def dead_letters(self) -> FIFOQueue[DeadLetter[Any]]:
+        return self  # nothing dies twice
+
 
 class PaddingFIFOQueue(_Queue[Any, Any]):
     """A FIFO queue whose `None` dimensions are padded, per batch, with 0, False or "".

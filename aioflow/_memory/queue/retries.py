@@ -64,9 +64,11 @@ class RetryRules(QueueRules):
         letters = self.letters
         if letters is None or not self.closure.closed:
             return
-        if self.closure.reason is not None and letters.closure.reason is None:
+        if self.deleted and not letters.deleted:  # they were first asked for after that
+            letters.delete()
+        elif self.closure.reason is not None and letters.closure.reason is None:
             letters.close_in_step(cancel=True, error=self.closure.cause)
-        elif self.is_drained() and not letters.closure.closed:
+        elif (self._was_reset or self.is_drained()) and not letters.closure.closed:
             letters.close_in_step(cancel=False, error=None)
         self.watched = self.watched or not letters.closure.closed
 

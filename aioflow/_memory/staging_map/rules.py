@@ -361,8 +361,10 @@ class MapRules(MemoryStorage[MapStatistics]):
             claimants = readers.claims.get(key)
             if claimants and not (read.shares and next(iter(claimants)).shares):
                 break
-            keyless = None if claimants else readers.first(ANY_KEY)
+            keyless = readers.first(ANY_KEY)
             if keyless is not None and keyless.ticket < read.ticket:
+                if claimants:
+                    break
                 read = keyless
             read.claim = key
             readers.grant(read, 1)

@@ -26,14 +26,12 @@ function kind.plan(write, refuse_new)
     local key = write.keys[row]
     local entry = seen[key]
     if entry == nil then entry = entry_of(key) end
-    if not entry then
-      if refuse_new then return 'closed' end
-      new, entry = new + 1, {parts = {}, count = 0}
-    end
+    if not entry then new, entry = new + 1, {parts = {}, count = 0} end
     if entry.parts[write.component] then return 'twice', key end
     entry.parts[write.component], entry.count = true, entry.count + 1
     seen[key] = entry.count < S.width and entry
   end
+  if refuse_new and new > 0 then return 'closed' end
   if S.capacity and new > S.capacity then return 'large', new end
   return nil, new > 0 and new or NO_ROOM_NEEDED
 end
@@ -91,7 +89,8 @@ end
 
 function ops.take(read)
   if read.lease then upgrade(2) end
-  if S.closed and within_reach(read.patient) == 0 then return fail(read, 'end') end
+  local needed = read.small and 1 or math.max(1, read.want)
+  if S.closed and within_reach(read.patient) < needed then return fail(read, 'end') end
   begin_read(read)
   if read.line then R('ZADD', BASE .. 'wants', read.small and 1 or read.want, read.name) end
 end

@@ -46,7 +46,9 @@ function kind.plan(given, refuse_new)
   local write = sift(given, key, entry)
   if not write.places[1] then return nil, NO_ROOM_NEEDED end
   if refuse_new and (not entry or entry.complete) then return 'closed' end
-  if entry and entry.emptying then return nil, math.huge end -- wait and see whether it goes
+  if entry and entry.emptying and (given.order or math.huge) > entry.complete then
+    return nil, math.huge -- it came after the key, so wait and see whether that goes
+  end
   local need, count = bytes_of(write.sizes), #write.places
   local total = need
   if entry then

@@ -35,13 +35,15 @@ end
 -- Return {rank, reason} if a call's round cannot be completed.
 local function loss_for(call)
   local seat, found = call.seat and find(string.format('%s:%d', call.client, call.seat))
-  if call.seat and not seat then return {call.rank, 'it has left, or was taken for dead'} end
+  if call.seat and not seat then return {call.rank, 'it has left'} end
   local losses = (S.losses or 0) > 0 and R('HGETALL', BASE .. 'losses') or {}
+  local least = math.huge -- failures come first, and then whoever left first
   for i = 1, #losses, 2 do
     local rank, joined_at, failure = tonumber(losses[i]), unpack(unpack_(losses[i + 1]))
-    if failure then return {rank, failure} end
-    if seat and (seat.left_before_at < joined_at or seat.rounds_before < S.total_in) then
-      found = {rank, 'it has left'}
+    local is_missed = seat and (seat.left_before_at < joined_at or seat.rounds_before < S.total_in)
+    local place = R('HGET', BASE .. 'left', rank) + (failure and 0 or S.order)
+    if (failure or is_missed) and place < least then
+      least, found = place, {rank, failure or 'it has left'}
     end
   end
   return found

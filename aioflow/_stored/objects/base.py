@@ -182,7 +182,8 @@ class StoredObject(Storage[Any]):
         if code is Code.DELETED:
             return deleted(self.label)
         if code is Code.RESET:
-            code = Code.END if not call.writes else Code.CANCELLED if call.client else Code.CLOSED
+            reads = not call.writes or "operation" in call.request  # a collective ends as a read
+            code = Code.END if reads else Code.CANCELLED if call.client else Code.CLOSED
         detail, reason, counts = verdict.value or (0, False, _AFTER_RESET)
         self._note_reason(reason)
         state = self._note_counts(counts)

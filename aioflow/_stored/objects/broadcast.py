@@ -19,7 +19,6 @@ from aioflow._objects.broadcast import (
     round_failed,
 )
 from aioflow._objects.describing import Facts
-from aioflow._objects.reading import end_loan
 from aioflow._stored import shared_memory
 from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec.payloads import Payload
@@ -102,7 +101,10 @@ class _Rounds:
 
     async def leave(self, error: BaseException | None) -> None:
         assert self._seat is not None
-        await end_loan(self._seat.loan, error)
+        if error is None:
+            await self._seat.loan.confirm()
+        else:
+            self._seat.loan.put_back(error)
 
     def contribute(
         self, key: Hashable, given: Contribution, timeout: float | None

@@ -19,7 +19,7 @@ from aioflow._stored.codec.values import Bytes, decode, encode
 from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.notices import SMALL, Notices
 from aioflow._stored.objects.reads import Borrow, Decoder
-from aioflow._waiting.seam import Loan, LoanTerms
+from aioflow._waiting.seam import LoanTerms
 
 _RETRY_SECONDS = 0.05
 
@@ -35,14 +35,10 @@ class Seat:
     """A rank is a loan, so the store ends it if this client dies."""
 
     def __init__(
-        self,
-        stored: StoredObject,
-        segments: shared_memory.Segments,
-        loan: Loan[Any],
-        request: Request,
+        self, stored: StoredObject, segments: shared_memory.Segments, loan: Borrow
     ) -> None:
         self._stored, self._segments, self.loan = stored, segments, loan
-        self.id, self.rank = request["id"], request["rank"]
+        self.id, self.rank = loan.request["id"], loan.request["rank"]
         self._committed: dict[Hashable, _Committed] = {}
         self._all_are_near = True
         """Whether they could share memory last time."""
@@ -129,10 +125,10 @@ async def take_seat(stored: StoredObject, segments: shared_memory.Segments, rank
     while True:
         call = Borrow(stored, {"op": "member", "rank": rank}, decoder, LoanTerms(is_lease=True))
         call.what = "member()"
-        [loan] = await stored.driver.run(call, None)
-        granted, deadline = loan.value
+        await stored.driver.run(call, None)
+        granted, deadline = call.value
         if granted:
-            return Seat(stored, segments, loan, call.request)
+            return Seat(stored, segments, call)
         first_deadline = first_deadline or deadline
         if deadline is True or float(deadline) > float(first_deadline):
             raise rank_in_use(stored.label, rank)

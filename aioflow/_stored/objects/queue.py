@@ -30,7 +30,8 @@ class _Join(Call):
 
     def commit(self) -> None:
         assert self.verdict is not None
-        if self.verdict.code not in (Code.OK, Code.RESET):
+        was_reset = self.verdict.code is Code.RESET and self._stored.closure.reason is None
+        if self.verdict.code is not Code.OK and not was_reset:
             raise self._stored.error(self, self.verdict)
 
 

@@ -1,6 +1,7 @@
 """Reads and loans: calls that are granted pieces, and are ready once those are fetched."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from aioflow._base.closing import reason_of
 from aioflow._base.errors import (
     BackendError,
+    BrokenError,
     FlowError,
     InvalidArgumentError,
     ResourceExhaustedError,
@@ -157,22 +159,24 @@ class Borrow(Read):
 
     def acknowledge(self) -> Awaitable[None] | None:
         if self._is_lease:
-            return self._confirm()
+            return self.confirm()
         self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
         return None
 
-    async def _confirm(self) -> None:
+    async def confirm(self) -> None:
         try:
             self.session.home.require_home(self.stored.label)
         except BackendError:
             self.put_back()
             raise
         self.session.require_held(self)
-        await self.stored.change({"op": "confirm", "target": self.request["id"]}, is_shielded=True)
+        request: Request = {"op": "confirm", "target": self.request["id"]}
+        with contextlib.suppress(BrokenError):  # it was deleted, so nothing can come back
+            await self.stored.change(request, is_shielded=True)
         if self.client != self.session.machine.client:
             self.session.require_held(self)
 
-    def put_back(self, failure: Exception | None = None, position: int | None = None) -> None:
+    def put_back(self, failure: BaseException | None = None, position: int | None = None) -> None:
         reason = reason_of(failure)
         text = reason is not None and reason.encode()
         end = partial(self.session.end_loan, FollowUp.CANCEL, self, text, position)
