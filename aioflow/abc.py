@@ -16,7 +16,8 @@ from aioflow._objects.backend import ObjectInfo
 from aioflow._objects.barrier import BarrierOptions, Taken, TakenBatch
 from aioflow._objects.broadcast import GroupMember
 from aioflow._objects.map_settings import Indices, MapOptions
-from aioflow._objects.queue import DeadLetter, QueueOptions
+from aioflow._objects.queue import DeadLetter
+from aioflow._objects.queue_settings import QueueOptions
 from aioflow._objects.settings import Handling, spelled_out
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]

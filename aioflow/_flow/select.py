@@ -1,7 +1,7 @@
 """Waiting for the first of several sources, and taking from that one alone."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -78,9 +78,13 @@ def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
         raise InvalidArgumentError(f"{call}: the same source is given twice")
 
 
-def read_op(source: Readable[Any]) -> Operation[Any]:
+def start_of_a_read(source: Readable[Any] | asyncio.Event) -> Callable[[], Operation[Any]]:
+    if isinstance(source, asyncio.Event):
+        return partial(EventWait, source)
     storage = source._storage
-    return storage.for_any_task(storage.read_op())
+    if storage.is_thread_safe:
+        return lambda: storage.for_any_task(storage.read_op())
+    return storage.read_op
 
 
 def _is_event(source: object) -> bool:
@@ -108,7 +112,7 @@ async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
     """Return the first element. Sources that turn out to have ended are removed from the list."""
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
     while True:
-        race = Race([partial(EventWait if _is_event(s) else read_op, s) for s in sources])
+        race = Race(list(map(start_of_a_read, sources)))
         outcome = await this_thread.driver.run(race, timeout)
         winner = outcome and (sources[outcome[0]], outcome[1])
         if race.ended:

@@ -10,7 +10,7 @@ from aioflow._base.statistics import Statistics
 from aioflow._objects.barrier import BarrierOptions
 from aioflow._objects.broadcast import group_name
 from aioflow._objects.map_settings import MapOptions
-from aioflow._objects.queue import QueueOptions
+from aioflow._objects.queue_settings import QueueOptions
 from aioflow._objects.settings import Handling, Settings, spelled_out
 
 

@@ -1,23 +1,18 @@
-"""A queue, wherever it is kept: its options, its storage's protocol, its methods and its twin."""
+"""A queue, wherever it is kept: its storage's protocol, its methods and its twin."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import (
-    Annotated,
     Any,
     Generic,
-    Literal,
     NamedTuple,
     Protocol,
-    TypedDict,
-    get_args,
     runtime_checkable,
 )
 
 from aioflow._base import arguments
-from aioflow._base.errors import InvalidArgumentError, OutOfRangeError
+from aioflow._base.errors import OutOfRangeError, WouldBlockError
 from aioflow._base.statistics import Statistics
 from aioflow._base.variables import B, T
-from aioflow._elements.schema import Schema
 from aioflow._objects.blocking import (
     BlockingBorrowable,
     BlockingFront,
@@ -26,12 +21,12 @@ from aioflow._objects.blocking import (
     twin,
 )
 from aioflow._objects.front import Front, Writable
+from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Borrowable, BorrowableStorage
-from aioflow._objects.settings import Handling, Option, Settings
 from aioflow._waiting.seam import NOT_YET, Driver, Operation
-from aioflow._waiting.threads.runner import BlockingIterator
+from aioflow._waiting.threads.runner import BlockingIterator, Runner
+from aioflow._workers.errands import put_off_ctrl_c
 
-Overflow = Literal["wait", "drop_oldest", "drop_newest"]
 Rows = Any
 """One checked element, or a checked batch, in its storage's own form."""
 
@@ -47,48 +42,15 @@ class DeadLetter(NamedTuple, Generic[T]):
     """The type and text of its last error, up to 2 kB."""
 
 
-def _overflow(name: str, overflow: object) -> object:
-    if not isinstance(overflow, str) or overflow not in get_args(Overflow):
-        raise InvalidArgumentError(
-            f"{name} must be one of {get_args(Overflow)}; got {arguments.brief(overflow)}"
-        )
-    return overflow
+class ThreadSteps(NamedTuple):
+    """The same as `try_put` and `try_take`, for a plain thread. The lists outlast a Ctrl-C."""
 
-
-def _pause(name: str, milliseconds: object) -> float | None:
-    """No pause becomes None, which is also what a release without this option stored."""
-    pause = arguments.amount(name, milliseconds)
-    if pause >= 10**15:
-        raise InvalidArgumentError(f"{name} must be finite; got {milliseconds}")
-    return pause or None
-
-
-class _Behaviour(TypedDict, total=False):
-    overflow: Annotated[Overflow, Option("wait", _overflow, stored_format=None)]
-    max_attempts: Annotated[int | None, Option(None, arguments.positive, stored_format=2)]
-    retry_after_ms: Annotated[float, Option(0, _pause, stored_format=2)]
-
-
-class QueueOptions(_Behaviour, Handling, total=False):
-    pass
-
-
-class QueueSettings(Settings[QueueOptions]):
-    """The other queues have `declaration`s of their own. An option that they lack is absent."""
-
-    def __init__(
-        self,
-        kind: str,
-        capacity: int | None,
-        dtypes: object,
-        shapes: object,
-        options: Mapping[str, object],
-        declaration: type = QueueOptions,
-        is_ragged: bool = False,
-    ) -> None:
-        super().__init__(kind, declaration, options)
-        self.schema = Schema(self.label, dtypes, shapes, ragged=is_ragged)
-        self.shared |= {"capacity": arguments.limit("capacity", capacity), **self.schema.settings()}
+    run: Callable[[Callable[[list[Any]], None], list[Any]], None]
+    """Takes one of the steps, with its list."""
+    put: Callable[[list[Any]], None]
+    """Moves the value out of its list, unless that must wait."""
+    take: Callable[[list[Any]], None]
+    """Moves an element into its list, unless that must wait."""
 
 
 class QueueStorage(BorrowableStorage, Protocol):
@@ -124,11 +86,8 @@ class QueueStorage(BorrowableStorage, Protocol):
     def try_take_many(self, count: int) -> Any:
         return NOT_YET
 
-    def try_put_from_a_thread(self, value: object) -> bool:
-        return False
-
-    def try_take_from_a_thread(self) -> Any:
-        return NOT_YET
+    def thread_steps(self) -> ThreadSteps:
+        return ThreadSteps(lambda step, argument: None, NotImplemented, NotImplemented)
 
     # The rest
 
@@ -346,18 +305,28 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
     `for` to iterate.
     """
 
-    _target: QueueReader[T, B]
     _dequeue = twin(QueueReader[T, B].dequeue)
     dequeue_many = twin(QueueReader[T, B].dequeue_many)
     dequeue_up_to = twin(QueueReader[T, B].dequeue_up_to)
     batches = iterator_twin(QueueReader[T, B].batches)
     size = twin(QueueReader.size)
 
+    def __init__(self, target: QueueReader[T, B], runner: Runner) -> None:
+        super().__init__(target, runner)
+        self._run, self._put, self._take = target._storage.thread_steps()
+
     def dequeue(self, *, timeout_ms: float | None = None) -> T:
         if timeout_ms is not None:
             arguments.timeout(timeout_ms)
-        element: T = self._target._storage.try_take_from_a_thread()
-        return self._dequeue(timeout_ms=timeout_ms) if element is NOT_YET else element
+        run = self._run
+        taken: list[T] = []
+        try:
+            run(self._take, taken)
+        except KeyboardInterrupt:
+            if not taken:
+                raise
+            put_off_ctrl_c()
+        return taken[0] if taken else self._dequeue(timeout_ms=timeout_ms)
 
     def __iter__(self) -> Iterator[T]:
         return _Dequeues(self)
@@ -391,7 +360,16 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
     def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
         if timeout_ms is not None:
             arguments.timeout(timeout_ms)
-        if not self._target._storage.try_put_from_a_thread(value):
+        run, unwritten = self._run, [value]
+        try:
+            run(self._put, unwritten)
+        except WouldBlockError:  # this has interrupted a step, and the usual path puts it off
+            pass
+        except KeyboardInterrupt:
+            if unwritten:
+                raise
+            put_off_ctrl_c()
+        if unwritten:
             self._enqueue(value, timeout_ms=timeout_ms)
 
     @property

@@ -9,7 +9,8 @@ from aioflow._base.variables import T
 from aioflow._elements.schema import Schema
 from aioflow._objects.blocking import BlockingFront, BlockingWritable, twin
 from aioflow._objects.front import Storage, Writable
-from aioflow._objects.queue import BlockingSubscription, Overflow
+from aioflow._objects.queue import BlockingSubscription
+from aioflow._objects.queue_settings import Overflow
 from aioflow._objects.settings import Handling, Settings
 from aioflow._waiting.seam import Operation
 

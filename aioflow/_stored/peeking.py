@@ -10,7 +10,7 @@ from aioflow._elements.component import Component
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.barrier import BarrierSettings
 from aioflow._objects.map_settings import MapSettings
-from aioflow._objects.queue import QueueSettings
+from aioflow._objects.queue_settings import QueueSettings
 from aioflow._stored.catalog import Catalog, Record
 from aioflow._stored.client.blobs import Blobs
 from aioflow._stored.codec.payloads import Piece, size_of, split

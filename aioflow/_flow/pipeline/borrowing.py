@@ -9,7 +9,7 @@ from typing import Any
 from aioflow._base.errors import OutOfRangeError
 from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
-from aioflow._flow.select import EventWait, Merge, read_op
+from aioflow._flow.select import EventWait, Merge, start_of_a_read
 from aioflow._objects.reading import Borrowable, Reads
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import Loan, LoanTerms, Operation, RanDry
@@ -132,7 +132,7 @@ class MergedBorrower:
     def _read(self, source: Any, share: int) -> Operation[Any]:
         """Sources take turns element by element, unless that would cost a round trip each."""
         if source not in self.lenders:
-            return read_op(source)
+            return start_of_a_read(source)()
         flushes = self._holds_items and source not in self._dry
         most_loans = max(1, share) if source._storage.is_remote else 1
         return _borrow_op(source, self._terms._replace(most_loans=most_loans, flushes=flushes))

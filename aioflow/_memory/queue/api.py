@@ -17,11 +17,10 @@ from aioflow._objects.queue import (
     BlockingQueue,
     DeadLetter,
     QueueFront,
-    QueueOptions,
     QueueReader,
-    QueueSettings,
     QueueStorage,
 )
+from aioflow._objects.queue_settings import QueueOptions, QueueSettings
 from aioflow._objects.settings import ConstructorOptions, Naming, Option, spelled_out
 from aioflow._waiting.seam import NOT_YET
 

@@ -32,15 +32,11 @@ class _Writing(Waiter[bool | None]):
 
 
 class Enqueue(_Writing):
-    __slots__ = ("error", "held", "row", "want")
-    can_be_put_off = True
+    """`enqueue_op` sets its attributes, which is faster than a constructor."""
 
-    def __init__(self, rules: QueueRules, row: object) -> None:
-        self.rules = rules
-        self.line = rules.writers
-        self.row = row
-        self.want = 1
-        self.error = None
+    __slots__ = ("error", "held", "row", "want")
+    row: object
+    can_be_put_off = True
 
     def call(self) -> str:
         return "enqueue()"
@@ -106,10 +102,6 @@ class EnqueueMany(_Writing):
 class _Reading(CountedRead[Any]):
     rules: QueueRules
 
-    def __init__(self, rules: QueueRules) -> None:
-        self.rules = rules
-        self.line = rules.readers
-
     def enlist(self, caller: Caller) -> Any:
         """A read that waits behind another affects nobody."""
         rules = self.rules
@@ -124,13 +116,9 @@ class _Reading(CountedRead[Any]):
 
 
 class Dequeue(_Reading):
-    __slots__ = ("error", "held", "least", "want")  # read faster than the defaults on a class
+    """`read_op` sets its attributes."""
 
-    def __init__(self, rules: QueueRules) -> None:
-        self.rules = rules
-        self.line = rules.readers
-        self.want = self.least = 1
-        self.error = None
+    __slots__ = ("error", "held", "least", "want")  # read faster than the defaults on a class
 
     def call(self) -> str:
         return "dequeue()"
@@ -151,7 +139,7 @@ class DequeueMany(_Reading):
     def __init__(
         self, rules: QueueRules, method: str, count: int, small: bool, linger: float | None
     ) -> None:
-        super().__init__(rules)
+        self.rules, self.line = rules, rules.readers
         self.method = method
         self.ask_for(count, small, linger)
 

@@ -3,7 +3,8 @@
 from aioflow._base.closing import reason_of
 from aioflow._memory.queue.buffers import Borrowed, Buffer, Returned
 from aioflow._memory.queue.rules import QueueRules
-from aioflow._objects.queue import DeadLetter, QueueSettings
+from aioflow._objects.queue import DeadLetter
+from aioflow._objects.queue_settings import QueueSettings
 from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.seam import LoanTerms
 

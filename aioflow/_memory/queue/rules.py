@@ -18,7 +18,7 @@ from aioflow._base.statistics import Statistics
 from aioflow._memory.loan import PipelineLoans
 from aioflow._memory.queue.buffers import Borrowed, Buffer
 from aioflow._memory.storage import MemoryStorage
-from aioflow._objects.queue import QueueSettings
+from aioflow._objects.queue_settings import QueueSettings
 from aioflow._waiting.counted_line import CountedLine, CountedRead
 from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.seam import NOT_YET, LoanTerms
@@ -104,10 +104,12 @@ class QueueRules(MemoryStorage[Statistics]):
         return True
 
     def try_put(self, row: object) -> bool:
-        is_fast = self.size < self.fast_write_below
-        if not is_fast and (self.writers.waiting or not self.can_put(1)):
+        if self.size < self.fast_write_below:
+            self.put(row, True)
+        elif not self.writers.waiting and self.can_put(1):
+            self.put(row)
+        else:
             return False
-        self.put(row, is_fast)
         return True
 
     def try_put_many(self, rows: object, count: int) -> bool:
@@ -143,23 +145,23 @@ class QueueRules(MemoryStorage[Statistics]):
         return True
 
     def try_take(self) -> Any:
-        is_fast = self.size > self.fast_read_above
-        if not is_fast and (self.readers.waiting or not self.can_take(1)):
-            return NOT_YET
-        return self.take(is_fast)
+        if self.size > self.fast_read_above:
+            return self.take(True)
+        return self.take() if not self.readers.waiting and self.can_take(1) else NOT_YET
 
     def try_take_many(self, count: int) -> Any:
         is_fast = self.size - count >= self.fast_read_above
         return self.take_many(count, is_fast) if is_fast or self.can_take(count) else NOT_YET
 
     def take(self, is_fast: bool = False) -> Any:
-        buffer, readers, writers = self.buffer, self.readers, self.writers
+        buffer = self.buffer
         pop = buffer.pop_returned if buffer.returned else buffer.pop
         element = pop()
         self.size -= 1
         self.total_out += 1
         if is_fast:
             return element
+        readers, writers = self.readers, self.writers
         if readers.waiting:
             if writers.waiting or not readers.woken:  # else the last woken reader settles
                 self.settle()
@@ -208,8 +210,11 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def occupied(self) -> int:
         """Count the rows that take up room."""
-        about_to_be_leased = self.readers.held_in_room if self._gathers else 0
-        return self.counted() + about_to_be_leased + self._away
+        readers = self.readers
+        if not self._gathers:
+            return self.size + self._away
+        ungathered = 0 if readers.waiting else self.size - readers.held
+        return ungathered + readers.held_in_room + self._away
 
     def room(self) -> int:
         return self.capacity - self.occupied() - self.writers.held

@@ -14,7 +14,8 @@ from aioflow._memory.queue.operations import (
     Join,
 )
 from aioflow._memory.queue.retries import RetryRules
-from aioflow._objects.queue import AnyQueue, QueueSettings, QueueStorage, Rows
+from aioflow._objects.queue import AnyQueue, QueueStorage, Rows, ThreadSteps
+from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Poll
 from aioflow._waiting.seam import NOT_YET, LoanTerms
 
@@ -31,8 +32,8 @@ class MemoryQueue(RetryRules, QueueStorage):
     def ends(self) -> tuple[Callable[[Rows], object], Callable[[], Any]]:
         return self.buffer.push, self.buffer.pop
 
-    try_put_from_a_thread = for_threads.try_put
-    try_take_from_a_thread = for_threads.try_take
+    def thread_steps(self) -> ThreadSteps:
+        return for_threads.thread_steps(self)
 
     def poll(self) -> Any:
         if self.lock is not None:
@@ -45,13 +46,19 @@ class MemoryQueue(RetryRules, QueueStorage):
         return self.buffer.check_many(values)
 
     def enqueue_op(self, row: Rows) -> Enqueue:
-        return Enqueue(self, row)
+        write = Enqueue()
+        write.rules, write.line, write.row = self, self.writers, row
+        write.want, write.error = 1, None
+        return write
 
     def enqueue_many_op(self, rows: Rows, count: int) -> EnqueueMany:
         return EnqueueMany(self, rows, count)
 
     def read_op(self) -> Dequeue:
-        return Dequeue(self)
+        read = Dequeue()
+        read.rules, read.line, read.error = self, self.readers, None
+        read.want = read.least = 1
+        return read
 
     def dequeue_many_op(
         self, method: str, count: int, small: bool, linger: float | None

@@ -9,7 +9,8 @@ from aioflow._memory.primitive import Primitive, for_threads
 from aioflow._memory.queue.api import LocalReader
 from aioflow._memory.queue.buffers import SharedElementBuffer
 from aioflow._memory.topic.rules import DroppingSubscriptionRules, SubscriptionRules, TopicRules
-from aioflow._objects.queue import BlockingSubscription, Overflow, QueueSettings
+from aioflow._objects.queue import BlockingSubscription
+from aioflow._objects.queue_settings import Overflow, QueueSettings
 from aioflow._objects.settings import ConstructorOptions, spelled_out
 from aioflow._objects.topic import BlockingTopic, TopicFront, TopicSettings
 

@@ -1,6 +1,6 @@
--- The calls that move no data: closing, resizing, counting, and the ends of leases.
+-- The calls that move no data: closing, resizing, counting, and the ends of loans.
 --
--- From calls.lua: fail, find, finish, first, has_time, is_stale, spend, statistics, succeed,
+-- From calls.lua: fail, find, finish, first, has_time, is_stale, save, spend, statistics, succeed,
 --   succeed_unless, tell, unfinished, upgrade, wake_everyone
 
 local function define_control(rare)
@@ -52,6 +52,35 @@ local function define_control(rare)
     if not S.closed then R('SADD', BASE .. 'finished', call.writer or call.name) end
     if R('SCARD', BASE .. 'finished') < S.writers_expected then return succeed(call) end
     ops.close(call)
+  end
+
+  -- Cut a queue's entry wherever a row that is named follows one that is not, or the reverse.
+  local function runs_of(entry, is_named)
+    local runs, start, rest = {}, entry[1], entry[2]
+    for position = start + 1, start + rest[1] - 1 do
+      if is_named[position] ~= is_named[position - 1] then
+        local head, tail = kind.split(rest, position - start)
+        table.insert(runs, {start, head, entry[3], entry[4]})
+        start, rest = position, tail
+      end
+    end
+    table.insert(runs, {start, rest, entry[3], entry[4]})
+    return runs
+  end
+
+  -- Take the elements at these positions out of a grant, and return them as a grant of their own.
+  function rare.part_of(read, positions)
+    if #positions == read.rows then return read end
+    local is_named, held, rest = {}, {}, {}
+    for _, position in ipairs(positions) do is_named[position] = true end
+    for _, entry in ipairs(read.held) do
+      for _, run in ipairs(kind.split and runs_of(entry, is_named) or {entry}) do
+        table.insert(is_named[run[1]] and held or rest, run)
+      end
+    end
+    read.held, read.rows = rest, read.rows - #positions
+    save(read)
+    return setmetatable({name = 'part', held = held, rows = #positions}, {__index = read})
   end
 
   -- Acknowledge a grant and answer, for a caller that must know that it was still its own.

@@ -36,21 +36,6 @@ local function give(read)
   grant(read, taken, not read.lease) -- a lease that is still in the mail counts as untouched
 end
 
--- Take the elements at these positions out of a grant, and return them as a grant of their own.
-function kind.part_of(read, positions)
-  if #positions == read.rows then return read end
-  local is_named, held, rest = {}, {}, {}
-  for _, position in ipairs(positions) do is_named[position] = true end
-  for _, entry in ipairs(read.held) do
-    for _, run in ipairs(kind.runs_of and kind.runs_of(entry, is_named) or {entry}) do
-      table.insert(is_named[run[1]] and held or rest, run)
-    end
-  end
-  read.held, read.rows = rest, read.rows - #positions
-  save(read)
-  return setmetatable({name = 'part', held = held, rows = #positions}, {__index = read})
-end
-
 local function serve_readers()
   is_behind = false
   while S.readers > 0 do

@@ -17,6 +17,8 @@ local function split(piece, rows)
   return {rows, string.sub(piece[2], 1, bytes)}, {rest, string.sub(piece[2], bytes + 1)}
 end
 
+kind.split = split
+
 -- Store pieces as entries, from a position on, and return the next position. A batch's small pieces
 -- of one row come packed already, which halves the time for which a large batch blocks the server.
 local function put(key, position, pieces, attempts, reason)
@@ -62,20 +64,6 @@ local function pop(key, wanted, read)
     taken[#taken + 1] = entry
   end
   return taken, rows
-end
-
--- Split an entry wherever a row that is named follows one that is not, or the reverse.
-function kind.runs_of(entry, is_named)
-  local runs, start, rest = {}, entry[1], entry[2]
-  for position = start + 1, start + rest[1] - 1 do
-    if is_named[position] ~= is_named[position - 1] then
-      local head, tail = split(rest, position - start)
-      table.insert(runs, {start, head, entry[3], entry[4]})
-      start, rest = position, tail
-    end
-  end
-  table.insert(runs, {start, rest, entry[3], entry[4]})
-  return runs
 end
 
 local function append(pieces, attempts, reason)

@@ -37,7 +37,7 @@ local function apply(op)
   end
   local call = find(string.format('%s:%d', me, op[2]))
   if not call then return end
-  if op[4] then call = kind.part_of(call, op[4]) end
+  if op[4] then call = rare().part_of(call, op[4]) end
   if op[1] == 'ack' then
     finish(call, true)
   elseif op[1] == 'expire' then

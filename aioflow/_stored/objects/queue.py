@@ -8,7 +8,8 @@ import msgpack
 
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.statistics import Statistics
-from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueSettings, QueueStorage
+from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueStorage
+from aioflow._objects.queue_settings import QueueSettings
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec.payloads import CHUNK, Payload, Piece, separate, split
