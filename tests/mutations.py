@@ -137,8 +137,8 @@ MUTATIONS = {
     ),
     "merge: one source that runs dry cuts the remainder": (
         "_flow/pipeline/borrowing.py",
-        "return PARTIAL_FLUSH",
-        "return FLUSH",
+        "return [PARTIAL_FLUSH]",
+        "return [FLUSH]",
         "tests/flow/test_pipeline_inputs.py",
     ),
     "Redis: a cancelled write does not wait for its verdict": (
@@ -164,6 +164,54 @@ MUTATIONS = {
         "else finish(call, false, failure) end",
         "else finish(call, true) end",
         "tests/contract",
+    ),
+    "bulk: the end of one loan ends its whole grant": (
+        "_stored/lua/control.lua",
+        "if #positions == read.rows then return read end",
+        "do return read end",
+        "tests/on_redis/test_bulk.py",
+    ),
+    "bulk: a borrower leaves waiting readers no share": (
+        "_stored/lua/counted.lua",
+        "math.ceil(S.size / math.max(1, S.readers))",
+        "S.size",
+        "tests/on_redis/test_bulk.py",
+    ),
+    "bulk: a sink's whole offer counts as written": (
+        "_flow/pipeline/delivery.py",
+        "consume_following(written - 1)",
+        "consume_following(len(values) - 1)",
+        "tests/on_redis/test_bulk.py",
+    ),
+    "crashes: others start beside an element that must run alone": (
+        "_flow/pipeline/source.py",
+        "await self._until_holding(0)",
+        "pass",
+        "tests/on_redis/test_crashes.py",
+    ),
+    "crashes: an element that must run alone starts beside others": (
+        "_flow/pipeline/source.py",
+        "await self._until_holding(1)",
+        "pass",
+        "tests/on_redis/test_crashes.py",
+    ),
+    "crashes: a marked element is blamed before it has started": (
+        "_stored/lua/clients.lua",
+        " or awaits_start",
+        "",
+        "tests/on_redis/test_crashes.py",
+    ),
+    "slices: a call's time runs out while it waits for its slice": (
+        "_stored/lua/calls.lua",
+        "if not unfinished then return fail(call, 'late') end",
+        "do return fail(call, 'late') end",
+        "tests/on_redis/test_large_objects.py",
+    ),
+    "slices: one script wakes every reader": (
+        "_stored/lua/counted.lua",
+        "is_behind = not has_time()",
+        "is_behind = false",
+        "tests/on_redis/test_large_objects.py",
     ),
 }
 

@@ -39,6 +39,9 @@ class LocalLoan:
     def __init__(self, rules: Lender, borrowed: object, rows: int, terms: LoanTerms) -> None:
         self._rules, self._borrowed, self._rows, self._terms = rules, borrowed, rows, terms
 
+    async def start_alone(self) -> None:
+        """These elements cannot outlive their holder, so there is nobody to tell."""
+
     def acknowledge(self) -> None:
         self._rules.run_in_own_thread(partial(self._end, self._rules.acknowledge))
 

@@ -64,6 +64,12 @@ class Primitive(Front[S], metaclass=_Registered):
         """As `statistics`, for callbacks."""
         return self._storage.snapshot_nowait()
 
+    async def _close(self, cancel: bool, error: BaseException | None) -> None:
+        self.close_nowait(cancel_pending_enqueues=cancel, error=error)
+
+    async def _snapshot(self) -> S:
+        return self.statistics_nowait()
+
 
 def for_threads(original: Primitive[Any], may_block_a_loop: bool = False) -> tuple[Any, Runner]:
     """Return the same object with drivers that block, and what runs its methods."""

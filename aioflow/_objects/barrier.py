@@ -242,11 +242,11 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
 
     async def ready_size(self) -> int:
         """Count the complete keys. In one process it never suspends."""
-        return (await self.statistics()).size
+        return (await self._snapshot()).size
 
     async def incomplete_size(self) -> int:
         """Count the keys that lack a component. In one process it never suspends."""
-        return (await self.statistics()).incomplete
+        return (await self._snapshot()).incomplete
 
     def _read_one(self) -> Coroutine[Any, Any, Taken[K, V]]:
         return self.take()

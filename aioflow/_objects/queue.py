@@ -20,7 +20,7 @@ from aioflow._objects.blocking import (
     iterator_twin,
     twin,
 )
-from aioflow._objects.front import Front, Writable
+from aioflow._objects.front import Front, Writable, is_replaced
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Borrowable, BorrowableStorage
 from aioflow._waiting.seam import NOT_YET, Driver, Operation
@@ -329,6 +329,8 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
         return taken[0] if taken else self._dequeue(timeout_ms=timeout_ms)
 
     def __iter__(self) -> Iterator[T]:
+        if is_replaced(self._target.dequeue, QueueReader.dequeue):
+            return super().__iter__()
         return _Dequeues(self)
 
 

@@ -83,7 +83,7 @@ class Driver(Protocol):
 
 
 class Loan(Protocol[T]):
-    """What a borrowing operation gives. Exactly one of its methods must be called."""
+    """What a borrowing operation gives. It must be acknowledged or put back, once."""
 
     @property
     def value(self) -> T: ...
@@ -95,6 +95,9 @@ class Loan(Protocol[T]):
     @property
     def must_run_alone(self) -> bool:
         """Whether its last holder died with it, so that it may be what killed that process."""
+
+    async def start_alone(self) -> None:
+        """Call this before work on such an element. Until then, a crash does not count for it."""
 
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. Of a lease on Redis, the result must be awaited."""

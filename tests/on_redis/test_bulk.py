@@ -57,8 +57,27 @@ async def test_far_fewer_scripts_than_elements(server, backend, job, kind):
     before = server.scripts_run()
     await JOBS[job](source, sink)
     assert server.scripts_run() - before < COUNT / 3
-    assert await sink.dequeue_many(COUNT) == list(range(COUNT))
+    assert await sink.dequeue_many(COUNT, timeout_ms=0) == list(range(COUNT))
     await until(source, leased=0, total_out=COUNT)
+
+
+async def test_a_borrower_leaves_waiting_readers_their_share(backend):
+    q = await backend.fifo_queue("q")
+    run = asyncio.create_task(Pipeline(q).map(stall, workers=32).run())
+    await until(q, waiting_readers=1)
+    reads = asyncio.gather(*(q.dequeue(timeout_ms=5000) for _ in range(3)))
+    await until(q, waiting_readers=4)
+    await q.enqueue_many(range(8))
+    assert await reads == [2, 3, 4]
+    await cancel(run)
+
+
+async def test_a_sink_whose_enqueue_is_patched_gets_each_value_through_it(backend, monkeypatch):
+    sink = await backend.fifo_queue("sink")
+    enqueue = sink.enqueue
+    monkeypatch.setattr(sink, "enqueue", lambda value: enqueue(-value))
+    await Pipeline([1, 2, 3]).run(sink)
+    assert await drain(sink) == [-1, -2, -3]
 
 
 async def test_a_barrier_too(server, backend):

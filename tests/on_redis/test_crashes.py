@@ -73,6 +73,37 @@ async def test_a_running_pipeline_empties_itself_first(backend, crash_with, drop
     assert await drain(sink) == rest
 
 
+@pytest.mark.parametrize("has_started", [False, True])
+async def test_a_crash_counts_for_a_marked_element_only_once_it_has_started(
+    server, backend, crash_with, has_started
+):
+    q, started, go_on = await backend.fifo_queue("q", max_attempts=2), FIFOQueue(), asyncio.Event()
+
+    async def work(name):
+        await started.enqueue(name)
+        await (go_on if name == "other" else asyncio.Event()).wait()
+
+    await q.enqueue_many(["marked", "other"])
+    async with Proxy(server) as first, Proxy(server) as second:
+        blocks = [aioflow.connect(proxy.url, lease_ms=300) for proxy in (first, second)]
+        holder, worker = [await (await block.__aenter__()).open("q") for block in blocks]
+        await holder.lease().__aenter__()
+        run = asyncio.create_task(Pipeline(worker).map(work, workers=4).run())
+        assert await started.dequeue() == "other"
+        await first.__aexit__(None, None, None)
+        await until(q, leased=2, waiting_readers=0)
+        await worker.statistics()  # it has read its mail
+        if has_started:
+            go_on.set()
+            assert await started.dequeue() == "marked"
+    await until(q, leased=0)
+    await cancel(run)
+    for block in blocks:
+        await block.__aexit__(None, None, None)
+    assert await drain(q) == ([] if has_started else ["marked", "other"])
+    assert [each.value for each in await drain(q.dead_letters)] == ["marked"] * has_started
+
+
 async def test_an_ordinary_failure_takes_the_mark_away(backend, crash_with):
     q = await backend.fifo_queue("q", max_attempts=5)
     await q.enqueue_many(range(3))

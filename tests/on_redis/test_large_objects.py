@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import redis.asyncio
 from helpers import eventually, until
+from released import released
 from servers import Proxy
 
 import aioflow
@@ -108,6 +109,53 @@ async def test_a_keyless_read_does_not_pass_the_peeks_that_wait_for_a_slice(back
     await until(m, waiting_readers=MANY)
     assert await asyncio.gather(m.stage("k", 7), m.unstage_no_key()) == [None, ("k", 7)]
     assert await peeks == [7] * MANY
+
+
+@pytest.mark.parametrize("how", ["discard", "clear", "expiry"])
+async def test_a_key_goes_only_once_all_who_waited_for_it_have_seen_it(backend, how):
+    m = await backend.staging_map("m", ttl_ms=1 if how == "expiry" else None)
+    peeks = asyncio.gather(*(m.peek("k") for _ in range(MANY)))
+    await until(m, waiting_readers=MANY)
+    await m.stage("k", 7)
+    if how != "expiry":
+        await (m.discard("k") if how == "discard" else m.clear())
+    await until(m, size=0)
+    assert (await m.statistics()).waiting_readers == 0
+    assert await peeks == [7] * MANY
+
+
+async def test_the_released_clients_readers_are_not_left_to_a_later_slice(server, backend):
+    """Its script would not go on with that work, if this client died."""
+    m = await backend.staging_map("m")
+    async with released("0.2").connect(server.url) as old_backend:
+        old = await old_backend.open("m")
+        peeks = asyncio.gather(*(old.peek("k") for _ in range(2000)))
+        await until(m, waiting_readers=2000)
+        _, after = await asyncio.gather(m.stage("k", 7), m.statistics())
+        assert after.waiting_readers == 0
+        assert await peeks == [7] * 2000
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+@pytest.mark.parametrize("line", ["readers", "writers"])
+async def test_a_call_that_may_not_wait_is_judged_after_the_slices(backend, line, spare):
+    count = 1500  # three slices, and well within the second that a read waits for its verdict
+    q = await backend.fifo_queue("q", None if line == "readers" else 1)
+    if line == "readers":
+        calls = asyncio.gather(*(q.dequeue() for _ in range(count)))
+        change, poll = partial(q.enqueue_many, range(count + spare)), q.dequeue
+    else:
+        calls = asyncio.gather(*map(q.enqueue, range(count + 1)))
+        change, poll = partial(backend.resize, "q", count + 1 + spare), partial(q.enqueue, -1)
+    await until(q, **{f"waiting_{line}": count})
+    await change()
+    if spare:
+        assert await poll(timeout_ms=0) == (count if line == "readers" else None)
+    else:
+        with pytest.raises(aioflow.DeadlineExceededError):
+            await poll(timeout_ms=0)
+    await calls
+    assert (await q.statistics()).size == (0 if line == "readers" else count + 1 + spare)
 
 
 @pytest.mark.parametrize("kind", ["queue", "barrier", "map"])

@@ -20,7 +20,9 @@ def names_in(lists):
 
 def taken_by(part):
     code = code_of(part)
-    own = names_in(re.findall(r"(?:local function|local|for|function[ \w.]*\() ?([\w, ]+)", code))
+    own = names_in(
+        re.findall(r"\b(?:local function |local |for |function[ \w.]*\()([\w, ]+)", code)
+    )
     used = set(re.findall(r"(?<![\w.])(\w+)\b(?! = [^\n]*[,}]\n)", code)) - own - EVERYWHERE
     taken = {}
     for parts in scripts._TICK_PARTS.values():

@@ -54,7 +54,7 @@ def test_giving_up_leaves_only_sent_writes_in_doubt_and_cancels_them(machine):
         BackendError,
     ]
     machine.answered([])
-    assert machine.send(32).items == [(FollowUp.CANCEL, sent.request["id"])]
+    assert machine.send(32).items == [(FollowUp.CANCEL, sent.request["id"], False)]
 
 
 def test_a_dropped_client_sends_what_it_had_not_under_a_new_id(machine):

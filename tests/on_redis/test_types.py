@@ -8,6 +8,7 @@ import functools
 import io
 import random
 import sys
+import threading
 import types
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
@@ -182,6 +183,16 @@ async def test_what_a_value_lacks_or_has_cached_is_not_added(send):
     assert got == [order, point] and not hasattr(got[0], "_mark") and vars(got[1]) == {}
 
 
+@pytest.mark.parametrize("cls", [Slotted, Marked])
+async def test_a_slot_or_a_tuples_attribute_that_cannot_be_stored_is_left_out(send, cls):
+    """0.2 accepted such values."""
+    locked, looped = cls(np.int8(1)), cls(np.int8(2))
+    locked.mark, looped.mark = [np.zeros(3), threading.Lock()], [looped, looped]
+    got = await send([locked, looped, having(cls(3), mark=np.int16(4))])
+    assert got == [locked, looped, cls(3)]
+    assert [getattr(each, "mark", None) for each in got] == [None, None, 4]
+
+
 async def test_fields_that_are_properties_change_no_second_time(send):
     @dataclasses.dataclass
     class Price:
@@ -226,7 +237,7 @@ async def test_reading_runs_no_code_that_makes_values(send):
         type("Point", (Point,), {})(1),
         object.__new__(Box),
         Root.__new__(Root),
-        having(Slotted(1), mark=object()),
+        having(Box(1), mark=object()),
     ],
     ids=lambda value: type(value).__name__,
 )

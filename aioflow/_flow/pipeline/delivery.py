@@ -10,8 +10,8 @@ from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.item import END
 from aioflow._objects.blocking import Blocking
-from aioflow._objects.front import Front
-from aioflow._objects.queue import WritesInBulk
+from aioflow._objects.front import Front, is_replaced
+from aioflow._objects.queue import QueueFront, WritesInBulk
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.cancelling import Canceller
 from aioflow._workers.portal import running_loop
@@ -68,7 +68,11 @@ class Delivery:
 
     async def _write_all(self) -> None:
         sink = self._sink
-        if isinstance(sink, Front) and isinstance(sink._storage, WritesInBulk):
+        if (
+            isinstance(sink, QueueFront)
+            and isinstance(sink._storage, WritesInBulk)
+            and not is_replaced(sink.enqueue, QueueFront.enqueue)
+        ):
             return await self._write_in_bulk(sink._storage)
         while (item := await self._consumer.next()) is not END:
             if sink is not None:

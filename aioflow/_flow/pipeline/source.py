@@ -148,6 +148,7 @@ class BorrowingSource(Source):
             await self._until_holding(1)
             for lender in borrower.lenders:  # a crash must not count for what has just ended
                 await lender._storage.catch_up()
+            await items[0].loans[0].start_alone()
             yield [*items, *isolate]
             await self._until_holding(0)
 

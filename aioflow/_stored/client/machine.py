@@ -58,7 +58,7 @@ class Exchange:
         return Verdict(Code.ERROR, error)
 
 
-Item = Exchange | tuple[FollowUp, int] | tuple[FollowUp, int, bytes | bool, list[int] | bool]
+Item = Exchange | tuple[FollowUp, int, bytes | bool] | tuple[FollowUp, int, bytes | bool, list[int]]
 """A new call; or what to do about an earlier one, then perhaps a failure, and some positions."""
 
 
@@ -102,19 +102,19 @@ class TickMachine:
         self._open[number] = exchange
         self._outbox.append(exchange)
 
-    def follow_up(self, what: FollowUp, exchange: Exchange) -> None:
-        if exchange.client == self.client:
-            self._outbox.append((what, exchange.request["id"]))
-
-    def end_loan(
-        self, what: FollowUp, exchange: Exchange, failure: bytes | bool, position: int | None
+    def follow_up(
+        self,
+        what: FollowUp,
+        exchange: Exchange,
+        failure: bytes | bool = False,
+        position: int | None = None,
     ) -> None:
-        """End a grant, or only its element at `position`. Those that end alike go together."""
+        """With `position`, end only that element of a grant. Those that end alike go together."""
         if exchange.client != self.client:
             return
         ending = what, exchange.request["id"], failure
         if position is None:
-            self._outbox.append((*ending, False))
+            self._outbox.append(ending)
         elif ending in self._unsent_positions:
             self._unsent_positions[ending].append(position)
         else:

@@ -13,6 +13,7 @@ class Request(TypedDict, total=False):
         "statistics",
         "close",
         "confirm",
+        "start_alone",
         "begin_writer",
         "finish_writer",
         "enqueue",
@@ -65,6 +66,7 @@ class Request(TypedDict, total=False):
     carried: bool
     flushes: bool
     unawaited: bool
+    isolates: bool
     linger: float
     # Barriers and maps. Components and places count from 1.
     key: Any

@@ -47,16 +47,15 @@ class Session:
         else:
             self._refuse(exchange, self.ended)
 
-    def follow_up(self, what: FollowUp, exchange: Exchange) -> None:
-        if self.ended is None:
-            self.machine.follow_up(what, exchange)
-            self.poke()
-
-    def end_loan(
-        self, what: FollowUp, exchange: Exchange, failure: bytes | bool, position: int | None
+    def follow_up(
+        self,
+        what: FollowUp,
+        exchange: Exchange,
+        failure: bytes | bool = False,
+        position: int | None = None,
     ) -> None:
         if self.ended is None:
-            self.machine.end_loan(what, exchange, failure, position)
+            self.machine.follow_up(what, exchange, failure, position)
             self.poke()
 
     def cancel(self, exchange: Exchange) -> None:

@@ -7,6 +7,7 @@ An array's tag may end in a hint: a name and its details, for what the array alo
 Older clients skip a hint and read an equal value, so it needs no newer format.
 """
 
+import contextlib
 import functools
 import math
 import operator
@@ -96,6 +97,7 @@ class _Found:
 
     format = 1
     """The oldest stored format whose clients can read all of it."""
+    is_in_an_attribute = False
 
     def __init__(self, label: str, types: UserTypes) -> None:
         self.label, self.types = label, types
@@ -210,10 +212,24 @@ def _tagged_user_value(found: _Found, form: Form, value: object, depth: int) -> 
         why = str(error) if type(error) is ValueError else f"it is incomplete ({error!r:.200})"
         raise _refusal(found.label, value, why) from error
     name: object = form.name
-    if attributes:
-        tagged = _tagged(found, attributes, depth + 1)
+    if tagged := _tagged_attributes(found, attributes, depth + 2):
         name = _hinted(found, "scalar", np.array(form.name), "attributes", tagged)
     return [_TAGS["user"], name, _tagged(found, parts, depth + 1)]
+
+
+def _tagged_attributes(found: _Found, attributes: dict[str, Any], depth: int) -> dict[str, Any]:
+    """Leave out each one that cannot be stored, such as a lock, or a link back to its owner."""
+    if found.is_in_an_attribute:  # only the outermost is left out, so that a cycle ends at once
+        return {name: _tagged(found, each, depth) for name, each in attributes.items()}
+    tagged = {}
+    for name, each in attributes.items():
+        trial = _Found(found.label, found.types)
+        trial.is_in_an_attribute = True
+        with contextlib.suppress(InvalidArgumentError):
+            tagged[name] = _tagged(trial, each, depth)
+            found.arrays += trial.arrays
+            found.format = max(found.format, trial.format)
+    return tagged
 
 
 def decode(data: Bytes, types: UserTypes, *, copy: bool) -> Any:

@@ -48,7 +48,7 @@ end
 -- What happened while no client ticked is taken in 1,000 at a time. Meanwhile the counts are stale.
 local is_stale = false
 
-local function catch_up_on(slice)
+local function note_backlog(slice)
   if #slice == 1000 then
     is_stale, unfinished = true, true
     due(now)
@@ -57,7 +57,7 @@ local function catch_up_on(slice)
 end
 
 local function now_due(key)
-  return catch_up_on(R('ZRANGE', BASE .. key, 0, now, 'BYSCORE', 'LIMIT', 0, 1000))
+  return note_backlog(R('ZRANGE', BASE .. key, 0, now, 'BYSCORE', 'LIMIT', 0, 1000))
 end
 
 local function next_number()
@@ -241,7 +241,12 @@ local function cancel(call, failure)
   if call.line then fail(call, 'withdrawn') else finish(call, false, failure) end
 end
 
+-- While work is unfinished, a call may be waiting only for a later slice. So it joins the list
+-- 'late', which is judged once the slices are done.
 local function time_is_up(call)
   if call.line and kind.last_chance then kind.last_chance(call) end
-  if call.line and not call.overdue then fail(call, 'late') end
+  if not call.line or call.overdue then return end
+  if not unfinished then return fail(call, 'late') end
+  S.has_late = true
+  R('RPUSH', BASE .. 'late', call.name)
 end

@@ -83,6 +83,17 @@ local function define_control(rare)
     return setmetatable({name = 'part', held = held, rows = #positions}, {__index = read})
   end
 
+  -- A borrower that `isolates` keeps a marked element waiting until it holds nothing else. Only
+  -- from this call on does its death count against that element.
+  function ops.start_alone(call)
+    local held = find(string.format('%s:%d', me, call.target))
+    if held then
+      held.isolates = nil
+      save(held)
+    end
+    succeed(call)
+  end
+
   -- Acknowledge a grant and answer, for a caller that must know that it was still its own.
   function ops.confirm(call)
     local held = find(string.format('%s:%d', me, call.target))

@@ -2,11 +2,11 @@
 --
 -- From arguments.lua: PARENT
 -- From dead_letters_opening.lua: parent
--- From calls.lua: catch_up_on, is_stale
+-- From calls.lua: is_stale, note_backlog
 -- From queue.lua: append, is_drained
 
 function kind.expire()
-  for _, packed in ipairs(catch_up_on(R('LPOP', PARENT .. 'buried', 1000) or {})) do
+  for _, packed in ipairs(note_backlog(R('LPOP', PARENT .. 'buried', 1000) or {})) do
     local piece, attempts, reason = unpack(unpack_(packed))
     append({piece}, attempts, reason)
   end

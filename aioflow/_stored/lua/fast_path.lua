@@ -48,7 +48,7 @@ if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) th
   for _, op in ipairs(operations) do
     local applied = op.op == 'enqueue' and enqueued(op)
       or op.op == 'dequeue' and dequeued(op)
-      or op[1] == 'ack' and acknowledged(op[2])
+      or op[1] == 'ack' and not op[4] and acknowledged(op[2])
     if not applied then break end
     next_operation = next_operation + 1
   end

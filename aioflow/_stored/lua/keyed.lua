@@ -50,6 +50,11 @@ local function is_remembered(key)
   return S.remember and tonumber(R('ZSCORE', BASE .. 'remembered', key) or 0) > now
 end
 
+-- Whether a map's key is there, and some of its readers still wait for the next slice.
+local function is_being_served(key, entry)
+  return entry.complete and not entry.claim and R('EXISTS', BASE .. 'reading:' .. key) == 1
+end
+
 local function drop_part(piece)
   refer(piece, -1)
   S.dropped = (S.dropped or 0) + 1
@@ -83,7 +88,7 @@ function kind.expire()
   if not S.ttl then return end
   for _, key in ipairs(now_due('deadlines')) do
     local entry = entry_of(key)
-    if entry.claim then
+    if entry.claim or is_being_served(key, entry) then
       entry.overdue = true
       store(key, entry)
       R('ZREM', BASE .. 'deadlines', key)

@@ -4,9 +4,9 @@
 -- 'unserved' holds the keys whose readers wait for the next slice.
 --
 -- From calls.lua: fail, first, grant, has_time, next_number, refer, scan, spend, succeed,
---   succeed_unless, wait
--- From keyed.lua: NO_ROOM_NEEDED, begin_write, discard, drop_part, entry_of, is_remembered,
---   new_entry, remember, report, serve_one_writer, store, touch, writer_left
+--   succeed_unless, to_wake, wait
+-- From keyed.lua: NO_ROOM_NEEDED, begin_write, discard, drop_part, entry_of, is_being_served,
+--   is_remembered, new_entry, remember, report, serve_one_writer, store, touch, writer_left
 
 local changed = {}
 
@@ -101,6 +101,7 @@ ops.stage = begin_write
 
 function ops.discard(call)
   local entry = entry_of(call.key)
+  if entry and is_being_served(call.key, entry) then return succeed_unless(call, '') end
   if entry then discard(call.key, entry) end
   succeed(call, entry and not entry.emptying)
 end
@@ -139,9 +140,9 @@ local function serve_key(key)
   while hopeless or (entry and entry.complete and not entry.claim) do
     local read = first('reading:' .. key)
     if not read then break end
-    if served > 0 and not has_time() then -- no keyless reader may pass those that are left
-      R('ZREM', BASE .. 'free', key)
-      S.has_unserved = true
+    -- Released scripts know nothing of 'unserved', so a reader of theirs is never left to it.
+    if served > 0 and read.reads_format and not has_time() then
+      S.has_unserved, to_wake[read.client] = true, true
       return R('SADD', BASE .. 'unserved', key)
     end
     served = served + 1
@@ -165,7 +166,9 @@ local function serve_readers()
   while S.readers > 0 do
     local read, key = first('keyless'), R('ZRANGE', BASE .. 'free', 0, 0)[1]
     if read and key then
-      deliver(read, key, entry_of(key))
+      local entry = entry_of(key)
+      if S.has_unserved and is_being_served(key, entry) then return end
+      deliver(read, key, entry)
     elseif read and S.closed and S.size + S.incomplete + S.writers == 0 and has_time() then
       fail(read, 'end')
     else
@@ -175,11 +178,7 @@ local function serve_readers()
 end
 
 if S.has_unserved then
-  for _, key in ipairs(R('SMEMBERS', BASE .. 'unserved')) do
-    local entry = entry_of(key)
-    if entry and entry.complete and not entry.claim then offer(key, entry) end
-    changed[key] = true
-  end
+  for _, key in ipairs(R('SMEMBERS', BASE .. 'unserved')) do changed[key] = true end
   R('DEL', BASE .. 'unserved')
   S.has_unserved = nil
 end

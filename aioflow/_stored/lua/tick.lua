@@ -2,8 +2,8 @@
 --
 -- From arguments.lua: grace, operations, seq
 -- From opening.lua: after_outage, answer, mail, next_operation, results
--- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, mail_is_left, soonest,
---   time_is_up, to_wake, unfinished, unsaved
+-- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, has_time, mail_is_left,
+--   soonest, spend, time_is_up, to_wake, unfinished, unsaved
 -- From clients.lua: define_clients, leaving
 -- From control.lua: define_control
 
@@ -61,6 +61,16 @@ due(S.reap_at)
 if kind.expire then kind.expire() end
 if S.closed then rare().go_on_closing() end
 kind.settle()
+while S.has_late and not unfinished and has_time() do
+  local name = R('LPOP', BASE .. 'late')
+  local call = name and find(name)
+  if not name then S.has_late = nil end
+  spend(1)
+  if call then
+    time_is_up(call)
+    kind.settle()
+  end
+end
 for i = next_operation, #operations do
   apply(operations[i])
   kind.settle()

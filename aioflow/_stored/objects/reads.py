@@ -22,6 +22,7 @@ from aioflow._stored.codec.values import MAX_BYTES, Bytes
 from aioflow._stored.objects.base import StoredObject
 from aioflow._waiting.seam import Loan, LoanTerms, RanDry
 
+_ENTRY_FIELDS = "position", "piece", "attempts", "holder_died"
 _MOST_LOANS = 1000
 """In one grant, since the store rewrites all that is left of it whenever a part ends."""
 
@@ -143,6 +144,8 @@ class Borrow(Read):
         if not terms.is_lease:
             request["carried"], request["flushes"] = True, terms.flushes
             request["unawaited"] = not terms.delays_end
+            if stored.counts_attempts:
+                request["isolates"] = True
         super().__init__(stored, terms.describe(), request, decoder)
         self._is_lease = terms.is_lease
 
@@ -153,9 +156,14 @@ class Borrow(Read):
         self.value = self.decoded()
         self._front = self.stored.front()  # the client must stay for as long as the loan
         if self.stored.counts_attempts:  # then an element that has failed comes alone
-            _, _, *history = self.verdict.value[0]
-            self.failed_before, self.must_run_alone = len(history) > 0, len(history) > 1
+            entry = dict(zip(_ENTRY_FIELDS, self.verdict.value[0], strict=False))
+            self.failed_before = "attempts" in entry
+            self.must_run_alone = "holder_died" in entry
         return [self]
+
+    async def start_alone(self) -> None:
+        with contextlib.suppress(BrokenError):  # it was deleted
+            await self.stored.change({"op": "start_alone", "target": self.request["id"]})
 
     def acknowledge(self) -> Awaitable[None] | None:
         if self._is_lease:
@@ -179,7 +187,7 @@ class Borrow(Read):
     def put_back(self, failure: BaseException | None = None, position: int | None = None) -> None:
         reason = reason_of(failure)
         text = reason is not None and reason.encode()
-        end = partial(self.session.end_loan, FollowUp.CANCEL, self, text, position)
+        end = partial(self.session.follow_up, FollowUp.CANCEL, self, text, position)
         self.session.home.run_at_home(end)
 
 
@@ -213,8 +221,11 @@ class _ElementLoan:
         self._grant, self._position, self.value = grant, position, value
         self.failed_before, self.must_run_alone = grant.failed_before, grant.must_run_alone
 
+    async def start_alone(self) -> None:
+        await self._grant.start_alone()
+
     def acknowledge(self) -> None:
-        self._grant.session.end_loan(FollowUp.ACKNOWLEDGE, self._grant, False, self._position)
+        self._grant.session.follow_up(FollowUp.ACKNOWLEDGE, self._grant, False, self._position)
 
     def put_back(self, failure: Exception | None = None) -> None:
         self._grant.put_back(failure, self._position)
