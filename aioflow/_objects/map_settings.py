@@ -12,7 +12,7 @@ from aioflow._base.errors import FlowError, InvalidArgumentError, ResourceExhaus
 from aioflow._elements.component import Component
 from aioflow._elements.schema import Schema
 from aioflow._objects.expiry import KeyOptions
-from aioflow._objects.settings import Handling, Option, Settings
+from aioflow._objects.settings import Handling, Option, Settings, as_bool
 
 Indices = Iterable[int] | Iterable[str] | None
 Sizeof = Callable[[Any], int]
@@ -27,7 +27,7 @@ def map_limit(name: str, value: object) -> int | None:
 class _Limits(TypedDict, total=False):
     capacity: Annotated[int | None, Option(None, map_limit)]
     memory_limit: Annotated[int | None, Option(None, map_limit)]
-    ordered: Annotated[bool, Option(False, lambda name, value: bool(value))]
+    ordered: Annotated[bool, Option(False, as_bool)]
     sizeof: Annotated[Sizeof | None, Option(None, arguments.callback, is_shared=False)]
 
 

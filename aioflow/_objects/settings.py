@@ -26,9 +26,17 @@ Options = TypeVar("Options", bound=Mapping[str, object], covariant=True)
 F = TypeVar("F", bound=Callable[..., object])
 
 
+def _as_given(name: str, value: object) -> object:
+    return value
+
+
+def as_bool(name: str, value: object) -> bool:
+    return bool(value)
+
+
 class Option(NamedTuple):
     default: object
-    check: Callable[[str, Any], object] = lambda name, value: value
+    check: Callable[[str, Any], object] = _as_given
     """Takes its name and a value, and returns the value to use. A default of None needs none."""
     is_shared: bool = True
     """Whether all who use a `shared_name` must agree on it. A store records those that are."""

@@ -31,6 +31,21 @@ async def test_only_the_element_that_kills_becomes_a_dead_letter(server, backend
     assert (await jobs.statistics()).total_out == 19 and (await others.statistics()).dead == 0
 
 
+async def test_a_crash_among_others_takes_nobodys_last_attempt(server, backend):
+    jobs, _ = [await backend.fifo_queue(n, max_attempts=2) for n in ("jobs", "other jobs")]
+    await jobs.enqueue_many(range(6))
+    with pytest.raises(KeyError):
+        async with jobs.lease(6):
+            raise KeyError
+    await jobs.close()
+    for status in (-signal.SIGKILL, -signal.SIGKILL, 0):
+        async with program("die_of_one", server.url, "map") as worker:
+            assert await worker.wait() == status, await worker.stderr.read()
+        await until(jobs, leased=0)
+    assert [each async for each in jobs.dead_letters] == [(3, 2, "its holder died")]
+    assert (await jobs.statistics()).total_out == 5
+
+
 @pytest.fixture
 def crash_with(server):
     """Returns a function after which a client has died, holding the first `count` elements."""

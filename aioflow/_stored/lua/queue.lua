@@ -132,7 +132,7 @@ end
 function kind.restore(read, failure)
   S.held = S.held - read.rows
   for _, entry in ipairs(read.held) do
-    if not (failure and kind.keep_failed and kind.keep_failed(entry, failure)) then
+    if not (failure and kind.keep_failed and kind.keep_failed(entry, failure, read)) then
       bring_back(entry)
     end
   end

@@ -13,10 +13,14 @@ function kind.define_retries()
   local has_buried = false
 
   -- Count a failed attempt. Return whether the entry stays out of the queue for now.
-  function kind.keep_failed(entry, reason)
+  function kind.keep_failed(entry, reason, read)
     local rows = entry[2][1]
     if S.max_attempts then
       entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED or nil
+      -- It was not running alone, so it keeps its last attempt for that. But one attempt means one.
+      if entry[4] and read.isolates and S.max_attempts > 1 then
+        entry[3] = math.min(entry[3], S.max_attempts - 1)
+      end
     end
     if S.max_attempts and entry[3] >= S.max_attempts then
       R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason}))

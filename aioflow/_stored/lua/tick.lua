@@ -3,7 +3,7 @@
 -- From arguments.lua: grace, operations, seq
 -- From opening.lua: after_outage, answer, mail, next_operation, results
 -- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, has_time, mail_is_left,
---   soonest, spend, time_is_up, to_wake, unfinished, unsaved
+--   soonest, spend, time_is_up, to_wake, unfinished, unsaved, upgrade
 -- From clients.lua: define_clients, leaving
 -- From control.lua: define_control
 
