@@ -195,10 +195,10 @@ MUTATIONS = {
         "pass",
         "tests/on_redis/test_crashes.py",
     ),
-    "crashes: a marked element is blamed before it has started": (
-        "_stored/lua/clients.lua",
-        " or awaits_start",
-        "",
+    "crashes: a crash among others takes the last attempt": (
+        "_stored/lua/retries.lua",
+        "and read.isolates",
+        "and false",
         "tests/on_redis/test_crashes.py",
     ),
     "slices: a call's time runs out while it waits for its slice": (

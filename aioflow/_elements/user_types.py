@@ -179,14 +179,19 @@ class _Dataclass(Form):
         for name in self._fields.keys() - fields.keys():
             if key := _key_among(attributes, name, self._info(name)):
                 fields[name] = attributes.pop(key)
-        value = object.__new__(self.cls)
+        value, refusals = object.__new__(self.cls), {}
         for name, each in _filled(self._fields, fields, self._default).items():
             try:
                 object.__setattr__(value, name, each)
             except AttributeError:  # a property need not have a setter
                 if name in self._plain:
                     raise
+            except Exception as error:  # a setter may check against what is yet to be restored
+                refusals[name] = error
         _restore(value, attributes)
+        for name, refusal in refusals.items():
+            if not hasattr(value, name):
+                raise refusal
         return value
 
     def _info(self, name: str) -> object:

@@ -64,10 +64,10 @@ class Primitive(Front[S], metaclass=_Registered):
         """As `statistics`, for callbacks."""
         return self._storage.snapshot_nowait()
 
-    async def _close(self, cancel: bool, error: BaseException | None) -> None:
+    async def _close_storage(self, cancel: bool, error: BaseException | None) -> None:
         self.close_nowait(cancel_pending_enqueues=cancel, error=error)
 
-    async def _snapshot(self) -> S:
+    async def _storage_snapshot(self) -> S:
         return self.statistics_nowait()
 
 

@@ -242,11 +242,11 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
 
     async def ready_size(self) -> int:
         """Count the complete keys. In one process it never suspends."""
-        return (await self._snapshot()).size
+        return (await self._storage_snapshot()).size
 
     async def incomplete_size(self) -> int:
         """Count the keys that lack a component. In one process it never suspends."""
-        return (await self._snapshot()).incomplete
+        return (await self._storage_snapshot()).incomplete
 
     def _read_one(self) -> Coroutine[Any, Any, Taken[K, V]]:
         return self.take()

@@ -62,22 +62,22 @@ class Front(Generic[S]):
         Cancellation:
             The close goes through, so it is safe in a `finally`. In one process it never suspends.
         """
-        await self._close(bool(cancel_pending_enqueues), error)
+        await self._close_storage(bool(cancel_pending_enqueues), error)
 
     async def is_closed(self) -> bool:
         """Say whether `close` was called. In one process it never suspends."""
-        return (await self._snapshot()).closed
+        return (await self._storage_snapshot()).closed
 
     async def statistics(self) -> S:
         """Return a snapshot of the sizes, waiters and totals. In one process it never suspends."""
-        return await self._snapshot()
+        return await self._storage_snapshot()
 
     # In one process, these two go through the `_nowait` methods, which a subclass may override.
 
-    async def _close(self, cancel: bool, error: BaseException | None) -> None:
+    async def _close_storage(self, cancel: bool, error: BaseException | None) -> None:
         await self._storage.close(cancel, error)
 
-    async def _snapshot(self) -> S:
+    async def _storage_snapshot(self) -> S:
         return await self._storage.snapshot()
 
     async def __aenter__(self) -> Self:
@@ -85,7 +85,7 @@ class Front(Generic[S]):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._close(True, error)
+        await self._close_storage(True, error)
 
     def __repr__(self) -> str:
         return repr(self._storage)

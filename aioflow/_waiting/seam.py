@@ -97,7 +97,7 @@ class Loan(Protocol[T]):
         """Whether its last holder died with it, so that it may be what killed that process."""
 
     async def start_alone(self) -> None:
-        """Call this before work on such an element. Until then, a crash does not count for it."""
+        """Call this before work on such an element. Until then, it keeps its last attempt."""
 
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. Of a lease on Redis, the result must be awaited."""

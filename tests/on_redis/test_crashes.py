@@ -89,7 +89,7 @@ async def test_a_running_pipeline_empties_itself_first(backend, crash_with, drop
 
 
 @pytest.mark.parametrize("has_started", [False, True])
-async def test_a_crash_counts_for_a_marked_element_only_once_it_has_started(
+async def test_a_crash_buries_a_marked_element_only_once_it_has_started(
     server, backend, crash_with, has_started
 ):
     q, started, go_on = await backend.fifo_queue("q", max_attempts=2), FIFOQueue(), asyncio.Event()

@@ -204,6 +204,24 @@ async def test_fields_that_are_properties_change_no_second_time(send):
     assert await send(Price(2), [Price]) == Price(2)
 
 
+async def test_a_setter_that_checks_against_another_attribute(send):
+    @dataclasses.dataclass
+    class Gauge:
+        level: int
+        top = 1
+
+    def set_level(gauge, level):
+        if level > gauge.top:
+            raise ValueError("too high")
+        gauge._level = level
+
+    Gauge.level = property(lambda gauge: gauge._level, set_level)
+    gauge = having(Gauge(0), top=9)
+    gauge.level = 5
+    got = await send(gauge, [Gauge])
+    assert got == gauge and got.top == 9
+
+
 async def test_reading_runs_no_code_that_makes_values(send):
     def forbidden(*args, **kwargs):
         raise AssertionError

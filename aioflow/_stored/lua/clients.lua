@@ -17,9 +17,7 @@ local function define_clients(rare)
       local call = find(name)
       if call and call.client == client then
         spend((call.rows or 0) / 10)
-        local awaits_start = call.isolates and call.held and call.held[1][4] == true
-        local was_in_work = call.lease and not (unseen[call.id] or awaits_start)
-        cancel(call, client ~= me and was_in_work and HOLDER_DIED)
+        cancel(call, client ~= me and call.lease and not unseen[call.id] and HOLDER_DIED)
       end
     end
     R('SREM', BASE .. 'listeners', client)

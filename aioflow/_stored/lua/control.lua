@@ -84,7 +84,7 @@ local function define_control(rare)
   end
 
   -- A borrower that `isolates` keeps a marked element waiting until it holds nothing else. Only
-  -- from this call on does its death count against that element.
+  -- from this call on can its death take that element's last attempt.
   function ops.start_alone(call)
     local held = find(string.format('%s:%d', me, call.target))
     if held then
