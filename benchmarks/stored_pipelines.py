@@ -61,8 +61,8 @@ async def tasks_by_hand(source, sink):
 
 def table(urls):
     for way, url in urls.items():
-        for what, typed, floor in (("small dicts", False, 0.5), ("rows of 16 float32", True, None)):
-            peer = "`q.batches(100)`", work(rate, plain_batches, url, 10_000, typed), floor
+        for what, typed in (("small dicts", False), ("rows of 16 float32", True)):
+            peer = "`q.batches(100)`", work(rate, plain_batches, url, 10_000, typed), 0.5
             ours = work(rate, pipeline_batches, url, 10_000, typed)
             yield f"`Pipeline(q).batch(100)` of {what}, {way}", ours, [peer]
         peer = f"{WORKERS} tasks that lease and enqueue", work(rate, tasks_by_hand, url, 4000), 0.8
