@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable
-from itertools import count, takewhile
+from itertools import takewhile
 from math import inf
 from typing import Any, TypeVar
 
@@ -117,7 +117,7 @@ class KeyedReaders(Line[KeyedRead]):
         self.by_key: dict[Hashable, OrderedDict[KeyedRead, None]] = {}
         self.claims: dict[Hashable, dict[KeyedRead, None]] = {}
         self.changed: list[Hashable] = []
-        self._tickets = count()
+        self._next_ticket = 0
 
     def first(self, key: Hashable) -> KeyedRead | None:
         line = self.by_key.get(key)
@@ -125,7 +125,8 @@ class KeyedReaders(Line[KeyedRead]):
 
     def add(self, waiter: KeyedRead) -> None:
         self.waiting[waiter] = None
-        waiter.ticket = next(self._tickets)
+        waiter.ticket = self._next_ticket
+        self._next_ticket += 1
         self._enlist(waiter)
 
     def _enlist(self, read: KeyedRead) -> OrderedDict[KeyedRead, None]:

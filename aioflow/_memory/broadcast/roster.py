@@ -1,6 +1,5 @@
 """Who holds a group's ranks, and whose absence a round cannot survive."""
 
-import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,17 +28,19 @@ class Roster:
         self.seats: dict[int, Seat] = {}
         self.losses: dict[int, Loss] = {}
         self._left_at: dict[int, int] = {}
-        self._clock = itertools.count(1)
+        self._clock = 0
 
     def join(self, rank: int, rounds: int) -> Seat:
         self.losses.pop(rank, None)
-        self.seats[rank] = Seat(rank, next(self._clock), self._left_at.get(rank, 0), rounds)
+        self._clock += 1
+        self.seats[rank] = Seat(rank, self._clock, self._left_at.get(rank, 0), rounds)
         return self.seats[rank]
 
     def leave(self, seat: Seat, failure: str | None) -> None:
         del self.seats[seat.rank]
         self.losses[seat.rank] = Loss(seat, failure)
-        self._left_at[seat.rank] = next(self._clock)
+        self._clock += 1
+        self._left_at[seat.rank] = self._clock
 
     def loss_for(self, seat: Seat | None, rounds: int) -> Loss | None:
         """Return why this caller's round cannot be completed. Failures come first.

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Container, Hashable, Sequence
-from itertools import count
 from typing import Any
 
 
@@ -35,7 +34,7 @@ class MapStore:
         self.completions = 0
         self._heap: list[tuple[Any, int, Entry]] | None = None
         """Complete keys in reading order, and some that have gone. Made for the first reader."""
-        self._ties = count()
+        self._ties = 0
 
     def add(self, new: Entry) -> None:
         """Store parts that do not clash."""
@@ -88,7 +87,8 @@ class MapStore:
         if self._heap is not None and not entry.listed:
             entry.listed = True
             rank = entry.completed if entry.rank is None else entry.rank
-            heapq.heappush(self._heap, (rank, next(self._ties), entry))
+            self._ties += 1
+            heapq.heappush(self._heap, (rank, self._ties, entry))
 
     def first(self, claimed: Container[Hashable]) -> Entry | None:
         """Return the oldest, or smallest, unclaimed key. Claimed ones must be offered anew."""
