@@ -107,7 +107,9 @@ async def test_a_crash_buries_a_marked_element_only_once_it_has_started(
         assert await started.dequeue() == "other"
         await first.__aexit__(None, None, None)
         await until(q, leased=2, waiting_readers=0)
-        await worker.statistics()  # it has read its mail
+        for _ in range(10):  # more round trips than it takes to start an element
+            await worker.statistics()
+        assert await started.size() == 0
         if has_started:
             go_on.set()
             assert await started.dequeue() == "marked"
