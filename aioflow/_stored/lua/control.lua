@@ -83,10 +83,15 @@ local function define_control(rare)
     return setmetatable({name = 'part', held = held, rows = #positions}, {__index = read})
   end
 
+  -- Return the grant that a call names, if this client still holds it.
+  local function target_of(call)
+    return find(string.format('%s:%d', me, call.target))
+  end
+
   -- A borrower that `isolates` keeps a marked element waiting until it holds nothing else. Only
   -- from this call on can its death take that element's last attempt.
   function ops.start_alone(call)
-    local held = find(string.format('%s:%d', me, call.target))
+    local held = target_of(call)
     if held then
       held.isolates = nil
       save(held)
@@ -96,7 +101,7 @@ local function define_control(rare)
 
   -- Acknowledge a grant and answer, for a caller that must know that it was still its own.
   function ops.confirm(call)
-    local held = find(string.format('%s:%d', me, call.target))
+    local held = target_of(call)
     if held then finish(held, true) end
     succeed(call)
   end
