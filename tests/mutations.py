@@ -185,13 +185,19 @@ MUTATIONS = {
     ),
     "crashes: others start beside an element that must run alone": (
         "_flow/pipeline/source.py",
-        "await self._until_holding(0)",
-        "pass",
+        "not await self._until_holding(0, limit)",
+        "False",
         "tests/on_redis/test_crashes.py",
     ),
     "crashes: an element that must run alone starts beside others": (
         "_flow/pipeline/source.py",
-        "await self._until_holding(1)",
+        "not await self._until_holding(1, limit)",
+        "False",
+        "tests/on_redis/test_crashes.py",
+    ),
+    "crashes: an element that was joined by others still counts as alone": (
+        "_flow/pipeline/source.py",
+        "await loan.set_alone(False)",
         "pass",
         "tests/on_redis/test_crashes.py",
     ),

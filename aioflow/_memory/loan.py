@@ -34,12 +34,13 @@ class Lender(Protocol):
 
 class LocalLoan:
     value: Any
-    failed_before = must_run_alone = False
+    failed_before = False
+    time_alone = None
 
     def __init__(self, rules: Lender, borrowed: object, rows: int, terms: LoanTerms) -> None:
         self._rules, self._borrowed, self._rows, self._terms = rules, borrowed, rows, terms
 
-    async def start_alone(self) -> None:
+    async def set_alone(self, is_alone: bool) -> None:
         """These elements cannot outlive their holder, so there is nobody to tell."""
 
     def acknowledge(self) -> None:

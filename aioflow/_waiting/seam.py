@@ -93,11 +93,11 @@ class Loan(Protocol[T]):
         """Whether it has used one of its queue's `max_attempts`."""
 
     @property
-    def must_run_alone(self) -> bool:
-        """Whether its last holder died with it, so that it may be what killed that process."""
+    def time_alone(self) -> float | None:
+        """If its last holder died, and so it may kill this one: the seconds to run it alone for."""
 
-    async def start_alone(self) -> None:
-        """Call this before work on such an element. Until then, it keeps its last attempt."""
+    async def set_alone(self, is_alone: bool) -> None:
+        """Say whether such an element runs alone. Only then can a crash take its last attempt."""
 
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. Of a lease on Redis, the result must be awaited."""

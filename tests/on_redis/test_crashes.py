@@ -11,6 +11,8 @@ from test_process_life import program
 
 import aioflow
 from aioflow import FIFOQueue, Pipeline
+from aioflow._waiting.seam import LoanTerms
+from aioflow._waiting.task_driver import this_thread
 
 pytestmark = pytest.mark.real_time
 
@@ -119,6 +121,86 @@ async def test_a_crash_buries_a_marked_element_only_once_it_has_started(
         await block.__aexit__(None, None, None)
     assert await drain(q) == ([] if has_started else ["marked", "other"])
     assert [each.value for each in await drain(q.dead_letters)] == ["marked"] * has_started
+
+
+@pytest.fixture
+def short_time_alone(monkeypatch):
+    monkeypatch.setattr("aioflow._flow.pipeline.source._LEAST_TIME_ALONE", 0)
+
+
+@pytest.mark.parametrize("marked", [1, 3])
+async def test_elements_that_wait_for_each_other_all_finish_after_a_crash(
+    backend, crash_with, short_time_alone, marked
+):
+    q, sink, meeting = (
+        await backend.fifo_queue("q", max_attempts=2),
+        FIFOQueue(),
+        asyncio.Barrier(3),
+    )
+
+    async def meet(number):
+        await meeting.wait()
+        return number
+
+    await q.enqueue_many(range(3))
+    await crash_with(q, marked)
+    await q.close()
+    await Pipeline(q).map(meet, workers=3).run(sink)
+    assert await drain(sink) == [0, 1, 2] and (await q.statistics()).dead == 0
+
+
+async def test_a_held_element_may_wait_for_a_marked_one(server, backend, short_time_alone):
+    q, sink, meeting = (
+        await backend.fifo_queue("q", max_attempts=2),
+        FIFOQueue(),
+        asyncio.Barrier(2),
+    )
+
+    async def meet(name):
+        await meeting.wait()
+        return name
+
+    await q.enqueue_many(["marked", "other"])
+    async with Proxy(server) as proxy:
+        block = aioflow.connect(proxy.url, lease_ms=300)
+        holder = await (await block.__aenter__()).open("q")
+        await holder.lease().__aenter__()
+        run = asyncio.create_task(Pipeline(q).map(meet, workers=2).run(sink))
+        await until(q, leased=2)
+    await q.close()
+    await run
+    await block.__aexit__(None, None, None)
+    assert await drain(sink) == ["other", "marked"] and (await q.statistics()).dead == 0
+
+
+async def test_a_crash_spares_an_element_whose_time_alone_is_over_and_doubles_it(
+    server, backend, crash_with, short_time_alone
+):
+    q, started = await backend.fifo_queue("q", max_attempts=2), FIFOQueue()
+
+    async def work(name):
+        await started.enqueue(name)
+        await asyncio.Event().wait()
+
+    async def time_alone():
+        [loan] = await this_thread.driver.run(q._storage.borrow_op(LoanTerms()), None)
+        loan.put_back()
+        await until(q, leased=0)
+        return loan.time_alone
+
+    await q.enqueue_many(["marked", "other"])
+    await crash_with(q, 1)
+    first_time = await time_alone()
+    async with Proxy(server) as proxy:
+        block = aioflow.connect(proxy.url, lease_ms=300)
+        worker = await (await block.__aenter__()).open("q")
+        run = asyncio.create_task(Pipeline(worker).map(work, workers=2).run())
+        assert [await started.dequeue() for _ in range(2)] == ["marked", "other"]
+    await until(q, leased=0)
+    await cancel(run)
+    await block.__aexit__(None, None, None)
+    assert 0 < 2 * first_time <= await time_alone()
+    assert await drain(q) == ["marked", "other"]
 
 
 async def test_an_ordinary_failure_takes_the_mark_away(backend, crash_with):

@@ -12,12 +12,15 @@ from aioflow._flow.pipeline.item import END, ISOLATE, Item, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.select import Merge
+from aioflow._workers.calls import resolve
 from aioflow._workers.functions import iterable
 from aioflow._workers.pool import Pool
 from aioflow._workers.reader import NEVER_BLOCK, Reader
 from aioflow._workers.worker import Stopped, WorkerSettings
 
 _READ_AHEAD, _BORROW_AHEAD = 16, 2
+_LEAST_TIME_ALONE = 10.0
+"""In seconds. A process that has just started is often slow with its first item."""
 
 
 def check_source(source: object) -> Any:
@@ -135,32 +138,53 @@ class BorrowingSource(Source):
         self.tally.done += len(items) - sum(type(item) is Marker for item in items[-1:])
 
     async def _borrow(self, borrower: Borrower | MergedBorrower) -> AsyncIterator[list[Item]]:
+        """Run each element that a crash has marked alone, so that a second crash names the culprit.
+
+        Elements may wait for each other, so each wait here has a limit. Once one has run out, the
+        marked elements that follow in a row run among the others.
+        """
         isolate: list[Item] = [ISOLATE] if self._options.flushes else []
+        has_given_up = False
         while True:
             try:
                 items = await borrower.next(max(1, self._wanted()))
             except OutOfRangeError:
                 return
-            if not (items and any(loan.must_run_alone for loan in items[0].loans)):
+            loan = items[0].loans[0] if items and items[0].loans else None
+            if loan is None or loan.time_alone is None:
+                has_given_up = False
                 yield items
                 continue
-            yield isolate
-            await self._until_holding(1)
+            limit = max(loan.time_alone, _LEAST_TIME_ALONE)
+            if not has_given_up:
+                yield isolate
+                has_given_up = not await self._until_holding(1, limit)
+            if has_given_up:
+                yield items
+                continue
             for lender in borrower.lenders:  # a crash must not count for what has just ended
                 await lender._storage.catch_up()
-            await items[0].loans[0].start_alone()
+            await loan.set_alone(True)
             yield [*items, *isolate]
-            await self._until_holding(0)
+            if not await self._until_holding(0, limit):
+                has_given_up = True
+                await loan.set_alone(False)
 
-    async def _until_holding(self, loans: int) -> None:
-        moved = asyncio.Event()
-        self.engine.watchers.append(moved.set)
+    async def _until_holding(self, loans: int, limit: float) -> bool:
+        """Return whether the run came to hold no more than so many, within `limit` seconds."""
+        reached = self.engine.loop.create_future()
+
+        def look() -> None:
+            if len(self.ledger) <= loans:
+                resolve(reached)
+
+        look()
+        self.engine.watchers.append(look)
         try:
-            while len(self.ledger) > loans:
-                await moved.wait()
-                moved.clear()
+            await asyncio.wait([reached], timeout=limit)
         finally:
-            self.engine.watchers.remove(moved.set)
+            self.engine.watchers.remove(look)
+        return reached.done()
 
 
 def source_stage(engine: Engine, source: object, options: SourceOptions) -> Source:

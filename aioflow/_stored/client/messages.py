@@ -13,7 +13,7 @@ class Request(TypedDict, total=False):
         "statistics",
         "close",
         "confirm",
-        "start_alone",
+        "set_alone",
         "begin_writer",
         "finish_writer",
         "enqueue",
@@ -67,6 +67,7 @@ class Request(TypedDict, total=False):
     flushes: bool
     unawaited: bool
     isolates: bool
+    alone: bool
     linger: float
     # Barriers and maps. Components and places count from 1.
     key: Any

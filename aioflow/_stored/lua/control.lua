@@ -88,12 +88,12 @@ local function define_control(rare)
     return find(string.format('%s:%d', me, call.target))
   end
 
-  -- A borrower that `isolates` keeps a marked element waiting until it holds nothing else. Only
-  -- from this call on can its death take that element's last attempt.
-  function ops.start_alone(call)
+  -- A borrower that `isolates` says when a marked element runs alone. Only during that time can
+  -- its death take that element's last attempt.
+  function ops.set_alone(call)
     local held = target_of(call)
     if held then
-      held.isolates = nil
+      held.isolates = not call.alone
       save(held)
     end
     succeed(call)

@@ -31,6 +31,7 @@ local function give(read)
   local taken, rows = kind.take(math.min(share, read.want), read)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
   kind.count_carried(read, rows)
+  if S.max_attempts and read.lease then read.given_at = now end
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
   grant(read, taken, not read.lease) -- a lease that is still in the mail counts as untouched

@@ -12,11 +12,18 @@ function kind.define_retries()
   kind.define_retries = nil
   local has_buried = false
 
+  -- The mark of an entry whose holder died: the ms for which a pipeline runs it alone. That should
+  -- be enough to crash again. If it was not, it doubles. An older script notes no `given_at`.
+  local function time_alone(entry, read)
+    local held_for = math.min(now - (read.given_at or 0), 5 * 60 * 1000)
+    return 2 * math.max(held_for, entry[4] or 0)
+  end
+
   -- Count a failed attempt. Return whether the entry stays out of the queue for now.
   function kind.keep_failed(entry, reason, read)
     local rows = entry[2][1]
     if S.max_attempts then
-      entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED or nil
+      entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED and time_alone(entry, read) or nil
       -- It was not running alone, so it keeps its last attempt for that. But one attempt means one.
       if entry[4] and read.isolates and S.max_attempts > 1 then
         entry[3] = math.min(entry[3], S.max_attempts - 1)

@@ -22,7 +22,7 @@ from aioflow._stored.codec.values import MAX_BYTES, Bytes
 from aioflow._stored.objects.base import StoredObject
 from aioflow._waiting.seam import Loan, LoanTerms, RanDry
 
-_ENTRY_FIELDS = "position", "piece", "attempts", "holder_died"
+_ENTRY_FIELDS = "position", "piece", "attempts", "ms_alone"
 _MOST_LOANS = 1000
 """In one grant, since the store rewrites all that is left of it whenever a part ends."""
 
@@ -135,7 +135,8 @@ class Read(Call):
 class Borrow(Read):
     """A read that is its own `Loan`. Of a pipeline's, nobody waits for the acknowledgement."""
 
-    failed_before = must_run_alone = False
+    failed_before = False
+    time_alone: float | None = None
 
     def __init__(
         self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
@@ -158,12 +159,14 @@ class Borrow(Read):
         if self.stored.counts_attempts:  # then an element that has failed comes alone
             entry = dict(zip(_ENTRY_FIELDS, self.verdict.value[0], strict=False))
             self.failed_before = "attempts" in entry
-            self.must_run_alone = "holder_died" in entry
+            if "ms_alone" in entry:
+                self.time_alone = entry["ms_alone"] / 1000
         return [self]
 
-    async def start_alone(self) -> None:
+    async def set_alone(self, is_alone: bool) -> None:
+        request: Request = {"op": "set_alone", "target": self.request["id"], "alone": is_alone}
         with contextlib.suppress(BrokenError):  # it was deleted
-            await self.stored.change({"op": "start_alone", "target": self.request["id"]})
+            await self.stored.change(request)
 
     def acknowledge(self) -> Awaitable[None] | None:
         if self._is_lease:
@@ -215,14 +218,14 @@ class BulkBorrow(Borrow):
 
 
 class _ElementLoan:
-    __slots__ = ("_grant", "_position", "failed_before", "must_run_alone", "value")
+    __slots__ = ("_grant", "_position", "failed_before", "time_alone", "value")
 
     def __init__(self, grant: Borrow, position: int, value: object) -> None:
         self._grant, self._position, self.value = grant, position, value
-        self.failed_before, self.must_run_alone = grant.failed_before, grant.must_run_alone
+        self.failed_before, self.time_alone = grant.failed_before, grant.time_alone
 
-    async def start_alone(self) -> None:
-        await self._grant.start_alone()
+    async def set_alone(self, is_alone: bool) -> None:
+        await self._grant.set_alone(is_alone)
 
     def acknowledge(self) -> None:
         self._grant.session.follow_up(FollowUp.ACKNOWLEDGE, self._grant, False, self._position)
