@@ -167,7 +167,9 @@ class BlockingBackend:
     def open(self, shared_name: str) -> Any:
         """Open an existing object, with the settings that it has."""
         target, runner = self._client.open("open", shared_name)
-        return _BLOCKING.get(target._storage.settings.names.kind, BlockingQueue)(target, runner)
+        return _BLOCKING.get(target._flow_storage.settings.names.kind, BlockingQueue)(
+            target, runner
+        )
 
     def resize(self, shared_name: str, capacity: int | None) -> None:
         """Change an object's capacity, for every client."""

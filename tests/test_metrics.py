@@ -213,7 +213,7 @@ def test_objects_may_be_collected_during_a_scrape(no_garbage, on_another_thread)
         use_a_queue(1)
 
     class Meddler:
-        names = aioflow.FIFOQueue(name="meddler")._storage.names
+        names = aioflow.FIFOQueue(name="meddler")._flow_storage.names
 
         def statistics(self):
             if not queues:

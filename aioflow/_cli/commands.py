@@ -158,7 +158,7 @@ async def requeue(server: Server, name: str) -> None:
     _require_kind(record, "dead letters", "FIFOQueue")
     queue = await server.backend.open(name)
     total, most = 0, await Peek(server.catalog, record).count_dead_letters()
-    while moved := await queue._storage.change({"op": "requeue", "rows": most - total}):
+    while moved := await queue._flow_storage.change({"op": "requeue", "rows": most - total}):
         total += moved
     click.echo(f"requeued {total}")
 

@@ -87,4 +87,4 @@ async def pipe(
 
 
 def _is_ours_alone(end: Any) -> bool:
-    return isinstance(end, Front) and end._storage.settings.names.shared_name is None
+    return isinstance(end, Front) and end._flow_storage.settings.names.shared_name is None

@@ -81,7 +81,7 @@ def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
 def start_of_a_read(source: Readable[Any] | asyncio.Event) -> Callable[[], Operation[Any]]:
     if isinstance(source, asyncio.Event):
         return partial(EventWait, source)
-    storage = source._storage
+    storage = source._flow_storage
     if storage.is_thread_safe:
         return lambda: storage.for_any_task(storage.read_op())
     return storage.read_op
@@ -99,7 +99,7 @@ def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
             if isinstance(source, asyncio.Event):
                 value = None if source.is_set() else _NOTHING
             else:
-                value = source._storage.poll()
+                value = source._flow_storage.poll()
             if value is _UNSURE:
                 break
             if value is not _NOTHING:

@@ -25,7 +25,7 @@ class _Registered(type):
 
         def __call__(cls, *args, **kwargs):
             new = super().__call__(*args, **kwargs)
-            return registry.register(new, new._storage)
+            return registry.register(new, new._flow_storage)
 
     @property
     def __signature__(cls: Any) -> inspect.Signature:
@@ -34,7 +34,7 @@ class _Registered(type):
 
 
 class Primitive(Front[S], metaclass=_Registered):
-    _storage: MemoryStorage[S]
+    _flow_storage: MemoryStorage[S]
 
     def __init__(self, storage: MemoryStorage[S]) -> None:
         if storage.settings.is_thread_safe:
@@ -42,27 +42,27 @@ class Primitive(Front[S], metaclass=_Registered):
         super().__init__(storage)
 
     def _now(self, operation: Waiter[T]) -> T:
-        lock = self._storage.lock
+        lock = self._flow_storage.lock
         if lock is not None and lock.is_in_a_step():
             put_off(operation, lock)
             return cast(T, None)
-        result: T = self._storage.exclusively(run_now, operation)
+        result: T = self._flow_storage.exclusively(run_now, operation)
         return result
 
     def close_nowait(
         self, cancel_pending_enqueues: bool = False, *, error: BaseException | None = None
     ) -> None:
         """As `close`, for callbacks."""
-        self._storage.close_nowait(cancel_pending_enqueues, error)
+        self._flow_storage.close_nowait(cancel_pending_enqueues, error)
 
     @property
     def closed(self) -> bool:
         """Whether `close` was called."""
-        return self._storage.closure.closed
+        return self._flow_storage.closure.closed
 
     def statistics_nowait(self) -> S:
         """As `statistics`, for callbacks."""
-        return self._storage.snapshot_nowait()
+        return self._flow_storage.snapshot_nowait()
 
     async def _close_storage(self, cancel: bool, error: BaseException | None) -> None:
         self.close_nowait(cancel_pending_enqueues=cancel, error=error)
@@ -73,7 +73,7 @@ class Primitive(Front[S], metaclass=_Registered):
 
 def for_threads(original: Primitive[Any], may_block_a_loop: bool = False) -> tuple[Any, Runner]:
     """Return the same object with drivers that block, and what runs its methods."""
-    lock, label = original._storage.lock, original._storage.label
+    lock, label = original._flow_storage.lock, original._flow_storage.label
     if lock is None:
         raise RuntimeError(f"{label} has no .blocking: make it with thread_safe=True")
     target, driver = copy.copy(original), ThreadDriver(lock, may_block_a_loop)

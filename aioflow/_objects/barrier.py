@@ -116,7 +116,7 @@ class BarrierStorage(BorrowableStorage, Protocol):
 
 
 class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch[K]]):
-    _storage: BarrierStorage
+    _flow_storage: BarrierStorage
 
     def __init__(self, storage: BarrierStorage) -> None:
         super().__init__(storage)
@@ -135,7 +135,7 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
             A call that is cancelled or times out inserts nothing.
         """
         timeout = arguments.timeout(timeout_ms)
-        storage, writing = self._storage, self._writing
+        storage, writing = self._flow_storage, self._writing
         place = self._schema.position(component)
         cell = storage.check(place, key, value)
         if writing.budget and storage.try_insert(place, key, cell):
@@ -162,7 +162,7 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
             All or nothing: a call that raises inserts no row.
         """
         timeout = arguments.timeout(timeout_ms)
-        storage, writing, schema = self._storage, self._writing, self._schema
+        storage, writing, schema = self._flow_storage, self._writing, self._schema
         place = schema.position(component)
         listed = arguments.keys(schema.label, keys)
         block = schema.components[place].check_many(values)
@@ -180,7 +180,7 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
 
         In one process it never suspends.
         """
-        return await self._storage.discard(key)
+        return await self._flow_storage.discard(key)
 
     async def take(self, *, timeout_ms: float | None = None) -> Taken[K, V]:
         """Wait for a ready key, then remove and return `(insertion_index, key, values)`.
@@ -192,7 +192,7 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
             A call that is cancelled or times out removes nothing, and passes its turn on.
         """
         timeout = arguments.timeout(timeout_ms)
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         if reading.budget and (taken := storage.try_take()) is not None:
             reading.budget -= 1
             return taken
@@ -224,7 +224,7 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
         timeout, linger = arguments.timeout(timeout_ms), arguments.linger(linger_ms)
         count = arguments.count("num_elements", num_elements)
         self._schema.require_shapes()
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         if count and reading.budget and (batch := storage.try_take_many(count)) is not None:
             reading.budget -= 1
             return batch
@@ -238,7 +238,7 @@ class BarrierFront(Writable[KeyedStatistics], Borrowable[Taken[K, V], TakenBatch
         read = partial(
             self.take_many, n, allow_small_batch=True, wait_for_incomplete=True, linger_ms=linger_ms
         )
-        return self._batches(read, n, linger_ms)
+        return self._batch_reads(read, n, linger_ms)
 
     async def ready_size(self) -> int:
         """Count the complete keys. In one process it never suspends."""

@@ -116,7 +116,7 @@ class GroupStorage(Storage[KeyedStatistics], Protocol):
 class _Broadcasting:
     """What a group and its members both offer."""
 
-    def _rounds(self) -> Rounds:
+    def _storage_rounds(self) -> Rounds:
         raise NotImplementedError
 
     async def send(
@@ -140,7 +140,9 @@ class _Broadcasting:
             The sender withdraws and nothing is sent. The receivers go on waiting.
         """
         timeout = _check_timeout(timeout_seconds, timeout_ms)
-        await self._rounds().send(instance_key, value, _check_hint(communication_hint), timeout)
+        await self._storage_rounds().send(
+            instance_key, value, _check_hint(communication_hint), timeout
+        )
         return value
 
     async def recv(
@@ -167,7 +169,7 @@ class _Broadcasting:
         """
         timeout = _check_timeout(timeout_seconds, timeout_ms)
         hint, facts = _check_hint(communication_hint), describing.expected(dtype, shape)
-        return await self._rounds().recv(instance_key, facts, hint, timeout)
+        return await self._storage_rounds().recv(instance_key, facts, hint, timeout)
 
 
 class GroupMember(_Broadcasting):
@@ -179,7 +181,7 @@ class GroupMember(_Broadcasting):
     def __init__(self, group: Rounds, rank: int) -> None:
         self._group, self.rank = group, rank
 
-    def _rounds(self) -> Rounds:
+    def _storage_rounds(self) -> Rounds:
         return self._group
 
     async def all_reduce(
@@ -232,10 +234,10 @@ class GroupMember(_Broadcasting):
 
 
 class GroupFront(Front[KeyedStatistics], _Broadcasting):
-    _storage: GroupStorage
+    _flow_storage: GroupStorage
 
-    def _rounds(self) -> Rounds:
-        return self._storage.rounds(self._writing, self._reading)
+    def _storage_rounds(self) -> Rounds:
+        return self._flow_storage.rounds(self._writing, self._reading)
 
     def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]:
         """Hold one rank for a block, to use `all_reduce` and `all_gather`.
@@ -246,12 +248,12 @@ class GroupFront(Front[KeyedStatistics], _Broadcasting):
         Cancellation:
             If the block raises or is cancelled, the others' rounds raise `MemberLostError`.
         """
-        settings, number = self._storage.settings, arguments.integer("rank", rank)
+        settings, number = self._flow_storage.settings, arguments.integer("rank", rank)
         if not 0 <= number < settings.size:
             raise InvalidArgumentError(
                 f"{settings.label}: rank must be from 0 to {settings.size - 1}; got {brief(number)}"
             )
-        return _Membership(self._rounds, number)
+        return _Membership(self._storage_rounds, number)
 
 
 class _Membership(AbstractAsyncContextManager[GroupMember]):

@@ -47,7 +47,7 @@ class Storage(Protocol[S]):
 
 class Front(Generic[S]):
     def __init__(self, storage: Storage[S]) -> None:
-        self._storage = storage
+        self._flow_storage = storage  # not `_storage`, which users' subclasses may have
         self._writing, self._reading = storage.drivers()
 
     async def close(
@@ -75,20 +75,20 @@ class Front(Generic[S]):
     # In one process, these two go through the `_nowait` methods, which a subclass may override.
 
     async def _close_storage(self, cancel: bool, error: BaseException | None) -> None:
-        await self._storage.close(cancel, error)
+        await self._flow_storage.close(cancel, error)
 
     async def _storage_snapshot(self) -> S:
-        return await self._storage.snapshot()
+        return await self._flow_storage.snapshot()
 
     async def __aenter__(self) -> Self:
-        self._storage.settings.names.require_ownable()
+        self._flow_storage.settings.names.require_ownable()
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._close_storage(True, error)
 
     def __repr__(self) -> str:
-        return repr(self._storage)
+        return repr(self._flow_storage)
 
 
 class Writable(Front[S]):
@@ -107,7 +107,7 @@ class Writable(Front[S]):
 
 class _WriterBlock(AbstractAsyncContextManager[W]):
     def __init__(self, front: W, of: int, name: str | None) -> None:
-        self._front, self._storage, self._of, self._name = front, front._storage, of, name
+        self._front, self._storage, self._of, self._name = front, front._flow_storage, of, name
 
     async def __aenter__(self) -> W:
         await self._storage.begin_writer(self._of)

@@ -121,7 +121,7 @@ class WritesInBulk(Protocol):
 class QueueReader(Front[Statistics], Borrowable[T, B]):
     """The read side, which is all that a subscription has."""
 
-    _storage: QueueStorage
+    _flow_storage: QueueStorage
 
     def __init__(self, storage: QueueStorage) -> None:
         super().__init__(storage)
@@ -139,7 +139,7 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
         """
         if timeout_ms is not None:
             timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         size, budget = storage.size, reading.budget
         element: T
         if size > storage.fast_read_above and budget:
@@ -188,7 +188,7 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
     async def _dequeue_batch(
         self, method: str, count: int, small: bool, linger: float | None, timeout: float | None
     ) -> B:
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         batch: B
         if not count:
             await self._pass_over_an_empty_batch(reading)
@@ -202,19 +202,19 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
         return batch
 
     async def _pass_over_an_empty_batch(self, driver: Driver) -> None:
-        await self._storage.snapshot()  # it fails if the queue is gone
+        await self._flow_storage.snapshot()  # it fails if the queue is gone
         await driver.pause()
 
     def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]:
         """Iterate over `dequeue_up_to(n, linger_ms=linger_ms)` until the clean end."""
-        return self._batches(lambda: self.dequeue_up_to(n, linger_ms=linger_ms), n, linger_ms)
+        return self._batch_reads(lambda: self.dequeue_up_to(n, linger_ms=linger_ms), n, linger_ms)
 
     async def size(self) -> int:
         """Count the elements, less those that a waiting reader has gathered.
 
         In one process it never suspends.
         """
-        size: int = (await self._storage.snapshot()).size
+        size: int = (await self._flow_storage.snapshot()).size
         return size
 
     def _read_one(self) -> Coroutine[Any, Any, T]:
@@ -236,7 +236,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         if self._check is not None:
             check = self._check
             value = check(value)
-        storage, writing = self._storage, self._writing
+        storage, writing = self._flow_storage, self._writing
         size, budget = storage.size, writing.budget
         if size < storage.fast_write_below and budget:
             push = self._push
@@ -262,7 +262,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
             rows that went in; after a timeout or a close, the error's `enqueued` counts them.
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
-        storage, writing = self._storage, self._writing
+        storage, writing = self._flow_storage, self._writing
         count, rows = storage.check_many(values)
         if not count:
             await self._pass_over_an_empty_batch(writing)
@@ -284,12 +284,12 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
             Changes nothing.
         """
         timeout = arguments.timeout(timeout_ms)
-        await self._reading.run(self._storage.join_op(), timeout)
+        await self._reading.run(self._flow_storage.join_op(), timeout)
 
     @property
     def dead_letters(self) -> "QueueFront[DeadLetter[T]]":
         """The elements that have used up `max_attempts`. It closes when this queue has ended."""
-        return self._storage.dead_letters(self._wrap_dead_letters)
+        return self._flow_storage.dead_letters(self._wrap_dead_letters)
 
     def _wrap_dead_letters(self, storage: QueueStorage) -> "AnyQueue":
         return QueueFront(storage)
@@ -313,7 +313,7 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
 
     def __init__(self, target: QueueReader[T, B], runner: Runner) -> None:
         super().__init__(target, runner)
-        self._run, self._put, self._take = target._storage.thread_steps()
+        self._run, self._put, self._take = target._flow_storage.thread_steps()
 
     def dequeue(self, *, timeout_ms: float | None = None) -> T:
         if timeout_ms is not None:

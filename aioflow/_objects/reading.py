@@ -40,7 +40,7 @@ class BorrowableStorage(ReadableStorage, Protocol):
 
 
 class Readable(Generic[One]):
-    _storage: ReadableStorage
+    _flow_storage: ReadableStorage
 
     def _read_one(self) -> Coroutine[Any, Any, One]:
         raise NotImplementedError
@@ -70,7 +70,7 @@ class Reads(AsyncIterator[One]):
 
 
 class Borrowable(Readable[One], Generic[One, Many]):
-    _storage: BorrowableStorage
+    _flow_storage: BorrowableStorage
     _reading: Driver
     _schema: Schema
 
@@ -80,7 +80,7 @@ class Borrowable(Readable[One], Generic[One, Many]):
         self._schema.require_shapes()
         return arguments.count("n", n, least)
 
-    def _batches(
+    def _batch_reads(
         self, read: Callable[[], Awaitable[Many]], n: int, linger_ms: float | None
     ) -> AsyncIterator[Many]:
         return Reads(self, read, LoanTerms(self._batch_size(n, 1), arguments.linger(linger_ms)))
@@ -106,7 +106,7 @@ class Borrowable(Readable[One], Generic[One, Many]):
         """
         terms = LoanTerms(None if n is None else self._batch_size(n, 1), linger=0, is_lease=True)
         timeout = arguments.timeout(timeout_ms)
-        return _Lease(lambda: self._reading.run(self._storage.borrow_op(terms), timeout))
+        return _Lease(lambda: self._reading.run(self._flow_storage.borrow_op(terms), timeout))
 
 
 class _Lease(AbstractAsyncContextManager[One]):

@@ -52,7 +52,7 @@ class MapStorage(ReadableStorage, Protocol):
 
 
 class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
-    _storage: MapStorage
+    _flow_storage: MapStorage
 
     async def stage(
         self, key: K, values: Any, *, indices: Indices = None, timeout_ms: float | None = None
@@ -70,7 +70,7 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
             A call that is cancelled or times out stores nothing.
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
-        storage, writing = self._storage, self._writing
+        storage, writing = self._flow_storage, self._writing
         staged = storage.check(key, values, indices)
         if writing.budget and storage.try_stage(staged):
             writing.budget -= 1
@@ -82,14 +82,14 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
 
         In one process it never suspends.
         """
-        return await self._storage.discard(key)
+        return await self._flow_storage.discard(key)
 
     async def clear(self) -> None:
         """Drop every key, unreported. Readers that were woken wait again.
 
         In one process it never suspends.
         """
-        await self._storage.clear()
+        await self._flow_storage.clear()
 
     @overload
     async def unstage(
@@ -112,7 +112,7 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
             A call that is cancelled or times out removes nothing, and passes its turn on.
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         settings = storage.settings
         places = settings.everything if indices is None else settings.positions(indices)
         arguments.key(settings.label, key)
@@ -136,7 +136,7 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
             Changes nothing.
         """
         timeout = arguments.timeout(timeout_ms)
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         places = storage.settings.positions(indices)
         arguments.key(storage.settings.label, key)
         if reading.budget and (values := storage.try_peek(key, places)) is not NOT_YET:
@@ -164,7 +164,7 @@ class MapFront(Writable[MapStatistics], Readable[tuple[K, V]]):
             A call that is cancelled or times out removes nothing, and passes its turn on.
         """
         timeout = arguments.timeout(timeout_ms)
-        storage, reading = self._storage, self._reading
+        storage, reading = self._flow_storage, self._reading
         places = storage.settings.positions(indices)
         if reading.budget and (pair := storage.try_unstage_no_key(places)) is not NOT_YET:
             reading.budget -= 1

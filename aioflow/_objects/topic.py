@@ -36,7 +36,7 @@ class TopicStorage(Storage[Statistics], Protocol):
 
 
 class TopicFront(Writable[Statistics], Generic[T]):
-    _storage: TopicStorage
+    _flow_storage: TopicStorage
 
     async def publish(self, value: T, *, timeout_ms: float | None = None) -> None:
         """Wait until every subscription has room, then give each the value.
@@ -50,7 +50,7 @@ class TopicFront(Writable[Statistics], Generic[T]):
             A call that is cancelled or times out gives the value to none.
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
-        storage, writing = self._storage, self._writing
+        storage, writing = self._flow_storage, self._writing
         shared = storage.check(value)
         if writing.budget and storage.try_publish(shared):
             writing.budget -= 1

@@ -60,7 +60,7 @@ class StoredBackend(Backend):
 
     async def resize(self, shared_name: str, capacity: int | None) -> None:
         front = await self.open(shared_name)
-        stored: StoredObject = front._storage
+        stored: StoredObject = front._flow_storage
         capacity = new_capacity(stored.settings, capacity)
         await stored.change({"op": "resize", "capacity": min(capacity or 0, 1 << 50) or False})
 

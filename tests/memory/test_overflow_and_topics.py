@@ -70,7 +70,7 @@ async def test_unsubscribing_frees_a_publisher_and_the_subscription():
         publisher = await start(topic.publish(1))
     await publisher
     assert [row async for row in leaving] == [0] and not hasattr(leaving, "enqueue")
-    rules = weakref.ref(leaving._storage)
+    rules = weakref.ref(leaving._flow_storage)
     del leaving
     gc.collect()
     assert rules() is None and await other.dequeue_many(2) == [0, 1]

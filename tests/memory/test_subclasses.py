@@ -27,6 +27,19 @@ async def test_closing_and_counting_go_through_the_nowait_methods(base, argument
     assert calls == ["count", ("close", False), "count", ("close", True)]
 
 
+async def test_a_subclass_may_have_a_storage_and_batches_of_its_own():
+    class Recording(FIFOQueue):
+        def __init__(self):
+            super().__init__()
+            self._storage, self._batches = {}, []
+
+    q = Recording()
+    await q.enqueue_many(range(3))
+    await q.close()
+    assert [batch async for batch in q.batches(2)] == [[0, 1], [2]]
+    assert (q._storage, q._batches) == ({}, [])
+
+
 def test_a_thread_iterates_through_dequeue():
     class Doubling(FIFOQueue):
         async def dequeue(self, **options):

@@ -183,7 +183,7 @@ async def test_a_crash_spares_an_element_whose_time_alone_is_over_and_doubles_it
         await asyncio.Event().wait()
 
     async def time_alone():
-        [loan] = await this_thread.driver.run(q._storage.borrow_op(LoanTerms()), None)
+        [loan] = await this_thread.driver.run(q._flow_storage.borrow_op(LoanTerms()), None)
         loan.put_back()
         await until(q, leased=0)
         return loan.time_alone

@@ -41,7 +41,7 @@ async def story(server, parts, seed):
     admin.flushall()
     async with aioflow.connect(server.url) as backend:
         queue = await backend.fifo_queue("q", rng.choice([6, None]))
-        keys = queue._storage.session.keys
+        keys = queue._flow_storage.session.keys
     script, base = admin.script_load(scripts.joined(parts)), keys.prefix + keys.incarnation
     granted = {b"a": [], b"b": []}
     for client, calls in operations(rng, granted):

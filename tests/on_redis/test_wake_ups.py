@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real_time
 
 async def waiting(queue, call):
     """Start a read, and stop its client's ticks once it waits. Return the task and the session."""
-    task, session = asyncio.ensure_future(call), queue._storage.session
+    task, session = asyncio.ensure_future(call), queue._flow_storage.session
     await until(queue, waiting_readers=1)
     await session.ticker.wait_until_listening()
     await queue.statistics()
@@ -62,7 +62,7 @@ async def test_a_wake_up_that_waited_out_a_stall_gives_nothing(server):
         queue = await stalling.fifo_queue("q")
         read = asyncio.create_task(queue.dequeue())
         await until(queue, waiting_readers=1)
-        await queue._storage.session.ticker.wait_until_listening()
+        await queue._flow_storage.session.ticker.wait_until_listening()
         thread = threading.Thread(target=lambda: asyncio.run(meanwhile()))
         thread.start()
         thread.join()

@@ -352,7 +352,7 @@ def test_a_handlers_call_reaches_the_reader_that_it_interrupted(intruder, thread
 def test_a_write_that_was_put_off_waits_for_room_and_a_read_is_refused():
     class Key:
         def __hash__(self):
-            if m.statistics_nowait().size and not refusals and m._storage.lock.is_in_a_step():
+            if m.statistics_nowait().size and not refusals and m._flow_storage.lock.is_in_a_step():
                 m.stage_nowait("late", 2)
                 with pytest.raises(aioflow.WouldBlockError, match="signal handler") as caught:
                     m.blocking.unstage("first")

@@ -30,11 +30,11 @@ def counts_attempts(source: object) -> bool:
     if isinstance(source, Merge):
         return all(map(counts_attempts, source.sources))
     origin = origin_of(source)
-    return isinstance(origin, Borrowable) and origin._storage.counts_attempts
+    return isinstance(origin, Borrowable) and origin._flow_storage.counts_attempts
 
 
 def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list[Loan[Any]]]:
-    storage = source._storage
+    storage = source._flow_storage
     return storage.for_any_task(storage.borrow_op(terms))
 
 
@@ -85,7 +85,8 @@ class MergedBorrower:
         self.lenders = {
             each
             for each in merge.sources
-            if can_borrow_from(each) and (each._storage.is_thread_safe or not needs_thread_safety)
+            if can_borrow_from(each)
+            and (each._flow_storage.is_thread_safe or not needs_thread_safety)
         }
         self._dry: dict[Any, bool] = {}
         """The sources that have run dry, and whether each was closed by then or only joined."""
@@ -106,7 +107,7 @@ class MergedBorrower:
             if outcome is not None and outcome[0] < len(sources):
                 return self._items(sources[outcome[0]], outcome[1])
             for place in race.dry:
-                self._dry[sources[place]] = sources[place]._storage.closure.closed
+                self._dry[sources[place]] = sources[place]._flow_storage.closure.closed
             if not all(self._dry[sources[place]] for place in race.dry):
                 return [JOINED_FLUSH]
             if race.dry and not all(map(self._dry.get, self._merge.sources)):
@@ -119,7 +120,7 @@ class MergedBorrower:
         closed, closures = asyncio.Event(), []
         watcher = partial(call_on_the_loop, asyncio.get_running_loop(), closed.set)
         for source in [source for source, was_closed in self._dry.items() if not was_closed]:
-            closures.append(closure := source._storage.closure)
+            closures.append(closure := source._flow_storage.closure)
             closure.watchers.append(watcher)
             if closure.closed:
                 del self._dry[source]
@@ -134,7 +135,7 @@ class MergedBorrower:
         if source not in self.lenders:
             return start_of_a_read(source)()
         flushes = self._holds_items and source not in self._dry
-        most_loans = max(1, share) if source._storage.is_remote else 1
+        most_loans = max(1, share) if source._flow_storage.is_remote else 1
         return _borrow_op(source, self._terms._replace(most_loans=most_loans, flushes=flushes))
 
     def _items(self, source: Any, result: Any) -> list[Item]:

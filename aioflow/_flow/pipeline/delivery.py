@@ -38,7 +38,7 @@ class Delivery:
     ) -> None:
         self._consumer, self._engine, self._sink = consumer, consumer.engine, sink
         self._bears_a_plain_close = bears_a_plain_close
-        self._closure = sink._storage.closure if isinstance(sink, Front) else Closure("")
+        self._closure = sink._flow_storage.closure if isinstance(sink, Front) else Closure("")
         self._being_written = 0
 
     async def run(self) -> None:
@@ -70,10 +70,10 @@ class Delivery:
         sink = self._sink
         if (
             isinstance(sink, QueueFront)
-            and isinstance(sink._storage, WritesInBulk)
+            and isinstance(sink._flow_storage, WritesInBulk)
             and not is_replaced(sink.enqueue, QueueFront.enqueue)
         ):
-            return await self._write_in_bulk(sink._storage)
+            return await self._write_in_bulk(sink._flow_storage)
         while (item := await self._consumer.next()) is not END:
             if sink is not None:
                 self._being_written = 1

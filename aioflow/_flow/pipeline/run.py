@@ -189,9 +189,10 @@ class Opening(PlainWith, Generic[T]):
 
 
 def _require_thread_safe(origin: object) -> None:
-    if isinstance(origin, Front) and not origin._storage.is_thread_safe:
+    if isinstance(origin, Front) and not origin._flow_storage.is_thread_safe:
+        label = origin._flow_storage.settings.label
         raise InvalidArgumentError(
-            f"a plain `for` or `with` reads {origin._storage.settings.label} from another thread: "
+            f"a plain `for` or `with` reads {label} from another thread: "
             "use `async with pipeline.open()`, or make the source with thread_safe=True (on Redis, "
             "from a plain `with connect()`)"
         )

@@ -163,7 +163,7 @@ class BorrowingSource(Source):
                 yield items
                 continue
             for lender in borrower.lenders:  # a crash must not count for what has just ended
-                await lender._storage.catch_up()
+                await lender._flow_storage.catch_up()
             await loan.set_alone(True)
             yield [*items, *isolate]
             if not await self._until_holding(0, limit):

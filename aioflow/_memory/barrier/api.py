@@ -92,7 +92,7 @@ class Barrier(Primitive[KeyedStatistics], BarrierFront[K, V]):
         container: A namespace for `shared_name`.
     """
 
-    _storage: MemoryBarrier
+    _flow_storage: MemoryBarrier
 
     @spelled_out
     def __init__(self, dtypes: Any, shapes: Any = None, **options: Unpack[_Options]) -> None:
@@ -102,7 +102,7 @@ class Barrier(Primitive[KeyedStatistics], BarrierFront[K, V]):
 
     def insert_nowait(self, component: int | str, key: K, value: Any) -> None:
         """As `insert`, but raise `WouldBlockError` in place of waiting."""
-        storage, place = self._storage, self._schema.position(component)
+        storage, place = self._flow_storage, self._schema.position(component)
         cell = storage.check(place, key, value)
         if storage.lock or not storage.try_insert(place, key, cell):
             self._now(storage.insert_op(place, key, cell))

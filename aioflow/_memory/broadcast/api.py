@@ -71,7 +71,7 @@ class BroadcastGroup(Primitive[KeyedStatistics], GroupFront):
         container: A namespace for `shared_name`.
     """
 
-    _storage: MemoryGroup
+    _flow_storage: MemoryGroup
 
     @spelled_out
     def __init__(

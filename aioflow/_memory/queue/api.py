@@ -46,11 +46,11 @@ class _ShuffleOptions(_Shuffling, ConstructorOptions, total=False):
 
 
 class LocalReader(Primitive[Statistics], QueueReader[T, B]):
-    _storage: MemoryQueue
+    _flow_storage: MemoryQueue
 
     def dequeue_nowait(self) -> T:
         """As `dequeue`, but raise `WouldBlockError` in place of waiting."""
-        storage = self._storage
+        storage = self._flow_storage
         element: T = NOT_YET if storage.lock else storage.try_take()
         return self._now(storage.read_op()) if element is NOT_YET else element
 
@@ -60,7 +60,7 @@ class _Queue(LocalReader[T, B], QueueFront[T, B]):
 
     def enqueue_nowait(self, value: T) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
-        storage = self._storage
+        storage = self._flow_storage
         row = value if self._check is None else self._check(value)
         if storage.lock or not storage.try_put(row):
             self._now(storage.enqueue_op(row))
@@ -127,8 +127,8 @@ class FIFOQueue(_Queue[T, B]):
         settings = QueueSettings(type(self).__name__, capacity, dtypes, shapes, options)
         kind = MemoryQueue if settings.options["overflow"] == "wait" else DroppingQueue
         super().__init__(kind(settings, fifo_buffer(settings.schema)))
-        if self._storage.counts_attempts:
-            self._storage.dead_letters(self._wrap_dead_letters)
+        if self._flow_storage.counts_attempts:
+            self._flow_storage.dead_letters(self._wrap_dead_letters)
 
 
 class _DeadLetters(FIFOQueue[Any, Any]):
@@ -236,7 +236,7 @@ class RandomShuffleQueue(_Queue[T, B]):
         settings = QueueSettings(kind, capacity, dtypes, shapes, options, _ShuffleOptions)
         floor, seed = settings.shared["min_after_dequeue"], settings.shared["seed"]
         super().__init__(MemoryQueue(settings, ShuffleBuffer(settings.schema, seed)))
-        if floor >= self._storage.capacity:
+        if floor >= self._flow_storage.capacity:
             raise InvalidArgumentError(
                 f"{settings.label}: min_after_dequeue={floor} must be less than capacity={capacity}"
             )

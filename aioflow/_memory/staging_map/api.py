@@ -94,7 +94,7 @@ class StagingMap(Primitive[MapStatistics], MapFront[K, V]):
         container: A namespace for `shared_name`.
     """
 
-    _storage: MemoryMap
+    _flow_storage: MemoryMap
 
     @spelled_out
     def __init__(self, dtypes: Any = None, shapes: Any = None, **options: Unpack[_Options]) -> None:
@@ -102,7 +102,7 @@ class StagingMap(Primitive[MapStatistics], MapFront[K, V]):
 
     def stage_nowait(self, key: K, values: Any, *, indices: Indices = None) -> None:
         """As `stage`, but raise `WouldBlockError` in place of waiting."""
-        storage = self._storage
+        storage = self._flow_storage
         staged = storage.check(key, values, indices)
         if storage.lock or not storage.try_stage(staged):
             self._now(storage.stage_op(staged))

@@ -44,7 +44,7 @@ class Topic(Primitive[Statistics], TopicFront[T]):
         container: A namespace for `shared_name`.
     """
 
-    _storage: TopicRules
+    _flow_storage: TopicRules
 
     @spelled_out
     def __init__(
@@ -59,7 +59,7 @@ class Topic(Primitive[Statistics], TopicFront[T]):
 
         When it is full the publishers wait, unless `overflow` says which value to drop.
         """
-        topic, schema = self._storage, self._storage.settings.schema
+        topic, schema = self._flow_storage, self._flow_storage.settings.schema
         options = {
             "overflow": overflow,
             "name": topic.names.name,
@@ -75,7 +75,7 @@ class Topic(Primitive[Statistics], TopicFront[T]):
 
     def publish_nowait(self, value: T) -> None:
         """As `publish`, but raise `WouldBlockError` in place of waiting."""
-        self._now(self._storage.publish_op(self._storage.check(value)))
+        self._now(self._flow_storage.publish_op(self._flow_storage.check(value)))
 
     @cached_property
     def blocking(self) -> BlockingTopic[T]:
