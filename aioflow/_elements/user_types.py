@@ -114,6 +114,22 @@ class Form(ABC):
     @abstractmethod
     def build(self, parts: Any) -> object: ...
 
+    def needs(self, value: object, names: Container[str]) -> bool:
+        """Whether a copy of the value that lacks these attributes fails at `==` or `hash`."""
+        parts, attributes = self.take_apart(value)
+
+        def passes(test: Callable[[object], object], without: Container[str]) -> bool:
+            try:
+                copy = self.build(parts)
+                _restore(copy, _other(attributes, without))
+                return bool(test(copy))
+            except Exception:
+                return False
+
+        # A whole copy may fail too, as with a field that is NaN. That is no attribute's doing.
+        tests = (lambda copy: copy == value), (lambda copy: hash(copy) == hash(value))
+        return any(passes(test, ()) and not passes(test, names) for test in tests)
+
 
 class _Enum(Form):
     def __init__(self, cls: type[enum.Enum]) -> None:

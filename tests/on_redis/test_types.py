@@ -193,6 +193,27 @@ async def test_a_slot_or_a_tuples_attribute_that_cannot_be_stored_is_left_out(se
     assert [getattr(each, "mark", None) for each in got] == [None, None, 4]
 
 
+@pytest.mark.parametrize("method", ["__eq__", "__hash__"])
+async def test_a_slot_that_cannot_be_stored_is_refused_if_comparing_needs_it(send, method):
+    class Owned:
+        __slots__ = ("owner",)
+
+    @dataclasses.dataclass(eq=False)
+    class Ticket(Owned):
+        number: int
+
+        def __eq__(self, other):
+            return self.number == other.number and (method != "__eq__" or self.owner == other.owner)
+
+        def __hash__(self):
+            return hash(self.owner if method == "__hash__" else self.number)
+
+    with pytest.raises(InvalidArgumentError, match="hash needs what cannot be stored: owner"):
+        await send({having(Ticket(1), owner=object())}, [Ticket])
+    tickets = {having(Ticket(1), owner="me")}
+    assert await send(tickets, [Ticket]) == tickets
+
+
 async def test_fields_that_are_properties_change_no_second_time(send):
     @dataclasses.dataclass
     class Price:

@@ -212,7 +212,11 @@ def _tagged_user_value(found: _Found, form: Form, value: object, depth: int) -> 
         why = str(error) if type(error) is ValueError else f"it is incomplete ({error!r:.200})"
         raise _refusal(found.label, value, why) from error
     name: object = form.name
-    if tagged := _tagged_attributes(found, attributes, depth + 2):
+    tagged = _tagged_attributes(found, attributes, depth + 2)
+    if (left_out := attributes.keys() - tagged.keys()) and form.needs(value, left_out):
+        names = ", ".join(sorted(left_out))
+        raise _refusal(found.label, value, f"its == or hash needs what cannot be stored: {names}")
+    if tagged:
         name = _hinted(found, "scalar", np.array(form.name), "attributes", tagged)
     return [_TAGS["user"], name, _tagged(found, parts, depth + 1)]
 
