@@ -93,6 +93,12 @@ class Component:
         copy: Any = cell.copy()
         return copy if copy.ndim else copy[()]
 
+    def cells(self, block: Array) -> list[Any]:
+        """Return the cells of a block, which share no memory with it."""
+        if self.block_shape:
+            return [row.copy() for row in block]
+        return [self.copy(cell) for cell in block] if self.fixed else list(block)
+
     def read_only(self, cell: object) -> Any:
         """Freeze a cell of our own, and return a view that cannot be made writable again."""
         if self.by_reference or not isinstance(cell, np.ndarray | np.void):

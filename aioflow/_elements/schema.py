@@ -138,10 +138,9 @@ class Schema:
 
     def rows(self, blocks: Sequence[Array]) -> list[Any]:
         """Return copies of the elements in checked blocks."""
-        columns = [
-            map(component.copy, block) if component.fixed else block
-            for component, block in zip(self.components, blocks, strict=True)
-        ]
+        columns = [c.cells(block) for c, block in zip(self.components, blocks, strict=True)]
+        if self.single:
+            return columns[0]
         return [self.pack(cells) for cells in zip(*columns, strict=True)]
 
     def stack(self, elements: Sequence[Any]) -> Any:
