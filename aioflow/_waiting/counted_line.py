@@ -56,7 +56,8 @@ class CountedRead(Waiter[T]):
         super().last_chance()
 
     def withdraw(self) -> None:
-        self.stop_lingering()
+        if self.timer is not None:
+            self.stop_lingering()
         super().withdraw()
 
 

@@ -88,16 +88,21 @@ class Batched(Generic[In, Out]):
         self.__signature__ = _SIGNATURE
 
     async def _call(
-        self, *given: Any, value: Any = _NOT_GIVEN, priority: float = 0, timeout_ms: Any = None
+        self,
+        first: Any = _NOT_GIVEN,
+        /,
+        value: Any = _NOT_GIVEN,
+        *,
+        priority: float = 0,
+        timeout_ms: float | None = None,
     ) -> Out:
         """As `Batcher.submit`. A method also takes its instance first, as any function does."""
-        if value is not _NOT_GIVEN:
-            given = (*given, value)
-        if len(given) != 1:
-            if len(given) != 2 or self._instance is not None or not _is_a_method(self._fn):
+        if (first is _NOT_GIVEN) is (value is _NOT_GIVEN):
+            if first is _NOT_GIVEN or self._instance is not None or not _is_a_method(self._fn):
                 raise TypeError(f"{self._engines.setup.names.label} takes one value")
-            return await self.__get__(given[0])(given[1], priority=priority, timeout_ms=timeout_ms)
-        value = given[0]
+            return await self.__get__(first)(value, priority=priority, timeout_ms=timeout_ms)
+        if value is _NOT_GIVEN:
+            value = first
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
         homes = self._engines.homes
         if homes and (home := homes[0]).thread == threading.get_ident() and home.loop.is_running():

@@ -18,14 +18,15 @@ from aioflow._workers.worker import Stopped
 
 def split(label: str, output: Any, rows: int) -> list[Any]:
     """Return one result, or exception, for each row."""
-    if is_table(output):
-        output = _columns(label, output)
-    if isinstance(output, tuple | Mapping) and output:
-        parts = output.values() if isinstance(output, Mapping) else output
-        columns = [split(label, part, rows) for part in parts]
-        return [_row(output, cells) for cells in zip(*columns, strict=True)]
-    if hasattr(output, "__array__") and np.ndim(output):
-        output = _cells(output)
+    if type(output) is not list:
+        if is_table(output):
+            output = _columns(label, output)
+        if isinstance(output, tuple | Mapping) and output:
+            parts = output.values() if isinstance(output, Mapping) else output
+            columns = [split(label, part, rows) for part in parts]
+            return [_row(output, cells) for cells in zip(*columns, strict=True)]
+        if hasattr(output, "__array__") and np.ndim(output):
+            output = _cells(output)
     if not isinstance(output, list) or len(output) != rows:
         got = f"{len(output)} results" if isinstance(output, list) else brief(output)
         raise InvalidArgumentError(
