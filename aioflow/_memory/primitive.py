@@ -64,8 +64,11 @@ class Primitive(Front[S], metaclass=_Registered):
         """As `statistics`, for callbacks."""
         return self._flow_storage.snapshot_nowait()
 
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close_nowait(cancel_pending_enqueues=True, error=error)
+
     async def _close_storage(self, cancel: bool, error: BaseException | None) -> None:
-        self.close_nowait(cancel_pending_enqueues=cancel, error=error)
+        self.close_nowait(cancel, error=error)
 
     async def _storage_snapshot(self) -> S:
         return self.statistics_nowait()

@@ -1,5 +1,6 @@
 """A group, wherever it is kept: its storage's protocol, its members, its methods and its twins."""
 
+import copy
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
@@ -100,10 +101,10 @@ class Rounds(Protocol):
     ) -> Awaitable[Any]:
         """Only with a rank."""
 
-    async def join(self, rank: int) -> "Rounds":
+    async def take_rank(self, rank: int) -> "Rounds":
         """Take a rank, and return the way in for its holder."""
 
-    async def leave(self, error: BaseException | None) -> None:
+    async def leave_rank(self, error: BaseException | None) -> None:
         """Give that rank up."""
 
 
@@ -113,11 +114,13 @@ class GroupStorage(Storage[KeyedStatistics], Protocol):
     def rounds(self, writing: Driver, reading: Driver) -> Rounds: ...
 
 
-class _Broadcasting:
-    """What a group and its members both offer."""
+class GroupFront(Front[KeyedStatistics]):
+    _flow_storage: GroupStorage
+    _members_rounds: Rounds | None = None
+    """Set in the copy through which a member calls, so that it gets a subclass's methods."""
 
     def _storage_rounds(self) -> Rounds:
-        raise NotImplementedError
+        return self._members_rounds or self._flow_storage.rounds(self._writing, self._reading)
 
     async def send(
         self,
@@ -171,18 +174,37 @@ class _Broadcasting:
         hint, facts = _check_hint(communication_hint), describing.expected(dtype, shape)
         return await self._storage_rounds().recv(instance_key, facts, hint, timeout)
 
+    def member(self, rank: int) -> AbstractAsyncContextManager["GroupMember"]:
+        """Hold one rank for a block, to use `all_reduce` and `all_gather`.
 
-class GroupMember(_Broadcasting):
+        Raises:
+            InvalidArgumentError: The rank is out of range, or in use.
+
+        Cancellation:
+            If the block raises or is cancelled, the others' rounds raise `MemberLostError`.
+        """
+        settings, number = self._flow_storage.settings, arguments.integer("rank", rank)
+        if not 0 <= number < settings.size:
+            raise InvalidArgumentError(
+                f"{settings.label}: rank must be from 0 to {settings.size - 1}; got {brief(number)}"
+            )
+        return _Membership(partial(self._seat_member, number))
+
+    async def _seat_member(self, rank: int) -> tuple["GroupMember", Rounds]:
+        seated, rounds = copy.copy(self), await self._storage_rounds().take_rank(rank)
+        vars(seated).update(_members_rounds=rounds)
+        return GroupMember(seated, rank), rounds
+
+
+class GroupMember:
     """One rank of a group. `send` and `recv` are as on the group.
 
     Once a member has failed or died, rounds that are not committed raise `MemberLostError`.
     """
 
-    def __init__(self, group: Rounds, rank: int) -> None:
-        self._group, self.rank = group, rank
-
-    def _storage_rounds(self) -> Rounds:
-        return self._group
+    def __init__(self, group: GroupFront, rank: int) -> None:
+        self._rounds, self.rank = group._storage_rounds(), rank  # noqa: SLF001
+        self.send, self.recv = group.send, group.recv
 
     async def all_reduce(
         self,
@@ -212,7 +234,7 @@ class GroupMember(_Broadcasting):
             describing.actual(arrays),
             partial(reducing.reduce, op),
         )
-        results = await self._group.contribute(instance_key, contribution, timeout)
+        results = await self._rounds.contribute(instance_key, contribution, timeout)
         return reducing.rebuild(arrays, iter(results))
 
     async def all_gather(
@@ -230,47 +252,24 @@ class GroupMember(_Broadcasting):
         """
         timeout = _check_timeout(timeout_seconds, timeout_ms)
         contribution = Contribution("all_gather", value, {}, list)
-        return list(await self._group.contribute(instance_key, contribution, timeout))
-
-
-class GroupFront(Front[KeyedStatistics], _Broadcasting):
-    _flow_storage: GroupStorage
-
-    def _storage_rounds(self) -> Rounds:
-        return self._flow_storage.rounds(self._writing, self._reading)
-
-    def member(self, rank: int) -> AbstractAsyncContextManager[GroupMember]:
-        """Hold one rank for a block, to use `all_reduce` and `all_gather`.
-
-        Raises:
-            InvalidArgumentError: The rank is out of range, or in use.
-
-        Cancellation:
-            If the block raises or is cancelled, the others' rounds raise `MemberLostError`.
-        """
-        settings, number = self._flow_storage.settings, arguments.integer("rank", rank)
-        if not 0 <= number < settings.size:
-            raise InvalidArgumentError(
-                f"{settings.label}: rank must be from 0 to {settings.size - 1}; got {brief(number)}"
-            )
-        return _Membership(self._storage_rounds, number)
+        return list(await self._rounds.contribute(instance_key, contribution, timeout))
 
 
 class _Membership(AbstractAsyncContextManager[GroupMember]):
-    def __init__(self, rounds: Callable[[], Rounds], rank: int) -> None:
-        self._rounds, self._rank = rounds, rank
+    def __init__(self, seat: Callable[[], Awaitable[tuple[GroupMember, Rounds]]]) -> None:
+        self._seat = seat
 
     async def __aenter__(self) -> GroupMember:
-        self._seated = await self._rounds().join(self._rank)
-        return GroupMember(self._seated, self._rank)
+        member, self._rounds = await self._seat()
+        return member
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._seated.leave(error)
+        await self._rounds.leave_rank(error)
 
 
 class _BlockingBroadcasting(Blocking):
-    send = twin(_Broadcasting.send)
-    recv = twin(_Broadcasting.recv)
+    send = twin(GroupFront.send)
+    recv = twin(GroupFront.recv)
 
 
 class BlockingGroupMember(_BlockingBroadcasting):

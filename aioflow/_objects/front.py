@@ -85,7 +85,7 @@ class Front(Generic[S]):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._close_storage(True, error)
+        await self._flow_storage.close(True, error)
 
     def __repr__(self) -> str:
         return repr(self._flow_storage)

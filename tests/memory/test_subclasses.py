@@ -1,8 +1,10 @@
 """A method that a subclass overrides is still reached through the methods that are built on it."""
 
+import asyncio
+
 import pytest
 
-from aioflow import Barrier, FIFOQueue, StagingMap, Topic
+from aioflow import Barrier, BroadcastGroup, FIFOQueue, StagingMap, Topic
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,33 @@ async def test_closing_and_counting_go_through_the_nowait_methods(base, argument
         await x.close()
         assert await x.is_closed()
     assert calls == ["count", ("close", False), "count", ("close", True)]
+
+
+async def test_close_passes_its_flag_by_position_and_a_block_by_name():
+    calls = []
+
+    class Noting(FIFOQueue):
+        def close_nowait(self, *args, **options):
+            calls.append((args, options))
+
+    async with Noting() as q:
+        await q.close()
+    by_name = {"cancel_pending_enqueues": True, "error": None}
+    assert calls == [((False,), {"error": None}), ((), by_name)]
+
+
+async def test_members_send_and_receive_through_their_group():
+    class Wrapping(BroadcastGroup):
+        async def send(self, value, key, **options):
+            return await super().send({"wrapped": value}, key, **options)
+
+        async def recv(self, key, **options):
+            return (await super().recv(key, **options))["wrapped"]
+
+    group = Wrapping(2)
+    async with group.member(0) as member:
+        assert await asyncio.gather(member.recv(0), group.send(7, 0)) == [7, {"wrapped": 7}]
+        assert await asyncio.gather(group.recv(1), member.send(8, 1)) == [8, {"wrapped": 8}]
 
 
 async def test_a_subclass_may_have_a_storage_and_batches_of_its_own():

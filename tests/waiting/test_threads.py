@@ -78,8 +78,8 @@ def test_a_twin_that_differs_is_noticed():
     assert not takes_the_same_arguments(aioflow.BlockingQueue.size, FIFOQueue.is_closed)
 
 
-def assert_has_a_twin_of_each_method(blocking, cls):
-    methods = inspect.getmembers(cls, inspect.isfunction)
+def assert_has_a_twin_of_each_method(blocking, cls, also=()):
+    methods = [*inspect.getmembers(cls, inspect.isfunction), *also]
     wanted = {n: each for n, each in methods if not (n.startswith("_") or n.endswith("_nowait"))}
     twins = dict(inspect.getmembers(blocking, inspect.isfunction))
     assert {name for name in twins if not name.startswith("_")} == wanted.keys()
@@ -96,7 +96,8 @@ def test_every_method_has_a_twin_and_needs_the_flag(make):
 
 
 def test_a_members_methods_have_twins():
-    assert_has_a_twin_of_each_method(aioflow.BlockingGroupMember, aioflow.GroupMember)
+    of_its_group = [(name, getattr(aioflow.BroadcastGroup, name)) for name in ("send", "recv")]
+    assert_has_a_twin_of_each_method(aioflow.BlockingGroupMember, aioflow.GroupMember, of_its_group)
 
 
 def test_lingering_expiry_and_retries_need_no_loop():

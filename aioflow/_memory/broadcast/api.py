@@ -49,10 +49,10 @@ class _Rounds(NamedTuple):
         assert self.seat is not None
         return self.reading.run(Contribute(self.rules, self.seat, key, given), timeout)
 
-    async def join(self, rank: int) -> Rounds:
+    async def take_rank(self, rank: int) -> Rounds:
         return self._replace(seat=self.rules.exclusively(self.rules.take_seat, rank))
 
-    async def leave(self, error: BaseException | None) -> None:
+    async def leave_rank(self, error: BaseException | None) -> None:
         assert self.seat is not None
         self.rules.run_in_own_thread(partial(self.rules.leave_seat, self.seat, reason_of(error)))
 

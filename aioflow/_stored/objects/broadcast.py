@@ -96,10 +96,10 @@ class _Rounds:
     def __init__(self, stored: StoredGroup, seat: Seat | None) -> None:
         self._stored, self._seat, self._types = stored, seat, stored.client.types
 
-    async def join(self, rank: int) -> Rounds:
+    async def take_rank(self, rank: int) -> Rounds:
         return _Rounds(self._stored, await take_seat(self._stored, self._stored.segments, rank))
 
-    async def leave(self, error: BaseException | None) -> None:
+    async def leave_rank(self, error: BaseException | None) -> None:
         assert self._seat is not None
         if error is None:
             await self._seat.loan.confirm()
