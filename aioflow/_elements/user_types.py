@@ -116,6 +116,8 @@ class Form(ABC):
 
     def needs(self, value: object, names: Container[str]) -> bool:
         """Whether a copy of the value that lacks these attributes fails at `==` or `hash`."""
+        if hasattr(self.cls, "__del__"):  # a copy would release what the value still uses
+            return False
         parts, attributes = self.take_apart(value)
 
         def passes(test: Callable[[object], object], without: Container[str]) -> bool:

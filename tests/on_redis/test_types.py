@@ -214,6 +214,24 @@ async def test_a_slot_that_cannot_be_stored_is_refused_if_comparing_needs_it(sen
     assert await send(tickets, [Ticket]) == tickets
 
 
+async def test_writing_a_value_does_not_run_its_finaliser(server):
+    class Owner:
+        __slots__ = ("file",)
+
+    @dataclasses.dataclass
+    class Log(Owner):
+        name: str
+
+        def __del__(self):
+            self.file.close()
+
+    log = having(Log("today"), file=io.StringIO())
+    async with aioflow.connect(server.url, types=[Log]) as backend:
+        q = await backend.fifo_queue("logs")
+        await q.enqueue(log)
+        assert await q.size() == 1 and not log.file.closed
+
+
 async def test_fields_that_are_properties_change_no_second_time(send):
     @dataclasses.dataclass
     class Price:
