@@ -191,8 +191,8 @@ MUTATIONS = {
     ),
     "crashes: an element that must run alone starts beside others": (
         "_flow/pipeline/source.py",
-        "not await self._until_holding(1, limit)",
-        "False",
+        "await self._until_holding(1, 0 if has_waited else limit)",
+        "True",
         "tests/on_redis/test_crashes.py",
     ),
     "crashes: an element that was joined by others still counts as alone": (
@@ -205,6 +205,12 @@ MUTATIONS = {
         "_stored/lua/retries.lua",
         "and read.isolates",
         "and false",
+        "tests/on_redis/test_crashes.py",
+    ),
+    "crashes: extra attempts have no end": (
+        "_stored/lua/retries.lua",
+        "may_be_innocent and 3",
+        "may_be_innocent and math.huge",
         "tests/on_redis/test_crashes.py",
     ),
     "slices: a call's time runs out while it waits for its slice": (

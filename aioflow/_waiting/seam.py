@@ -97,7 +97,7 @@ class Loan(Protocol[T]):
         """If its last holder died, and so it may kill this one: the seconds to run it alone for."""
 
     async def set_alone(self, is_alone: bool) -> None:
-        """Say whether such an element runs alone. Only then can a crash take its last attempt."""
+        """Say whether such an element runs alone. A crash then earns it no extra attempts."""
 
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. Of a lease on Redis, the result must be awaited."""

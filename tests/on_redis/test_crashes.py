@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 
 import pytest
 from helpers import cancel, drain, until
@@ -11,6 +12,7 @@ from test_process_life import program
 
 import aioflow
 from aioflow import FIFOQueue, Pipeline
+from aioflow._flow.pipeline.source import BorrowingSource
 from aioflow._waiting.seam import LoanTerms
 from aioflow._waiting.task_driver import this_thread
 
@@ -44,7 +46,7 @@ async def test_a_crash_among_others_takes_nobodys_last_attempt(server, backend):
         async with program("die_of_one", server.url, "map") as worker:
             assert await worker.wait() == status, await worker.stderr.read()
         await until(jobs, leased=0)
-    assert [each async for each in jobs.dead_letters] == [(3, 2, "its holder died")]
+    assert [each async for each in jobs.dead_letters] == [(3, 3, "its holder died")]
     assert (await jobs.statistics()).total_out == 5
 
 
@@ -173,34 +175,102 @@ async def test_a_held_element_may_wait_for_a_marked_one(server, backend, short_t
     assert await drain(sink) == ["other", "marked"] and (await q.statistics()).dead == 0
 
 
-async def test_a_crash_spares_an_element_whose_time_alone_is_over_and_doubles_it(
-    server, backend, crash_with, short_time_alone
+async def borrow_one(q):
+    """As a pipeline does."""
+    [loan] = await this_thread.driver.run(q._flow_storage.borrow_op(LoanTerms()), None)
+    return loan
+
+
+async def time_alone(q):
+    loan = await borrow_one(q)
+    loan.put_back()
+    await until(q, leased=0)
+    return loan.time_alone
+
+
+async def test_elements_that_only_kill_together_die_after_three_more_attempts(
+    server, backend, crash_with, monkeypatch
 ):
     q, started = await backend.fifo_queue("q", max_attempts=2), FIFOQueue()
+    until_holding = BorrowingSource._until_holding
+
+    def with_no_patience(source, loans, limit):
+        return until_holding(source, loans, 0)
 
     async def work(name):
         await started.enqueue(name)
         await asyncio.Event().wait()
 
-    async def time_alone():
-        [loan] = await this_thread.driver.run(q._flow_storage.borrow_op(LoanTerms()), None)
-        loan.put_back()
+    monkeypatch.setattr(BorrowingSource, "_until_holding", with_no_patience)
+    await q.enqueue_many(["a", "b"])
+    await crash_with(q, 2)
+    for _ in range(4):
+        async with Proxy(server) as proxy:
+            block = aioflow.connect(proxy.url, lease_ms=300)
+            worker = await (await block.__aenter__()).open("q")
+            run = asyncio.create_task(Pipeline(worker).map(work, workers=2).run())
+            assert [await started.dequeue() for _ in range(2)] == ["a", "b"]
         await until(q, leased=0)
-        return loan.time_alone
+        await cancel(run)
+        await block.__aexit__(None, None, None)
+    assert await drain(q) == []
+    assert sorted(await drain(q.dead_letters)) == [(name, 5, "its holder died") for name in "ab"]
 
-    await q.enqueue_many(["marked", "other"])
-    await crash_with(q, 1)
-    first_time = await time_alone()
+
+async def test_an_element_that_kills_before_it_can_start_dies_after_three_more_attempts(
+    server, backend
+):
+    q = await backend.fifo_queue("q", max_attempts=2)
+    await q.enqueue("too large to fetch")
+    for _ in range(5):
+        assert await q.size() == 1
+        async with Proxy(server) as proxy:
+            block = aioflow.connect(proxy.url, lease_ms=300)
+            await borrow_one(await (await block.__aenter__()).open("q"))
+        await until(q, leased=0)
+        await block.__aexit__(None, None, None)
+    assert await drain(q.dead_letters) == [("too large to fetch", 5, "its holder died")]
+
+
+async def test_an_element_behind_two_that_wait_for_each_other_still_runs_alone(
+    backend, crash_with, short_time_alone
+):
+    q, sink = await backend.fifo_queue("q", max_attempts=2), FIFOQueue()
+    meeting = asyncio.Barrier(2)
+
+    async def work(name):
+        if name in "ab":
+            return await meeting.wait()
+        await sink.enqueue((name, (await q.statistics()).leased))
+
+    await q.enqueue_many(list("abcd"))
+    await crash_with(q, 4)
+    await q.close()
+    await Pipeline(q).map(work, workers=4).run()
+    assert await drain(sink) == [("c", 1), ("d", 1)]
+
+
+async def test_quick_crashes_do_not_make_the_time_alone_grow(backend, crash_with):
+    q = await backend.fifo_queue("q", max_attempts=20)
+    await q.enqueue("poison")
+    longest_hold = 0
+    for _ in range(4):
+        began = time.time()
+        await crash_with(q, 1)
+        longest_hold = max(longest_hold, time.time() - began)
+    assert 0 < await time_alone(q) <= 2 * longest_hold + 0.01
+
+
+async def test_a_grant_by_the_released_script_gives_the_shortest_time_alone(server, backend):
+    q = await backend.fifo_queue("q", max_attempts=2)
+    await q.enqueue("held")
     async with Proxy(server) as proxy:
-        block = aioflow.connect(proxy.url, lease_ms=300)
-        worker = await (await block.__aenter__()).open("q")
-        run = asyncio.create_task(Pipeline(worker).map(work, workers=2).run())
-        assert [await started.dequeue() for _ in range(2)] == ["marked", "other"]
+        block = released("0.2").connect(proxy.url, lease_ms=300)
+        holder = await (await block.__aenter__()).open("q")
+        await holder.lease().__aenter__()
     await until(q, leased=0)
-    await cancel(run)
     await block.__aexit__(None, None, None)
-    assert 0 < 2 * first_time <= await time_alone()
-    assert await drain(q) == ["marked", "other"]
+    assert await time_alone(q) == 0
 
 
 async def test_an_ordinary_failure_takes_the_mark_away(backend, crash_with):

@@ -140,11 +140,11 @@ class BorrowingSource(Source):
     async def _borrow(self, borrower: Borrower | MergedBorrower) -> AsyncIterator[list[Item]]:
         """Run each element that a crash has marked alone, so that a second crash names the culprit.
 
-        Elements may wait for each other, so each wait here has a limit. Once one has run out, the
-        marked elements that follow in a row run among the others.
+        Elements may wait for each other, so each wait here has a limit. Whenever one runs out, one
+        more element starts beside the others.
         """
         isolate: list[Item] = [ISOLATE] if self._options.flushes else []
-        has_given_up = False
+        has_waited = False
         while True:
             try:
                 items = await borrower.next(max(1, self._wanted()))
@@ -152,22 +152,19 @@ class BorrowingSource(Source):
                 return
             loan = items[0].loans[0] if items and items[0].loans else None
             if loan is None or loan.time_alone is None:
-                has_given_up = False
+                has_waited = False
                 yield items
                 continue
             limit = max(loan.time_alone, _LEAST_TIME_ALONE)
-            if not has_given_up:
-                yield isolate
-                has_given_up = not await self._until_holding(1, limit)
-            if has_given_up:
-                yield items
-                continue
-            for lender in borrower.lenders:  # a crash must not count for what has just ended
-                await lender._flow_storage.catch_up()
-            await loan.set_alone(True)
+            yield isolate
+            is_alone = await self._until_holding(1, 0 if has_waited else limit)
+            if is_alone:
+                for lender in borrower.lenders:  # a crash must not count for what has just ended
+                    await lender._flow_storage.catch_up()
+                await loan.set_alone(True)
             yield [*items, *isolate]
-            if not await self._until_holding(0, limit):
-                has_given_up = True
+            has_waited = not await self._until_holding(0, limit)
+            if has_waited and is_alone:
                 await loan.set_alone(False)
 
     async def _until_holding(self, loans: int, limit: float) -> bool:

@@ -88,8 +88,8 @@ local function define_control(rare)
     return find(string.format('%s:%d', me, call.target))
   end
 
-  -- A borrower that `isolates` says when a marked element runs alone. Only during that time can
-  -- its death take that element's last attempt.
+  -- A borrower that `isolates` says when a marked element runs alone. If it dies during that
+  -- time, the element gets no extra attempts.
   function ops.set_alone(call)
     local held = target_of(call)
     if held then

@@ -1,6 +1,6 @@
 -- The FIFO queue. 'rows' holds entries by position, so returned rows regain their place. An entry
 -- is {position, piece}, then its failed attempts if it has any. Last comes the reason, for a dead
--- letter, or else true if its last holder died.
+-- letter, or else the ms for which to run it alone, if its last holder died.
 -- A waiting write keeps its pieces in the same form under 'staged:' and its name.
 --
 -- From opening.lua: results

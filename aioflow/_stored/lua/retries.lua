@@ -13,10 +13,19 @@ function kind.define_retries()
   local has_buried = false
 
   -- The mark of an entry whose holder died: the ms for which a pipeline runs it alone. That should
-  -- be enough to crash again. If it was not, it doubles. An older script notes no `given_at`.
+  -- be enough to crash again. The holder may have been idle for days, so a long time is believed
+  -- only step by step. An older script notes no `given_at`.
   local function time_alone(entry, read)
-    local held_for = math.min(now - (read.given_at or 0), 5 * 60 * 1000)
-    return 2 * math.max(held_for, entry[4] or 0)
+    local before, held_for = entry[4] or 0, now - (read.given_at or now)
+    local most = math.max(10 * 60 * 1000, 4 * before)
+    return math.max(before, math.min(2 * held_for, most))
+  end
+
+  -- A crash among others does not name the culprit, so the entry gets more tries at running alone.
+  -- They are few, as it may only kill together with others. And one attempt means one.
+  local function most_attempts(reason, read)
+    local may_be_innocent = reason == HOLDER_DIED and read.isolates and S.max_attempts > 1
+    return S.max_attempts + (may_be_innocent and 3 or 0)
   end
 
   -- Count a failed attempt. Return whether the entry stays out of the queue for now.
@@ -24,12 +33,8 @@ function kind.define_retries()
     local rows = entry[2][1]
     if S.max_attempts then
       entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED and time_alone(entry, read) or nil
-      -- It was not running alone, so it keeps its last attempt for that. But one attempt means one.
-      if entry[4] and read.isolates and S.max_attempts > 1 then
-        entry[3] = math.min(entry[3], S.max_attempts - 1)
-      end
     end
-    if S.max_attempts and entry[3] >= S.max_attempts then
+    if S.max_attempts and entry[3] >= most_attempts(reason, read) then
       R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason}))
       S.dead, has_buried = (S.dead or 0) + rows, true
     elseif S.retry_after then
