@@ -11,7 +11,7 @@ from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.run import start_run
 from aioflow._flow.pipeline.source import SourceOptions, check_source
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._objects.front import Front
+from aioflow._objects.front import storage_of
 from aioflow._workers.functions import for_one_result
 
 
@@ -86,5 +86,6 @@ async def pipe(
         await consumer.engine.close()
 
 
-def _is_ours_alone(end: Any) -> bool:
-    return isinstance(end, Front) and end._flow_storage.settings.names.shared_name is None
+def _is_ours_alone(end: object) -> bool:
+    storage = storage_of(end)
+    return storage is not None and storage.settings.names.shared_name is None

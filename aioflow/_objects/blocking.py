@@ -90,10 +90,16 @@ class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
         return self._runner.block(lease, gives=lambda value: value, entry_waits=True)
 
 
+def runner_of(thing: object) -> Runner | None:
+    """Return the runner of a blocking twin, or of a user's wrapper that forwards to one."""
+    runner = getattr(thing, "_runner", None)
+    return runner if isinstance(runner, Runner) else None
+
+
 def unblocked(source: object) -> tuple[object, Portal | None]:
     """Return the async object behind a blocking one, and the loop that it is tied to."""
-    if isinstance(source, Blocking):
-        return source._runner.home()  # noqa: SLF001
+    if runner := runner_of(source):
+        return runner.home()
     if not isinstance(source, BlockingIterator):
         return source, None
     original, portal = source.runner.home()

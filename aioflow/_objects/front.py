@@ -120,6 +120,15 @@ class _WriterBlock(AbstractAsyncContextManager[W]):
             await self._storage.close(True, error)
 
 
+def storage_of(thing: object, protocol: type = Storage) -> Storage[Any] | None:
+    """Return an object's storage, if that extends `protocol`.
+
+    A user's wrapper that forwards attributes stands for its object. A mock stands for none.
+    """
+    storage = getattr(thing, "_flow_storage", None)
+    return storage if protocol in type(storage).__mro__ else None
+
+
 def is_replaced(method: object, original: object) -> bool:
     """Say whether a subclass or a patch has replaced a method, which no shortcut may then skip."""
     return getattr(method, "__func__", None) is not original

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -78,6 +79,14 @@ async def test_a_sink_whose_enqueue_is_patched_gets_each_value_through_it(backen
     monkeypatch.setattr(sink, "enqueue", lambda value: enqueue(-value))
     await Pipeline([1, 2, 3]).run(sink)
     assert await drain(sink) == [-1, -2, -3]
+
+
+async def test_so_does_one_whose_class_is_patched(backend):
+    sink = await backend.fifo_queue("sink")
+    with mock.patch.object(type(sink), "enqueue", autospec=True) as enqueue:
+        await Pipeline([1, 2]).run(sink)
+    assert enqueue.await_args_list == [mock.call(sink, 1), mock.call(sink, 2)]
+    assert await drain(sink) == []
 
 
 async def test_a_barrier_too(server, backend):

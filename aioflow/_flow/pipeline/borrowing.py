@@ -10,7 +10,8 @@ from aioflow._base.errors import OutOfRangeError
 from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.select import EventWait, Merge, start_of_a_read
-from aioflow._objects.reading import Borrowable, Reads
+from aioflow._objects.front import storage_of
+from aioflow._objects.reading import Borrowable, BorrowableStorage, Reads
 from aioflow._waiting.race import Race
 from aioflow._waiting.seam import Loan, LoanTerms, Operation, RanDry
 from aioflow._waiting.task_driver import this_thread
@@ -23,14 +24,13 @@ def origin_of(source: object) -> Any:
 
 
 def can_borrow_from(source: object) -> bool:
-    return isinstance(origin_of(source), Borrowable)
+    return storage_of(origin_of(source), BorrowableStorage) is not None
 
 
 def counts_attempts(source: object) -> bool:
     if isinstance(source, Merge):
         return all(map(counts_attempts, source.sources))
-    origin = origin_of(source)
-    return isinstance(origin, Borrowable) and origin._flow_storage.counts_attempts
+    return can_borrow_from(source) and origin_of(source)._flow_storage.counts_attempts
 
 
 def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list[Loan[Any]]]:

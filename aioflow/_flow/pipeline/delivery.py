@@ -9,9 +9,9 @@ from aioflow._base.closing import Closure
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.item import END
-from aioflow._objects.blocking import Blocking
-from aioflow._objects.front import Front, is_replaced
-from aioflow._objects.queue import QueueFront, WritesInBulk
+from aioflow._objects.blocking import runner_of
+from aioflow._objects.front import is_replaced, storage_of
+from aioflow._objects.queue import ORIGINAL_ENQUEUE, WritesInBulk
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.cancelling import Canceller
 from aioflow._workers.portal import running_loop
@@ -26,7 +26,7 @@ class Sink(Protocol):
 def check_sink(sink: object) -> None:
     if sink is not None and not hasattr(sink, "enqueue"):
         raise InvalidArgumentError(f"sink must be a queue or None; got {arguments.brief(sink)}")
-    if isinstance(sink, Blocking):
+    if runner_of(sink):
         raise InvalidArgumentError(f"sink must be the async queue; got {arguments.brief(sink)}")
 
 
@@ -38,7 +38,8 @@ class Delivery:
     ) -> None:
         self._consumer, self._engine, self._sink = consumer, consumer.engine, sink
         self._bears_a_plain_close = bears_a_plain_close
-        self._closure = sink._flow_storage.closure if isinstance(sink, Front) else Closure("")
+        self._storage = storage_of(sink)
+        self._closure = Closure("") if self._storage is None else self._storage.closure
         self._being_written = 0
 
     async def run(self) -> None:
@@ -69,11 +70,11 @@ class Delivery:
     async def _write_all(self) -> None:
         sink = self._sink
         if (
-            isinstance(sink, QueueFront)
-            and isinstance(sink._flow_storage, WritesInBulk)
-            and not is_replaced(sink.enqueue, QueueFront.enqueue)
+            sink is not None
+            and isinstance(self._storage, WritesInBulk)
+            and not is_replaced(sink.enqueue, ORIGINAL_ENQUEUE)
         ):
-            return await self._write_in_bulk(sink._flow_storage)
+            return await self._write_in_bulk(self._storage)
         while (item := await self._consumer.next()) is not END:
             if sink is not None:
                 self._being_written = 1

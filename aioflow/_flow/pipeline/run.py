@@ -18,7 +18,7 @@ from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import BatchStep, CallStep, ShuffleStep, Step
 from aioflow._flow.select import Merge
 from aioflow._objects.blocking import unblocked
-from aioflow._objects.front import Front
+from aioflow._objects.front import storage_of
 from aioflow._waiting.measuring import measure
 from aioflow._workers.blocks import LoopBlock, PlainWith, PrivateLoopBlock
 from aioflow._workers.calls import call_on_the_loop
@@ -189,8 +189,9 @@ class Opening(PlainWith, Generic[T]):
 
 
 def _require_thread_safe(origin: object) -> None:
-    if isinstance(origin, Front) and not origin._flow_storage.is_thread_safe:
-        label = origin._flow_storage.settings.label
+    storage = storage_of(origin)
+    if storage is not None and not storage.is_thread_safe:
+        label = storage.settings.label
         raise InvalidArgumentError(
             f"a plain `for` or `with` reads {label} from another thread: "
             "use `async with pipeline.open()`, or make the source with thread_safe=True (on Redis, "
