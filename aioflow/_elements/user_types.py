@@ -166,7 +166,7 @@ class _NamedTuple(Form):
             for name, each in _other(getattr(value, "__dict__", None), ()).items()
             if not isinstance(getattr(self.cls, name, None), functools.cached_property)
         }
-        return dict(zip(self.cls._fields, value, strict=True)), attributes
+        return dict(zip(self.cls._fields, tuple.__iter__(value), strict=True)), attributes
 
     def build(self, parts: Attributes) -> object:
         fields = _filled(self.cls._fields, parts, lambda name, _: self.cls._field_defaults[name])
@@ -189,8 +189,12 @@ class _Dataclass(Form):
     def take_apart(self, value: object) -> tuple[object, Attributes]:
         if self._c_base is not None:
             raise ValueError(f"it extends {self._c_base.__name__}, which is more than its fields")
-        in_dict, in_slots = _state(value, self._plain)
-        return [{name: getattr(value, name) for name in self._fields}, in_dict], in_slots
+        fields = {name: getattr(value, name) for name in self._fields}
+        in_dict, attributes = _state(value, self._plain)
+        for name in in_dict.keys() & fields.keys():
+            if in_dict[name] is not fields[name]:  # a property's own form, which it can make again
+                attributes[name] = in_dict.pop(name)
+        return [fields, in_dict], attributes
 
     def build(self, parts: list[Attributes]) -> object:
         fields, attributes = parts[:2]

@@ -57,7 +57,10 @@ class Backend:
 
     def _named(self, shared_name: object, options: Mapping[str, object]) -> dict[str, object]:
         name = arguments.text("shared_name", shared_name)
-        return dict(shared_name=name, container=self._container, **options)
+        naming = {"shared_name": name, "container": self._container}
+        for taken in naming.keys() & options.keys():
+            raise TypeError(f"a back end's method got an unexpected keyword argument {taken!r}")
+        return {**naming, **options}
 
     @spelled_out
     async def fifo_queue(
@@ -91,5 +94,5 @@ class Backend:
     async def broadcast_group(
         self, group_size: int, group_key: int | str, **options: Unpack[Handling]
     ) -> Any:
-        named = self._named(group_name(group_key, None), options)
+        named = self._named(arguments.text("group_key", group_name(group_key, None)), options)
         return await self._create("BroadcastGroup", (group_size,), named)

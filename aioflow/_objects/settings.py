@@ -41,7 +41,11 @@ class Option(NamedTuple):
     is_shared: bool = True
     """Whether all who use a `shared_name` must agree on it. A store records those that are."""
     stored_format: int | None = 1
-    """The oldest stored format that has it, or None if it is for one process only."""
+    """The oldest stored format that has it, or None if it is for one process only.
+
+    An object needs that format unless the value is None. So if it is above 1, the default must be
+    None, or `check` must turn it into None.
+    """
 
 
 class Handling(TypedDict, total=False):
@@ -118,7 +122,7 @@ def require_same(
     A resized object has two capacities that will do: its first, and its current one.
     """
     wanted, name_in_use = settings.shared, settings.names.shared_name
-    if wanted.get("capacity") == current_capacity:
+    if wanted.get("capacity") != existing.get("capacity"):
         existing = {**existing, "capacity": current_capacity}
     compared = ["kind"] if existing.get("kind") != wanted["kind"] else list(wanted)
     differences = [

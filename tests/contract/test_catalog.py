@@ -51,6 +51,14 @@ async def test_a_missing_name_is_not_created(here):
     assert await here.list() == []
 
 
+async def test_a_bad_name_is_refused_under_the_argument_s_own_name(here):
+    with pytest.raises(InvalidArgumentError, match="group_key must be a str"):
+        await here.broadcast_group(2, None)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'container'"):
+        await here.barrier("b", ["int32"], container="other")
+    assert await here.list() == []
+
+
 async def test_resizing_a_queue(both, here, there):
     q, other = await both("fifo_queue", "q", 2)
     stream = await waiting(other, other.enqueue_many(range(4)))
@@ -63,9 +71,10 @@ async def test_resizing_a_queue(both, here, there):
     await whole
     for capacity in (2, 3):
         assert await there.fifo_queue("q", capacity) is other
-    for refused in (there.fifo_queue("q", 9), here.resize("q", 0)):
-        with pytest.raises(InvalidArgumentError, match="capacity"):
-            await refused
+    with pytest.raises(InvalidArgumentError, match="capacity=3, not 9"):
+        await there.fifo_queue("q", 9)
+    with pytest.raises(InvalidArgumentError, match="capacity"):
+        await here.resize("q", 0)
     await here.resize("q", None)
     assert (await there.list())[0].settings["capacity"] is None
 

@@ -12,6 +12,7 @@ import threading
 import types
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -241,6 +242,27 @@ async def test_fields_that_are_properties_change_no_second_time(send):
     Price.cents = property(lambda p: vars(p)["cents"], lambda p, n: vars(p).update(cents=n * 100))
     Price.euros = property(lambda p: p.cents / 100)
     assert await send(Price(2), [Price]) == Price(2)
+
+
+async def test_a_property_may_keep_its_field_in_a_form_that_cannot_be_stored(send):
+    @dataclasses.dataclass
+    class Upload:
+        path: str
+
+    Upload.path = property(
+        lambda upload: str(vars(upload)["path"]),
+        lambda upload, path: vars(upload).update(path=Path(path)),
+    )
+    assert vars(await send(Upload("a/b"), [Upload])) == {"path": Path("a/b")}
+
+
+async def test_a_named_tuple_may_iterate_in_its_own_way(send):
+    class Span(collections.namedtuple("Span", "start stop")):
+        def __iter__(self):
+            return iter(range(self.start, self.stop))
+
+    for span in (Span(3, 5), Span(0, 9)):
+        assert await send(span, [Span]) == span
 
 
 async def test_a_setter_that_checks_against_another_attribute(send):
