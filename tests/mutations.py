@@ -191,26 +191,26 @@ MUTATIONS = {
     ),
     "crashes: an element that must run alone starts beside others": (
         "_flow/pipeline/source.py",
-        "await self._until_holding(1, 0 if has_waited else limit)",
+        "await self._until_holding(1, 0 if has_timed_out else limit)",
         "True",
         "tests/on_redis/test_crashes.py",
     ),
     "crashes: an element that was joined by others still counts as alone": (
         "_flow/pipeline/source.py",
-        "await loan.set_alone(False)",
+        'await loan.set_phase("survived")',
         "pass",
         "tests/on_redis/test_crashes.py",
     ),
     "crashes: a crash among others takes the last attempt": (
         "_stored/lua/retries.lua",
-        "and read.isolates",
-        "and false",
+        "among_others = 3",
+        "among_others = 0",
         "tests/on_redis/test_crashes.py",
     ),
     "crashes: extra attempts have no end": (
         "_stored/lua/retries.lua",
-        "may_be_innocent and 3",
-        "may_be_innocent and math.huge",
+        "among_others = 3",
+        "among_others = math.huge",
         "tests/on_redis/test_crashes.py",
     ),
     "slices: a call's time runs out while it waits for its slice": (

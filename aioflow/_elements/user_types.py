@@ -106,6 +106,8 @@ class Form(ABC):
 
     def __init__(self, cls: type[Any]) -> None:
         self.cls, self.name = cls, cls.__name__
+        self._copy_has_effects = hasattr(cls, "__del__")
+        """Whether a copy runs users' code, which may change what it shares with the value."""
 
     @abstractmethod
     def take_apart(self, value: Any) -> tuple[object, Attributes]:
@@ -114,9 +116,13 @@ class Form(ABC):
     @abstractmethod
     def build(self, parts: Any) -> object: ...
 
-    def needs(self, value: object, names: Container[str]) -> bool:
+    def trim(self, parts: Any, can_store: Callable[[object], bool]) -> None:
+        """Take out of `parts` what cannot be stored, if `build` makes it again."""
+        return None
+
+    def comparison_needs(self, value: object, names: Container[str]) -> bool:
         """Whether a copy of the value that lacks these attributes fails at `==` or `hash`."""
-        if hasattr(self.cls, "__del__"):  # a copy would release what the value still uses
+        if self._copy_has_effects:
             return False
         parts, attributes = self.take_apart(value)
 
@@ -185,16 +191,21 @@ class _Dataclass(Form):
             if inspect.ismemberdescriptor(each) or not inspect.isdatadescriptor(each)
         }
         """The fields that are no property. What a property keeps travels as an attribute."""
+        self._copy_has_effects |= self._plain != self._fields.keys()
 
     def take_apart(self, value: object) -> tuple[object, Attributes]:
         if self._c_base is not None:
             raise ValueError(f"it extends {self._c_base.__name__}, which is more than its fields")
-        fields = {name: getattr(value, name) for name in self._fields}
-        in_dict, attributes = _state(value, self._plain)
+        in_dict, in_slots = _state(value, self._plain)
+        return [{name: getattr(value, name) for name in self._fields}, in_dict], in_slots
+
+    def trim(self, parts: list[Attributes], can_store: Callable[[object], bool]) -> None:
+        """A property may keep its field in another form, under the same name."""
+        fields, in_dict = parts
         for name in in_dict.keys() & fields.keys():
-            if in_dict[name] is not fields[name]:  # a property's own form, which it can make again
-                attributes[name] = in_dict.pop(name)
-        return [fields, in_dict], attributes
+            has_setter = getattr(inspect.getattr_static(self.cls, name), "fset", True)
+            if has_setter and in_dict[name] is not fields[name] and not can_store(in_dict[name]):
+                del in_dict[name]
 
     def build(self, parts: list[Attributes]) -> object:
         fields, attributes = parts[:2]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from aioflow._waiting.counted_line import CountedLine, CountedRead
-from aioflow._waiting.seam import Caller, Loan, LoanTerms
+from aioflow._waiting.seam import Caller, Loan, LoanTerms, Phase
 
 
 class PipelineLoans:
@@ -40,7 +40,7 @@ class LocalLoan:
     def __init__(self, rules: Lender, borrowed: object, rows: int, terms: LoanTerms) -> None:
         self._rules, self._borrowed, self._rows, self._terms = rules, borrowed, rows, terms
 
-    async def set_alone(self, is_alone: bool) -> None:
+    async def set_phase(self, phase: Phase) -> None:
         """These elements cannot outlive their holder, so there is nobody to tell."""
 
     def acknowledge(self) -> None:

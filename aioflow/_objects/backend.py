@@ -58,8 +58,8 @@ class Backend:
     def _named(self, shared_name: object, options: Mapping[str, object]) -> dict[str, object]:
         name = arguments.text("shared_name", shared_name)
         naming = {"shared_name": name, "container": self._container}
-        for taken in naming.keys() & options.keys():
-            raise TypeError(f"a back end's method got an unexpected keyword argument {taken!r}")
+        if given := naming.keys() & options.keys():
+            raise TypeError(f"unexpected keyword argument {min(given)!r}: the back end sets it")
         return {**naming, **options}
 
     @spelled_out

@@ -91,8 +91,8 @@ class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
 
 
 def runner_of(thing: object) -> Runner | None:
-    """Return the runner of a blocking twin, or of a user's wrapper that forwards to one."""
-    runner = getattr(thing, "_runner", None)
+    """Return the runner of a blocking twin, or of a wrapper as in `storage_of`."""
+    runner = getattr(thing, "_runner", None) if hasattr(thing, "__exit__") else None
     return runner if isinstance(runner, Runner) else None
 
 

@@ -4,7 +4,9 @@ A *front* is the object that users hold. Its methods check their arguments, and 
 its *storage*. Most try a call that need not wait, and otherwise give an operation to a driver.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from types import MethodType
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from aioflow._base import arguments
@@ -123,15 +125,16 @@ class _WriterBlock(AbstractAsyncContextManager[W]):
 def storage_of(thing: object, protocol: type = Storage) -> Storage[Any] | None:
     """Return an object's storage, if that extends `protocol`.
 
-    A user's wrapper that forwards attributes stands for its object. A mock stands for none.
+    A user's wrapper stands for its object if it forwards all attributes, special ones included.
+    A mock stands for none.
     """
-    storage = getattr(thing, "_flow_storage", None)
+    storage = getattr(thing, "_flow_storage", None) if hasattr(thing, "__aexit__") else None
     return storage if protocol in type(storage).__mro__ else None
 
 
-def is_replaced(method: object, original: object) -> bool:
+def is_replaced(front: object, original: Callable[..., object]) -> bool:
     """Say whether a subclass or a patch has replaced a method, which no shortcut may then skip."""
-    return getattr(method, "__func__", None) is not original
+    return bool(getattr(front, original.__name__) != MethodType(original, front))
 
 
 def different_count(label: str, existing: int, wanted: int) -> FlowError:

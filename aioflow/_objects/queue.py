@@ -298,7 +298,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
 AnyQueue = QueueFront[Any, Any]
 
 
-# A test may patch these on the class itself.
+# Kept for `is_replaced`, since a user may patch a method on the class itself.
 ORIGINAL_ENQUEUE, ORIGINAL_DEQUEUE = QueueFront.enqueue, QueueReader.dequeue
 
 
@@ -333,7 +333,7 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
         return taken[0] if taken else self._dequeue(timeout_ms=timeout_ms)
 
     def __iter__(self) -> Iterator[T]:
-        if is_replaced(self._target.dequeue, ORIGINAL_DEQUEUE):
+        if is_replaced(self._target, ORIGINAL_DEQUEUE):
             return super().__iter__()
         return _Dequeues(self)
 

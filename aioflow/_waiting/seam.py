@@ -12,7 +12,7 @@ Every waiting call is an `Operation`, whose steps never wait. A *driver* takes i
 
 from asyncio import AbstractEventLoop
 from collections.abc import Awaitable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from aioflow._base.errors import DeadlineExceededError
 
@@ -82,6 +82,10 @@ class Driver(Protocol):
     def time(self) -> float: ...
 
 
+Phase = Literal["alone", "survived"]
+"""A marked element runs alone; or it has run for its whole time, and others start beside it."""
+
+
 class Loan(Protocol[T]):
     """What a borrowing operation gives. It must be acknowledged or put back, once."""
 
@@ -96,8 +100,8 @@ class Loan(Protocol[T]):
     def time_alone(self) -> float | None:
         """If its last holder died, and so it may kill this one: the seconds to run it alone for."""
 
-    async def set_alone(self, is_alone: bool) -> None:
-        """Say whether such an element runs alone. A crash then earns it no extra attempts."""
+    async def set_phase(self, phase: Phase) -> None:
+        """Say how far such an element has come, which decides what a crash costs it."""
 
     def acknowledge(self) -> Awaitable[object] | None:
         """Remove the elements for good. Of a lease on Redis, the result must be awaited."""

@@ -88,6 +88,40 @@ async def test_a_wrapper_s_own_enqueue_gets_each_value(both):
     assert await drain(sink) == [-1, -2]
 
 
+async def test_a_sink_may_send_its_values_elsewhere(both):
+    (first, _), (second, _) = await both("fifo_queue", "a"), await both("fifo_queue", "b")
+    sink = Wrapper(first)
+
+    async def values():
+        yield 1
+        await until(first, size=1)
+        sink.inner = second
+        yield 2
+
+    await Pipeline(values()).run(sink)
+    with mock.patch.object(first, "enqueue", second.enqueue):
+        await Pipeline([3]).run(first)
+    assert [await drain(q) for q in (first, second)] == [[1], [2, 3]]
+
+
+async def test_a_wrapper_that_forwards_no_special_method_is_simply_iterated():
+    class Negating(Wrapper):
+        def __getattr__(self, name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return super().__getattr__(name)
+
+        async def __aiter__(self):
+            async for value in self.inner:
+                yield -value
+
+    q, sink = FIFOQueue(), FIFOQueue()
+    await q.enqueue_many([1, 2])
+    await q.close()
+    await Pipeline(Negating(q)).run(sink)
+    assert await drain(sink) == [-1, -2]
+
+
 async def test_pipe_closes_its_sink():
     sink = FIFOQueue()
     await pipe([0], fail_on_one, Wrapper(sink))

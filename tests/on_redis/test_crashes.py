@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 
+import msgpack
 import pytest
 from helpers import cancel, drain, until
 from released import released
@@ -151,6 +152,22 @@ async def test_elements_that_wait_for_each_other_all_finish_after_a_crash(
     assert await drain(sink) == [0, 1, 2] and (await q.statistics()).dead == 0
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_they_need_no_wider_window_for_it(backend, crash_with, short_time_alone, ordered):
+    q, sink = await backend.fifo_queue("q", max_attempts=2), FIFOQueue()
+    meeting = asyncio.Barrier(2)
+
+    async def meet(number):
+        await meeting.wait()
+        return number
+
+    await q.enqueue_many(range(2))
+    await crash_with(q, 2)
+    await q.close()
+    await Pipeline(q).map(meet, workers=2, window=2, ordered=ordered).batch(2).run(sink)
+    assert sorted(await drain(sink)) == [[0], [1]]
+
+
 async def test_a_held_element_may_wait_for_a_marked_one(server, backend, short_time_alone):
     q, sink, meeting = (
         await backend.fifo_queue("q", max_attempts=2),
@@ -188,14 +205,16 @@ async def time_alone(q):
     return loan.time_alone
 
 
-async def test_elements_that_only_kill_together_die_after_three_more_attempts(
-    server, backend, crash_with, monkeypatch
+@pytest.mark.parametrize("second_survives", [False, True])
+async def test_extra_attempts_end_and_last_longer_for_what_ran_for_its_whole_time(
+    server, backend, crash_with, monkeypatch, second_survives
 ):
     q, started = await backend.fifo_queue("q", max_attempts=2), FIFOQueue()
     until_holding = BorrowingSource._until_holding
 
     def with_no_patience(source, loans, limit):
-        return until_holding(source, loans, 0)
+        is_the_second = len(source.ledger) == 2 and loans == 0
+        return until_holding(source, loans, 3600 if is_the_second and not second_survives else 0)
 
     async def work(name):
         await started.enqueue(name)
@@ -204,17 +223,20 @@ async def test_elements_that_only_kill_together_die_after_three_more_attempts(
     monkeypatch.setattr(BorrowingSource, "_until_holding", with_no_patience)
     await q.enqueue_many(["a", "b"])
     await crash_with(q, 2)
-    for _ in range(4):
+    for _ in range(7 if second_survives else 4):
         async with Proxy(server) as proxy:
             block = aioflow.connect(proxy.url, lease_ms=300)
             worker = await (await block.__aenter__()).open("q")
             run = asyncio.create_task(Pipeline(worker).map(work, workers=2).run())
             assert [await started.dequeue() for _ in range(2)] == ["a", "b"]
+            if second_survives:
+                await until(q, waiting_readers=1)
         await until(q, leased=0)
         await cancel(run)
         await block.__aexit__(None, None, None)
-    assert await drain(q) == []
-    assert sorted(await drain(q.dead_letters)) == [(name, 5, "its holder died") for name in "ab"]
+    assert await drain(q) == ([] if second_survives else ["a"])
+    dead = sorted(letter[:2] for letter in await drain(q.dead_letters))
+    assert dead == ([("a", 8), ("b", 8)] if second_survives else [("b", 5)])
 
 
 async def test_an_element_that_kills_before_it_can_start_dies_after_three_more_attempts(
@@ -259,6 +281,23 @@ async def test_quick_crashes_do_not_make_the_time_alone_grow(backend, crash_with
         await crash_with(q, 1)
         longest_hold = max(longest_hold, time.time() - began)
     assert 0 < await time_alone(q) <= 2 * longest_hold + 0.01
+
+
+async def test_a_holder_that_was_idle_for_days_is_believed_step_by_step(server, backend):
+    q = await backend.fifo_queue("q", max_attempts=9)
+    await q.enqueue("held")
+    for minutes in (10, 40, 160):
+        async with Proxy(server) as proxy:
+            block = aioflow.connect(proxy.url, lease_ms=300)
+            await borrow_one(await (await block.__aenter__()).open("q"))
+            [key] = server.admin.keys("*:calls")
+            [(name, packed)] = server.admin.hgetall(key).items()
+            grant = msgpack.unpackb(packed, raw=True)
+            grant[b"given_at"] -= 3 * 24 * 3600 * 1000
+            server.admin.hset(key, name, msgpack.packb(grant, use_bin_type=False))
+        await until(q, leased=0)
+        await block.__aexit__(None, None, None)
+        assert await time_alone(q) == 60 * minutes
 
 
 async def test_a_grant_by_the_released_script_gives_the_shortest_time_alone(server, backend):

@@ -256,6 +256,40 @@ async def test_a_property_may_keep_its_field_in_a_form_that_cannot_be_stored(sen
     assert vars(await send(Upload("a/b"), [Upload])) == {"path": Path("a/b")}
 
 
+async def test_that_form_travels_if_it_can_and_is_refused_if_no_setter_makes_it(send):
+    @dataclasses.dataclass(init=False, eq=False)
+    class Upload:
+        path: str
+
+    def refuse(upload, path):
+        raise ValueError("it is fixed")
+
+    upload = Upload()
+    Upload.path = property(lambda upload: str(vars(upload)["path"]), refuse)
+    vars(upload)["path"] = 7
+    assert vars(await send(upload, [Upload])) == {"path": 7}
+    Upload.path = property(Upload.path.fget)
+    vars(upload)["path"] = Path("a")
+    with pytest.raises(InvalidArgumentError, match="Path"):
+        await send(upload, [Upload])
+
+
+async def test_a_write_runs_no_setter(server):
+    class Locked:
+        __slots__ = ("lock",)
+
+    @dataclasses.dataclass
+    class Node(Locked):
+        child: int
+
+    calls = []
+    Node.child = property(lambda node: 1, lambda node, child: calls.append(child))
+    async with aioflow.connect(server.url, types=[Node]) as backend:
+        q = await backend.fifo_queue("nodes")
+        await q.enqueue(having(Node(1), lock=threading.Lock()))
+        assert await q.size() == 1 and calls == [1]
+
+
 async def test_a_named_tuple_may_iterate_in_its_own_way(send):
     class Span(collections.namedtuple("Span", "start stop")):
         def __iter__(self):

@@ -89,6 +89,7 @@ class CallStage(Stage):
         self.window.add_marker(marker)
         self._has_input_ended = marker is END
         self.finish([])
+        self.engine.doorbell.ring()  # it took no room, so `fill` may take one more
 
     def collect(self) -> None:
         done = self.backlog.done

@@ -69,11 +69,7 @@ class Delivery:
 
     async def _write_all(self) -> None:
         sink = self._sink
-        if (
-            sink is not None
-            and isinstance(self._storage, WritesInBulk)
-            and not is_replaced(sink.enqueue, ORIGINAL_ENQUEUE)
-        ):
+        if isinstance(self._storage, WritesInBulk) and not is_replaced(sink, ORIGINAL_ENQUEUE):
             return await self._write_in_bulk(self._storage)
         while (item := await self._consumer.next()) is not END:
             if sink is not None:

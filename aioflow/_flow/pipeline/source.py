@@ -144,7 +144,7 @@ class BorrowingSource(Source):
         more element starts beside the others.
         """
         isolate: list[Item] = [ISOLATE] if self._options.flushes else []
-        has_waited = False
+        has_timed_out = False
         while True:
             try:
                 items = await borrower.next(max(1, self._wanted()))
@@ -152,20 +152,19 @@ class BorrowingSource(Source):
                 return
             loan = items[0].loans[0] if items and items[0].loans else None
             if loan is None or loan.time_alone is None:
-                has_waited = False
+                has_timed_out = False
                 yield items
                 continue
             limit = max(loan.time_alone, _LEAST_TIME_ALONE)
             yield isolate
-            is_alone = await self._until_holding(1, 0 if has_waited else limit)
-            if is_alone:
+            if await self._until_holding(1, 0 if has_timed_out else limit):
                 for lender in borrower.lenders:  # a crash must not count for what has just ended
                     await lender._flow_storage.catch_up()
-                await loan.set_alone(True)
+                await loan.set_phase("alone")
             yield [*items, *isolate]
-            has_waited = not await self._until_holding(0, limit)
-            if has_waited and is_alone:
-                await loan.set_alone(False)
+            has_timed_out = not await self._until_holding(0, limit)
+            if has_timed_out:
+                await loan.set_phase("survived")
 
     async def _until_holding(self, loans: int, limit: float) -> bool:
         """Return whether the run came to hold no more than so many, within `limit` seconds."""

@@ -1,4 +1,7 @@
-"""The items that a step is working on, and the order in which they leave it."""
+"""The items that a step is working on, and the order in which they leave it.
+
+Markers are no part of a window's length, or they could keep out an item that another waits for.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -13,15 +16,17 @@ class OrderedWindow:
         self._output = output
         self._items: deque[Item] = deque()
         self._withheld: dict[Item, list[Item]] = {}
+        self._marker_count = 0
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._items) - self._marker_count
 
     def add(self, items: Iterable[Item]) -> None:
         self._items.extend(items)
 
     def add_marker(self, marker: Item) -> None:
-        (self._items if self._items else self._output).append(marker)
+        self._items.append(marker)
+        self._marker_count += 1
 
     def give(self, item: Item, results: list[Item]) -> None:
         """Pass on something that was made from an unfinished item, in that item's turn."""
@@ -38,8 +43,10 @@ class OrderedWindow:
             item = items[0]
             if withheld and item in withheld:
                 output.extend(withheld.pop(item))
-            if item.finished_in is not self and type(item) is not Marker:
-                return
+            if item.finished_in is not self:
+                if type(item) is not Marker:
+                    return
+                self._marker_count -= 1
             items.popleft()
             if not item.is_dropped:
                 output.append(item)
@@ -54,14 +61,13 @@ class UnorderedWindow:
         self._markers: deque[tuple[Item, set[Item]]] = deque()
 
     def __len__(self) -> int:
-        return len(self._items) + len(self._markers)
+        return len(self._items)
 
     def add(self, items: Iterable[Item]) -> None:
         self._items.update(items)
 
     def add_marker(self, marker: Item) -> None:
         self._markers.append((marker, self._items.copy()))
-        self.finish([])
 
     def give(self, item: Item, results: list[Item]) -> None:
         self._output.extend(results)

@@ -13,7 +13,7 @@ class Request(TypedDict, total=False):
         "statistics",
         "close",
         "confirm",
-        "set_alone",
+        "set_phase",
         "begin_writer",
         "finish_writer",
         "enqueue",
@@ -67,7 +67,7 @@ class Request(TypedDict, total=False):
     flushes: bool
     unawaited: bool
     isolates: bool
-    alone: bool
+    phase: str
     linger: float
     # Barriers and maps. Components and places count from 1.
     key: Any

@@ -103,6 +103,10 @@ class _Found:
         self.label, self.types = label, types
         self.arrays: list[Array] = []
 
+    def trial(self) -> "_Found":
+        """Return another, for a part that may not be stored after all."""
+        return _Found(self.label, self.types)
+
 
 def encode(label: str, value: object, types: UserTypes) -> list[Bytes]:
     """Return a value's bytes, in parts that may share memory with its arrays."""
@@ -211,9 +215,10 @@ def _tagged_user_value(found: _Found, form: Form, value: object, depth: int) -> 
     except Exception as error:
         why = str(error) if type(error) is ValueError else f"it is incomplete ({error!r:.200})"
         raise _refusal(found.label, value, why) from error
+    form.trim(parts, lambda part: bool(_tagged_attributes(found.trial(), {"": part}, depth + 2)))
     name: object = form.name
     tagged = _tagged_attributes(found, attributes, depth + 2)
-    if (left_out := attributes.keys() - tagged.keys()) and form.needs(value, left_out):
+    if (left_out := attributes.keys() - tagged.keys()) and form.comparison_needs(value, left_out):
         names = ", ".join(sorted(left_out))
         raise _refusal(found.label, value, f"its == or hash needs what cannot be stored: {names}")
     if tagged:
@@ -227,7 +232,7 @@ def _tagged_attributes(found: _Found, attributes: dict[str, Any], depth: int) ->
         return {name: _tagged(found, each, depth) for name, each in attributes.items()}
     tagged = {}
     for name, each in attributes.items():
-        trial = _Found(found.label, found.types)
+        trial = found.trial()
         trial.is_in_an_attribute = True
         with contextlib.suppress(InvalidArgumentError):
             tagged[name] = _tagged(trial, each, depth)

@@ -88,12 +88,11 @@ local function define_control(rare)
     return find(string.format('%s:%d', me, call.target))
   end
 
-  -- A borrower that `isolates` says when a marked element runs alone. If it dies during that
-  -- time, the element gets no extra attempts.
-  function ops.set_alone(call)
+  -- A borrower that `isolates` says how far a marked element has come: see `most_attempts`.
+  function ops.set_phase(call)
     local held = target_of(call)
     if held then
-      held.isolates = not call.alone
+      held.phase = call.phase
       save(held)
     end
     succeed(call)

@@ -22,10 +22,12 @@ function kind.define_retries()
   end
 
   -- A crash among others does not name the culprit, so the entry gets more tries at running alone.
-  -- They are few, as it may only kill together with others. And one attempt means one.
+  -- They are few, as it may only kill together with others. One that had run for its whole time
+  -- must outlive the one that then started beside it. And one attempt means one.
   local function most_attempts(reason, read)
-    local may_be_innocent = reason == HOLDER_DIED and read.isolates and S.max_attempts > 1
-    return S.max_attempts + (may_be_innocent and 3 or 0)
+    local extra = {alone = 0, among_others = 3, survived = 6}
+    if reason ~= HOLDER_DIED or not read.isolates or S.max_attempts == 1 then return S.max_attempts end
+    return S.max_attempts + extra[read.phase or 'among_others']
   end
 
   -- Count a failed attempt. Return whether the entry stays out of the queue for now.

@@ -20,7 +20,7 @@ from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
 from aioflow._stored.codec.payloads import Piece, size_of
 from aioflow._stored.codec.values import MAX_BYTES, Bytes
 from aioflow._stored.objects.base import StoredObject
-from aioflow._waiting.seam import Loan, LoanTerms, RanDry
+from aioflow._waiting.seam import Loan, LoanTerms, Phase, RanDry
 
 _ENTRY_FIELDS = "position", "piece", "attempts", "ms_alone"
 _MOST_LOANS = 1000
@@ -163,8 +163,8 @@ class Borrow(Read):
                 self.time_alone = entry["ms_alone"] / 1000
         return [self]
 
-    async def set_alone(self, is_alone: bool) -> None:
-        request: Request = {"op": "set_alone", "target": self.request["id"], "alone": is_alone}
+    async def set_phase(self, phase: Phase) -> None:
+        request: Request = {"op": "set_phase", "target": self.request["id"], "phase": phase}
         with contextlib.suppress(BrokenError):  # it was deleted
             await self.stored.change(request)
 
@@ -224,8 +224,8 @@ class _ElementLoan:
         self._grant, self._position, self.value = grant, position, value
         self.failed_before, self.time_alone = grant.failed_before, grant.time_alone
 
-    async def set_alone(self, is_alone: bool) -> None:
-        await self._grant.set_alone(is_alone)
+    async def set_phase(self, phase: Phase) -> None:
+        await self._grant.set_phase(phase)
 
     def acknowledge(self) -> None:
         self._grant.session.follow_up(FollowUp.ACKNOWLEDGE, self._grant, False, self._position)
