@@ -143,6 +143,8 @@ def key(label: str, value: object) -> None:
 
 def is_table(value: object) -> bool:
     """Whether this is a data frame, such as those of pandas, polars and pyarrow."""
+    if isinstance(value, dict):  # some pass their keys off as attributes
+        return False
     return hasattr(value, "columns") and hasattr(value, "shape")
 
 

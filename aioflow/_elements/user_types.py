@@ -120,6 +120,15 @@ class Form(ABC):
         """Take out of `parts` what cannot be stored, if `build` makes it again."""
         return None
 
+    def without_cached_hash(self, value: object, attributes: Attributes) -> Attributes:
+        """The hash of a text differs from process to process, so a reader must compute its own."""
+        return {
+            name: each
+            for name, each in attributes.items()
+            if not (name.startswith("_") and "hash" in name and type(each) is int)
+            or self.comparison_needs(value, [name])
+        }
+
     def comparison_needs(self, value: object, names: Container[str]) -> bool:
         """Whether a copy of the value that lacks these attributes fails at `==` or `hash`."""
         if self._copy_has_effects:
@@ -221,6 +230,8 @@ class _Dataclass(Form):
                     raise
             except Exception as error:  # a setter may check against what is yet to be restored
                 refusals[name] = error
+        if len(self._plain) < len(self._fields):  # a setter may have changed another field
+            _restore(value, {name: fields[name] for name in self._plain & fields.keys()})
         _restore(value, attributes)
         for name, refusal in refusals.items():
             if not hasattr(value, name):

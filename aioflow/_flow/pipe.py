@@ -11,6 +11,7 @@ from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.run import start_run
 from aioflow._flow.pipeline.source import SourceOptions, check_source
 from aioflow._flow.pipeline.steps import CallStep
+from aioflow._flow.select import Merge
 from aioflow._objects.front import storage_of
 from aioflow._workers.functions import for_one_result
 
@@ -44,7 +45,10 @@ async def pipe(
     workers = arguments.count("workers", workers, least=1)
     check_source(source)
     check_sink(sink)
-    may_retry = counts_attempts(source)
+
+    def consumes_failed_item(item: Any) -> bool:
+        return not counts_attempts(item[0] if isinstance(source, Merge) else source)
+
     step = CallStep(
         "pipe",
         "map",
@@ -53,13 +57,13 @@ async def pipe(
         2 * workers,
         ordered,
         notes_errors=False,
-        consumes_failed_item=not may_retry,
+        consumes_failed_item=consumes_failed_item,
         waits_for_threads=False,
         allows_from_thread=True,
     )
     options = SourceOptions(
         # Two pipes on one queue could deadlock if each delayed the other's end.
-        delays_end=may_retry,
+        delays_end=False,
         reads_on_the_loop=True,
         closes_generator=False,
         most_unconsumed=2 * workers,

@@ -19,7 +19,7 @@ class Blocking:
     """`target` is a stored object's front, or an in-process one with drivers that block."""
 
     def __init__(self, target: Any, runner: Runner) -> None:
-        self._target, self._runner = target, runner
+        self._target, self._flow_runner = target, runner
 
 
 def twin(
@@ -30,7 +30,7 @@ def twin(
 
     @functools.wraps(method)
     def blocking(self: Blocking, /, *args: P.args, **options: P.kwargs) -> R:
-        runner = self._runner
+        runner = self._flow_runner
         start: Start[R] = functools.partial(
             getattr(runner.current(self._target), name), *args, **options
         )
@@ -44,8 +44,8 @@ def iterator_twin(
 ) -> Callable[Concatenate[Any, P], Iterator[R]]:
     @functools.wraps(method)
     def blocking(self: Blocking, /, *args: P.args, **options: P.kwargs) -> Iterator[R]:
-        current = getattr(self._runner.current(self._target), method.__name__)
-        return BlockingIterator(self._runner, current(*args, **options))
+        current = getattr(self._flow_runner.current(self._target), method.__name__)
+        return BlockingIterator(self._flow_runner, current(*args, **options))
 
     return blocking
 
@@ -56,7 +56,7 @@ class BlockingFront(Blocking, Generic[S]):
     statistics = twin(Front[S].statistics)
 
     def __enter__(self) -> Self:
-        self._runner.call(self._target.__aenter__)
+        self._flow_runner.call(self._target.__aenter__)
         return self
 
     __exit__ = twin(Front.__aexit__, waits=False)
@@ -67,13 +67,13 @@ class BlockingFront(Blocking, Generic[S]):
 
 class BlockingWritable(Blocking):
     def writer(self, *, of: int = 1, name: str | None = None) -> AbstractContextManager[Self]:
-        block = self._runner.current(self._target).writer(of=of, name=name)
-        return self._runner.block(block, gives=lambda _: self)
+        block = self._flow_runner.current(self._target).writer(of=of, name=name)
+        return self._flow_runner.block(block, gives=lambda _: self)
 
 
 class BlockingReadable(Blocking, Generic[One]):
     def __iter__(self) -> Iterator[One]:
-        return BlockingIterator(self._runner, aiter(self._runner.current(self._target)))
+        return BlockingIterator(self._flow_runner, aiter(self._flow_runner.current(self._target)))
 
 
 class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
@@ -86,13 +86,13 @@ class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
     def lease(
         self, n: int | None = None, *, timeout_ms: float | None = None
     ) -> AbstractContextManager[Any]:
-        lease = self._runner.current(self._target).lease(n, timeout_ms=timeout_ms)
-        return self._runner.block(lease, gives=lambda value: value, entry_waits=True)
+        lease = self._flow_runner.current(self._target).lease(n, timeout_ms=timeout_ms)
+        return self._flow_runner.block(lease, gives=lambda value: value, entry_waits=True)
 
 
 def runner_of(thing: object) -> Runner | None:
     """Return the runner of a blocking twin, or of a wrapper as in `storage_of`."""
-    runner = getattr(thing, "_runner", None) if hasattr(thing, "__exit__") else None
+    runner = getattr(thing, "_flow_runner", None) if hasattr(thing, "__exit__") else None
     return runner if isinstance(runner, Runner) else None
 
 

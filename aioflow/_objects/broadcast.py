@@ -287,5 +287,7 @@ class BlockingBroadcastGroup(BlockingFront[KeyedStatistics], _BlockingBroadcasti
     """`group.blocking`: `send`, `recv`, `member`, `close` and `statistics`, with no `await`."""
 
     def member(self, rank: int) -> AbstractContextManager[BlockingGroupMember]:
-        block = self._runner.current(self._target).member(rank)
-        return self._runner.block(block, partial(BlockingGroupMember, runner=self._runner))
+        block = self._flow_runner.current(self._target).member(rank)
+        return self._flow_runner.block(
+            block, partial(BlockingGroupMember, runner=self._flow_runner)
+        )

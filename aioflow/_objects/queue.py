@@ -342,7 +342,7 @@ class _Dequeues(BlockingIterator[T]):
     """It calls the twin's own `dequeue`, which is faster than running the front's."""
 
     def __init__(self, queue: BlockingSubscription[T, Any]) -> None:
-        super().__init__(queue._runner, aiter(queue._target))  # noqa: SLF001
+        super().__init__(queue._flow_runner, aiter(queue._target))  # noqa: SLF001
         self._queue = queue
 
     def __next__(self) -> T:
@@ -380,4 +380,4 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
 
     @property
     def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
-        return BlockingQueue(*self._runner.attribute("dead_letters"))
+        return BlockingQueue(*self._flow_runner.attribute("dead_letters"))

@@ -69,5 +69,5 @@ class BlockingTopic(BlockingFront[Statistics], BlockingWritable, Generic[T]):
         async def subscribe() -> Any:
             return self._target.subscribe(capacity, overflow).blocking
 
-        subscription: BlockingSubscription[T, Any] = self._runner.call_whole(subscribe)
+        subscription: BlockingSubscription[T, Any] = self._flow_runner.call_whole(subscribe)
         return subscription

@@ -1,5 +1,6 @@
 """The back end that `connect` gives for a URL, and the block that it lives in."""
 
+import asyncio
 import builtins
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from aioflow._elements.user_types import UserTypes
 from aioflow._objects.backend import Backend, ObjectInfo, new_capacity
 from aioflow._objects.settings import Settings
 from aioflow._stored.catalog import KINDS, Catalog, leave_out_local_options
+from aioflow._stored.client.call import Call
 from aioflow._stored.client.keepalive import Keepalive
 from aioflow._stored.client.session import Session
 from aioflow._stored.home import Home
@@ -129,10 +131,24 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
                 await home.close()
 
     async def _leave(self, objects: set[StoredObject]) -> None:
-        """Hand back what is held and send what is owed, for at most a `grace`."""
+        """Hand back what is held and send what is owed, for at most a `grace`.
+
+        A cancellation is put off until then, or the store would take this client for dead.
+        """
         reachable = [each for each in objects if each.session.ticker.failures < _TRIES_OF_AN_OUTAGE]
-        with anyio.move_on_after(self._grace):
-            for each in reachable:
-                await each.finish_tasks()
-            for each, call in [(each, each.leave()) for each in reachable]:
-                await each.driver.run(call, None)
+        deadline, cancellation = anyio.current_time() + self._grace, None
+        calls: list[Call] = []
+        while True:
+            try:
+                with anyio.CancelScope(deadline=deadline):
+                    if not calls:
+                        for each in reachable:
+                            await each.finish_tasks()
+                        calls = [each.leave() for each in reachable]
+                    for each, call in zip(reachable, calls, strict=True):
+                        await each.driver.run(call, None)
+                break
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation is not None:
+            raise cancellation

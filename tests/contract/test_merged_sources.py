@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from helpers import drain, until
 
-from aioflow import FIFOQueue, Pipeline, merge
+from aioflow import DeadlineExceededError, FIFOQueue, OutOfRangeError, Pipeline, merge, pipe
 
 pytestmark = pytest.mark.real_loops
 
@@ -42,3 +42,25 @@ async def test_a_source_that_was_joined_and_is_closed_later_ends_the_run(both):
     await a.join()
     await far.close()
     assert (await run).steps[0].failed == 1
+
+
+@pytest.mark.parametrize(("failing", "left"), [("counted", ["job"]), ("plain", [])])
+async def test_pipe_follows_the_max_attempts_of_each_source(both, failing, left):
+    counted, _ = await both("fifo_queue", "counted", max_attempts=2)
+    plain, _ = await both("fifo_queue", "plain")
+    q, may_fail = counted if failing == "counted" else plain, asyncio.Event()
+
+    async def fail(item):
+        await may_fail.wait()
+        raise KeyError
+
+    await q.enqueue("job")
+    stage = asyncio.create_task(pipe(merge(counted, plain), fail))
+    await until(q, leased=1)
+    await q.close()
+    with pytest.raises(DeadlineExceededError if left else OutOfRangeError):
+        await q.dequeue(timeout_ms=0)
+    may_fail.set()
+    with pytest.raises(KeyError):
+        await stage
+    assert await drain(q) == left

@@ -26,6 +26,8 @@ class AsyncWrapper(Wrapper):
 
 
 class PlainWrapper(Wrapper):
+    _runner = "a name that users may have"
+
     def __iter__(self):
         return iter(self.inner)
 
@@ -155,3 +157,11 @@ async def test_a_mock_may_be_a_sink(spec):
     sink = mock.AsyncMock(spec=spec)
     await Pipeline([1, 2]).run(sink)
     assert sink.enqueue.await_args_list == [mock.call(1), mock.call(2)]
+
+
+@pytest.mark.parametrize("look_up", [dict.get, dict.__getitem__])
+def test_a_dict_whose_keys_are_attributes_is_simply_iterated(look_up):
+    class Record(dict):
+        __getattr__ = look_up
+
+    assert list(Pipeline([0]).flat_map(lambda _: Record(a=1))) == ["a"]

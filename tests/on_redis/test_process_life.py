@@ -62,6 +62,33 @@ async def test_a_process_exits_while_its_calls_wait(server, backend, how, server
         assert (stats.size, stats.total_in, stats.waiting_writers) == (1, 1, 0)
 
 
+@pytest.mark.parametrize("turns", [0, 1, 2, 3, 5, 8, 13, 21])
+@pytest.mark.parametrize("whom", ["the task", "every task"])
+async def test_a_cancellation_while_the_block_ends_leaves_nothing_held(
+    server, backend, turns, whom
+):
+    q = await backend.fifo_queue("q", max_attempts=1)
+    await q.enqueue("held")
+    is_leaving, others = asyncio.Event(), asyncio.all_tasks()
+
+    async def work():
+        async with aioflow.connect(server.url) as client:
+            await (await client.open("q")).lease().__aenter__()
+            is_leaving.set()
+        await asyncio.Event().wait()
+
+    task = asyncio.create_task(work())
+    await is_leaving.wait()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    for each in [task] if whom == "the task" else asyncio.all_tasks() - others:
+        each.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    stats = await q.statistics()
+    assert (stats.size, stats.leased, stats.dead) == (1, 0, 0)
+
+
 @pytest.mark.parametrize("ending", ["wakes", "is killed", "stalls too long"])
 async def test_max_stall_keeps_a_blocked_client_alive_and_no_other(server, backend, ending):
     q, replies = await backend.fifo_queue("q"), await backend.staging_map("replies")

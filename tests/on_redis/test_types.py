@@ -274,6 +274,34 @@ async def test_that_form_travels_if_it_can_and_is_refused_if_no_setter_makes_it(
         await send(upload, [Upload])
 
 
+async def test_a_setter_changes_no_other_field(send):
+    @dataclasses.dataclass
+    class Page:
+        version: int
+        text: str
+
+    def edit(page, text):
+        page._text, page.version = text, page.version + 1
+
+    Page.text = property(lambda page: page._text, edit)
+    assert (await send(Page(0, "a"), [Page])).version == 1
+
+
+async def test_a_reader_computes_a_cached_hash_again(send):
+    @dataclasses.dataclass
+    class Key:
+        __slots__ = ("_hash", "name")
+        name: str
+
+        def __hash__(self):
+            self._hash = getattr(self, "_hash", hash(self.name))
+            return self._hash
+
+    key = Key("a")
+    hash(key)
+    assert not hasattr(await send(key, [Key]), "_hash")
+
+
 async def test_a_write_runs_no_setter(server):
     class Locked:
         __slots__ = ("lock",)

@@ -35,6 +35,8 @@ def counts_attempts(source: object) -> bool:
 
 def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list[Loan[Any]]]:
     storage = source._flow_storage
+    if not terms.delays_end and storage.counts_attempts:
+        terms = terms._replace(delays_end=True)
     return storage.for_any_task(storage.borrow_op(terms))
 
 

@@ -228,7 +228,7 @@ class CallStage(Stage):
             super().blame(item, error)
             return
         self.engine.fail(error)
-        if self.step.consumes_failed_item:
+        if self.step.consumes_failed_item and self.step.consumes_failed_item(item.value):
             self.ledger.acknowledge(item.loans)
         else:
             self.ledger.put_back(item.loans, error)

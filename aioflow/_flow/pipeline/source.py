@@ -35,7 +35,10 @@ class SourceOptions:
     flushes: bool = False
     """Whether a step keeps items, and so must be told when a queue has run dry."""
     delays_end: bool = True
-    """Whether a queue's other readers get their clean end only once the run holds nothing."""
+    """Whether a queue's other readers get their clean end only once the run holds nothing.
+
+    Under `max_attempts` they always do, since a failed element must find a reader.
+    """
     is_in_another_thread: bool = False
     """Whether the run's loop is not the one that its objects may belong to."""
 

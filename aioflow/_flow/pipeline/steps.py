@@ -63,8 +63,8 @@ class CallStep:
 
     notes_errors: bool = True
     """Whether an error that ends the run gets a note with the step and the item."""
-    consumes_failed_item: bool = False
-    """Whether the item whose error ends the run is removed from its source all the same."""
+    consumes_failed_item: Callable[[Any], bool] | None = None
+    """Takes the value whose error ends the run. Says whether it leaves its source all the same."""
     waits_for_threads: bool = True
     allows_from_thread: bool = False
 

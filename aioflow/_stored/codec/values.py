@@ -216,6 +216,7 @@ def _tagged_user_value(found: _Found, form: Form, value: object, depth: int) -> 
         why = str(error) if type(error) is ValueError else f"it is incomplete ({error!r:.200})"
         raise _refusal(found.label, value, why) from error
     form.trim(parts, lambda part: bool(_tagged_attributes(found.trial(), {"": part}, depth + 2)))
+    attributes = attributes and form.without_cached_hash(value, attributes)
     name: object = form.name
     tagged = _tagged_attributes(found, attributes, depth + 2)
     if (left_out := attributes.keys() - tagged.keys()) and form.comparison_needs(value, left_out):
