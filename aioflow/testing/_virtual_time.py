@@ -3,6 +3,7 @@
 import asyncio
 import math
 import selectors
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -30,6 +31,16 @@ class _Selector(selectors.DefaultSelector):
 
     def select(self, timeout: float | None = None) -> _Events:
         return self.instead(timeout)
+
+
+def _loop_served_by(worker: threading.Thread) -> object:
+    """Newer anyio shares its workers among loops. This is None as such a job begins or ends."""
+    if hasattr(worker, "loop"):
+        return worker.loop
+    frame = sys._current_frames().get(worker.ident or 0)  # noqa: SLF001
+    while frame is not None and frame.f_code.co_name != "_run_job":
+        frame = frame.f_back
+    return frame and frame.f_locals.get("loop")
 
 
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
@@ -83,10 +94,11 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         return bool(stubborn)
 
     def __anyio_is_working(self) -> bool:
-        """anyio has no hook for this, but each of its workers has its loop and a `queue.Queue`."""
+        """anyio has no hook for this, but each of its workers has a `queue.Queue`."""
         return any(
-            getattr(thread, "loop", None) is self
+            thread.name == "AnyIO worker thread"
             and getattr(getattr(thread, "queue", None), "unfinished_tasks", 0)
+            and _loop_served_by(thread) in (self, None)
             for thread in threading.enumerate()
         )
 

@@ -112,6 +112,23 @@ async def test_clock_stands_still_while_a_worker_thread_runs(in_thread):
 
 
 @pytest.mark.virtual_time
+async def test_clock_goes_on_while_a_worker_thread_of_another_loop_runs():
+    has_started, may_end = threading.Event(), threading.Event()
+
+    def job():
+        has_started.set()
+        may_end.wait(10)
+
+    other = threading.Thread(target=anyio.run, args=[anyio.to_thread.run_sync, job])
+    other.start()
+    has_started.wait()
+    await asyncio.sleep(60)
+    assert other.is_alive()
+    may_end.set()
+    other.join()
+
+
+@pytest.mark.virtual_time
 async def test_an_open_socket_is_no_deadlock():
     ours, theirs = socket.socketpair()
     with ours, theirs:
