@@ -197,7 +197,7 @@ MUTATIONS = {
     ),
     "crashes: an element that was joined by others still counts as alone": (
         "_flow/pipeline/source.py",
-        'await loan.set_phase("survived")',
+        'await loan.set_phase("timed_out")',
         "pass",
         "tests/on_redis/test_crashes.py",
     ),

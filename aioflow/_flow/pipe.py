@@ -62,7 +62,8 @@ async def pipe(
         allows_from_thread=True,
     )
     options = SourceOptions(
-        # Two pipes on one queue could deadlock if each delayed the other's end.
+        # Two pipes on one queue could deadlock if each delayed the other's end, so only
+        # `max_attempts` makes them do that.
         delays_end=False,
         reads_on_the_loop=True,
         closes_generator=False,

@@ -1,6 +1,5 @@
 """The back end that `connect` gives for a URL, and the block that it lives in."""
 
-import asyncio
 import builtins
 import weakref
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from aioflow._stored.home import Home
 from aioflow._stored.keys import ObjectKeys, prefix_of
 from aioflow._stored.objects.base import Client, StoredObject
 from aioflow._stored.store import Connection, Store
+from aioflow._workers.cancelling import wait_until_done
 
 _TRIES_OF_AN_OUTAGE = 8
 
@@ -97,6 +97,7 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
     async def __aenter__(self) -> StoredBackend:
         if self._client is not None:
             raise RuntimeError("a connect() is for one block: call it again")
+        anyio.current_time()  # loads its back end now, so that no Ctrl-C splits that at the exit
         home = Home(self._grace)
         store = self._make_store(home)
         client = self._client = Client(home, self._types, set())
@@ -124,13 +125,13 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
             return
         with anyio.CancelScope(shield=True):
             try:
-                await self._leave(objects)
+                await self._leave(home, objects)
             finally:
                 for each in list(objects):
                     each.session.abort(home.disconnected())
                 await home.close()
 
-    async def _leave(self, objects: set[StoredObject]) -> None:
+    async def _leave(self, home: Home, objects: set[StoredObject]) -> None:
         """Hand back what is held and send what is owed, for at most a `grace`.
 
         A cancellation is put off until then, or the store would take this client for dead.
@@ -138,17 +139,21 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
         reachable = [each for each in objects if each.session.ticker.failures < _TRIES_OF_AN_OUTAGE]
         deadline, cancellation = anyio.current_time() + self._grace, None
         calls: list[Call] = []
-        while True:
-            try:
-                with anyio.CancelScope(deadline=deadline):
-                    if not calls:
-                        for each in reachable:
-                            await each.finish_tasks()
-                        calls = [each.leave() for each in reachable]
-                    for each, call in zip(reachable, calls, strict=True):
-                        await each.driver.run(call, None)
+
+        async def hand_back() -> None:
+            with anyio.CancelScope(deadline=deadline):
+                if not calls:
+                    for each in reachable:
+                        await each.finish_tasks()
+                    calls.extend(each.leave() for each in reachable)
+                for each, call in zip(reachable, calls, strict=True):
+                    await each.driver.run(call, None)
+
+        while not home.closed:
+            task = home.spawn(hand_back())
+            cancellation = await wait_until_done([task]) or cancellation
+            if not task.cancelled():  # the end of `asyncio.run` cancels every task, this one too
+                task.result()
                 break
-            except asyncio.CancelledError as error:
-                cancellation = error
         if cancellation is not None:
             raise cancellation

@@ -82,8 +82,8 @@ class Driver(Protocol):
     def time(self) -> float: ...
 
 
-Phase = Literal["alone", "survived"]
-"""A marked element runs alone; or it has run for its whole time, and others start beside it."""
+Phase = Literal["alone", "timed_out"]
+"""A marked element runs alone; or its time is up, and others start beside it."""
 
 
 class Loan(Protocol[T]):

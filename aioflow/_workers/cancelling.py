@@ -7,9 +7,11 @@ An anyio scope cancels at every `await`, so a `finally: await conn.close()` neve
 import asyncio
 import sys
 import types
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Collection, Generator
 from contextvars import Context
 from typing import Any, TypeVar
+
+import anyio
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 5.0
@@ -132,6 +134,18 @@ async def run_uncancelled(awaitable: Awaitable[T], context: Context) -> T:
     assert task is not None
     canceller.attach(task)
     return await canceller.run(awaitable, context)
+
+
+async def wait_until_done(tasks: Collection[asyncio.Task[Any]]) -> asyncio.CancelledError | None:
+    """Wait for tasks, whatever happens. Return any cancellation, for the caller to raise."""
+    cancellation = None
+    with anyio.CancelScope(shield=True):
+        while running := [task for task in tasks if not task.done()]:
+            try:
+                await asyncio.wait(running)
+            except asyncio.CancelledError as error:
+                cancellation = error
+    return cancellation
 
 
 def _innermost_scope(task: asyncio.Task[Any]) -> Any:

@@ -221,3 +221,20 @@ async def test_waiting_runs_each_get_their_share(both):
     await eventually(all_started)
     assert list(map(len, seen)) == [10, 10]
     await cancel(*runs)
+
+
+async def test_flushes_do_not_pile_up_behind_a_slow_item():
+    q, started = FIFOQueue(), FIFOQueue()
+
+    async def work(number):
+        await (started.enqueue(number) if number else stall(number))
+
+    await q.enqueue(0)
+    join = asyncio.create_task(q.join())
+    async with Pipeline(q).map(work, workers=2, ordered=False).batch(1000).open() as run:
+        for number in range(1, 100):
+            await q.enqueue(number)
+            assert await started.dequeue() == number
+            await until(q, waiting_readers=1)
+        assert 1 <= len(run._engine.stages[1].window._markers) <= 3
+    await cancel(join)

@@ -63,7 +63,7 @@ async def test_a_process_exits_while_its_calls_wait(server, backend, how, server
 
 
 @pytest.mark.parametrize("turns", [0, 1, 2, 3, 5, 8, 13, 21])
-@pytest.mark.parametrize("whom", ["the task", "every task"])
+@pytest.mark.parametrize("whom", ["the task", "the task, in every turn", "every task"])
 async def test_a_cancellation_while_the_block_ends_leaves_nothing_held(
     server, backend, turns, whom
 ):
@@ -81,8 +81,10 @@ async def test_a_cancellation_while_the_block_ends_leaves_nothing_held(
     await is_leaving.wait()
     for _ in range(turns):
         await asyncio.sleep(0)
-    for each in [task] if whom == "the task" else asyncio.all_tasks() - others:
+    for each in asyncio.all_tasks() - others if whom == "every task" else [task]:
         each.cancel()
+    while whom == "the task, in every turn" and task.cancel():
+        await asyncio.sleep(0)
     with pytest.raises(asyncio.CancelledError):
         await task
     stats = await q.statistics()

@@ -12,12 +12,11 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
-import anyio
-
 from aioflow._flow.pipeline.item import Item
 from aioflow._flow.pipeline.ledger import Ledger
 from aioflow._flow.pipeline.report import Report, Tally
 from aioflow._workers.calls import Doorbell, resolve
+from aioflow._workers.cancelling import wait_until_done
 from aioflow._workers.worker import CannotWork, Stopped, Worker
 
 _MOST_PASSES = 4
@@ -164,13 +163,7 @@ class Engine:
 
     async def close(self) -> None:
         """Wait for the tasks. A cancellation is put off until they have ended."""
-        cancellation = None
-        with anyio.CancelScope(shield=True):
-            while running := [task for task in self._tasks if not task.done()]:
-                try:
-                    await asyncio.wait(running)
-                except asyncio.CancelledError as error:
-                    cancellation = error
+        cancellation = await wait_until_done(self._tasks)
         for stage in self.stages:
             stage.close()
         if cancellation is not None:

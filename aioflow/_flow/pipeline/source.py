@@ -167,7 +167,7 @@ class BorrowingSource(Source):
             yield [*items, *isolate]
             has_timed_out = not await self._until_holding(0, limit)
             if has_timed_out:
-                await loan.set_phase("survived")
+                await loan.set_phase("timed_out")
 
     async def _until_holding(self, loans: int, limit: float) -> bool:
         """Return whether the run came to hold no more than so many, within `limit` seconds."""

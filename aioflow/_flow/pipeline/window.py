@@ -67,7 +67,9 @@ class UnorderedWindow:
         self._items.update(items)
 
     def add_marker(self, marker: Item) -> None:
-        self._markers.append((marker, self._items.copy()))
+        """Markers that wait for the same items come out together, so one of each kind will do."""
+        distinct = {(each, len(waits_for)): (each, waits_for) for each, waits_for in self._markers}
+        self._markers = deque([*distinct.values(), (marker, self._items.copy())])
 
     def give(self, item: Item, results: list[Item]) -> None:
         self._output.extend(results)

@@ -22,10 +22,10 @@ function kind.define_retries()
   end
 
   -- A crash among others does not name the culprit, so the entry gets more tries at running alone.
-  -- They are few, as it may only kill together with others. One that had run for its whole time
+  -- They are few, as it may only kill together with others. One whose time had run out
   -- must outlive the one that then started beside it. And one attempt means one.
   local function most_attempts(reason, read)
-    local extra = {alone = 0, among_others = 3, survived = 6}
+    local extra = {alone = 0, among_others = 3, timed_out = 6}
     if reason ~= HOLDER_DIED or not read.isolates or S.max_attempts == 1 then return S.max_attempts end
     return S.max_attempts + extra[read.phase or 'among_others']
   end
