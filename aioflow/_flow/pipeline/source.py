@@ -8,6 +8,7 @@ from typing import Any
 from aioflow._base.errors import OutOfRangeError
 from aioflow._flow.pipeline.borrowing import Borrower, MergedBorrower, can_borrow_from
 from aioflow._flow.pipeline.engine import Engine
+from aioflow._flow.pipeline.grouping import BatchStage
 from aioflow._flow.pipeline.item import END, ISOLATE, Item, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
@@ -128,7 +129,10 @@ class BorrowingSource(Source):
         super().__init__(engine, self._borrow(borrower), replace(options, closes_generator=True))
 
     def _wanted(self) -> int:
-        return self._room(_BORROW_AHEAD + (self.first_step.room() if self.first_step else 0))
+        room = self.first_step.room() if self.first_step else 0
+        if isinstance(self.first_step, BatchStage):  # a grant that ends with a batch is never split
+            return self._room(max(room, _BORROW_AHEAD))
+        return self._room(room + _BORROW_AHEAD)
 
     def fill(self) -> None:
         if not (self._has_ended or self._unanswered) and self._wanted() > 0:

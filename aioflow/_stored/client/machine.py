@@ -115,8 +115,8 @@ class TickMachine:
         ending = what, exchange.request["id"], failure
         if position is None:
             self._outbox.append(ending)
-        elif ending in self._unsent_positions:
-            self._unsent_positions[ending].append(position)
+        elif positions := self._unsent_positions.get(ending):
+            positions.append(position)
         else:
             self._unsent_positions[ending] = positions = [position]
             self._outbox.append((*ending, positions))

@@ -56,7 +56,8 @@ class Session:
     ) -> None:
         if self.ended is None:
             self.machine.follow_up(what, exchange, failure, position)
-            self.poke()
+            if not (self._poked and self._busy):  # or it would do nothing, once for each element
+                self.poke()
 
     def cancel(self, exchange: Exchange) -> None:
         self.machine.cancel(exchange)

@@ -77,16 +77,18 @@ class StoredBarrier(KeyedObject, BarrierStorage):
         return [row[3][place] for place in range(self.schema.width) for row in held]
 
     def _taken(self, held: list[Any], data: Bytes, sizes: list[int]) -> Taken:
-        [(_, taken)] = self._each(held, data, sizes)
+        _, [taken] = self._each(held, data, sizes)
         return taken
 
-    def _each(self, held: list[Any], data: Bytes, sizes: list[int]) -> list[tuple[int, Taken]]:
+    def _each(
+        self, held: list[Any], data: Bytes, sizes: list[int]
+    ) -> tuple[list[int], list[Taken]]:
         parts, found = separate(data, sizes), []
-        for row, (arrival, index, key, _) in enumerate(held):
+        for row, (_, index, key, _) in enumerate(held):
             pairs = zip(self.rows, parts[row :: len(held)], strict=True)
             cells = [rows.decode(part)[0] for rows, part in pairs]
-            found.append((arrival, Taken(index, decode_key(key), self.schema.pack(cells))))
-        return found
+            found.append(Taken(index, decode_key(key), self.schema.pack(cells)))
+        return [arrival for arrival, *_ in held], found
 
     def _taken_batch(self, held: list[Any], data: Bytes, sizes: list[int]) -> TakenBatch:
         count = len(held)

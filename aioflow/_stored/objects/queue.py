@@ -69,7 +69,7 @@ class StoredQueue(StoredObject, QueueStorage):
         blocks = self._rows.decode_many(data, sizes, sum(piece[0] for piece in _pieces(held)))
         return self._schema.pack(blocks) if self._schema.typed else blocks[0].tolist()
 
-    def _each(self, held: list[Any], data: Bytes, sizes: list[int]) -> list[tuple[int, Any]]:
+    def _each(self, held: list[Any], data: Bytes, sizes: list[int]) -> tuple[list[int], list[Any]]:
         positions = [entry[0] + row for entry in held for row in range(entry[1][0])]
         if self._rows.is_raw:
             elements = self._schema.rows(self._rows.decode_many(data, sizes, len(positions)))
@@ -77,7 +77,7 @@ class StoredQueue(StoredObject, QueueStorage):
             elements = [self.element(held, row, sizes) for row in split(data, sizes)]
         else:
             elements = self.batch(held, data, sizes)
-        return list(zip(positions, elements, strict=True))
+        return positions, elements
 
     def enqueue_op(self, row: Payload) -> Call:
         return self.write("enqueue()", {"op": "enqueue", "rows": 1}, row)

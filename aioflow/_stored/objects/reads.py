@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from aioflow._base.closing import reason_of
@@ -42,7 +43,7 @@ class Decoders(NamedTuple):
     many: Decoder
     """Gives a batch."""
     each: Decoder
-    """Gives a list of `(position, element)`."""
+    """Gives a list of positions, and one of elements."""
 
 
 class Read(Call):
@@ -213,19 +214,23 @@ class BulkBorrow(Borrow):
             self.stored.single_borrows_left = self.request["want"]
             self.withdraw()
             return []
-        elements, self.value = self.value, None
-        return [_ElementLoan(self, position, value) for position, value in elements]
+        (positions, values), self.value = self.value, None
+        if self.failed_before:  # then it came alone
+            [self.value] = values
+            return [self]
+        return list(map(_ElementLoan, repeat(self), positions, values))
 
 
 class _ElementLoan:
-    __slots__ = ("_grant", "_position", "failed_before", "time_alone", "value")
+    __slots__ = ("_grant", "_position", "value")
+    failed_before = False
+    time_alone = None
 
     def __init__(self, grant: Borrow, position: int, value: object) -> None:
         self._grant, self._position, self.value = grant, position, value
-        self.failed_before, self.time_alone = grant.failed_before, grant.time_alone
 
     async def set_phase(self, phase: Phase) -> None:
-        await self._grant.set_phase(phase)
+        """It has no mark, so it has no phases."""
 
     def acknowledge(self) -> None:
         self._grant.session.follow_up(FollowUp.ACKNOWLEDGE, self._grant, False, self._position)
