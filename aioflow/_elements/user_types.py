@@ -200,7 +200,8 @@ class _Dataclass(Form):
             if inspect.ismemberdescriptor(each) or not inspect.isdatadescriptor(each)
         }
         """The fields that are no property. What a property keeps travels as an attribute."""
-        self._copy_has_effects |= self._plain != self._fields.keys()
+        self._has_properties = self._plain != self._fields.keys()
+        self._copy_has_effects |= self._has_properties
 
     def take_apart(self, value: object) -> tuple[object, Attributes]:
         if self._c_base is not None:
@@ -230,7 +231,7 @@ class _Dataclass(Form):
                     raise
             except Exception as error:  # a setter may check against what is yet to be restored
                 refusals[name] = error
-        if len(self._plain) < len(self._fields):  # a setter may have changed another field
+        if self._has_properties:  # a setter may have changed another field
             _restore(value, {name: fields[name] for name in self._plain & fields.keys()})
         _restore(value, attributes)
         for name, refusal in refusals.items():

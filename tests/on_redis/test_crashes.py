@@ -1,6 +1,7 @@
 """What a crashed process held runs alone, so that only the element that kills it dies."""
 
 import asyncio
+import contextlib
 import signal
 import time
 
@@ -51,18 +52,24 @@ async def test_a_crash_among_others_takes_nobodys_last_attempt(server, backend):
     assert (await jobs.statistics()).total_out == 5
 
 
+@contextlib.asynccontextmanager
+async def doomed_client(server, q, connect=aioflow.connect):
+    """Give `q` through another client, which dies as the block ends. What it held is then back."""
+    leased = (await q.statistics()).leased
+    async with Proxy(server) as proxy:
+        block = connect(proxy.url, lease_ms=300)
+        yield await (await block.__aenter__()).open("q")
+    await until(q, leased=leased)
+    await block.__aexit__(None, None, None)
+
+
 @pytest.fixture
 def crash_with(server):
     """Returns a function after which a client has died, holding the first `count` elements."""
 
     async def crash(q, count):
-        leased = (await q.statistics()).leased
-        async with Proxy(server) as proxy:
-            block = aioflow.connect(proxy.url, lease_ms=300)
-            doomed = await (await block.__aenter__()).open("q")
+        async with doomed_client(server, q) as doomed:
             await doomed.lease(count).__aenter__()
-        await until(q, leased=leased)
-        await block.__aexit__(None, None, None)
 
     return crash
 
@@ -246,11 +253,8 @@ async def test_an_element_that_kills_before_it_can_start_dies_after_three_more_a
     await q.enqueue("too large to fetch")
     for _ in range(5):
         assert await q.size() == 1
-        async with Proxy(server) as proxy:
-            block = aioflow.connect(proxy.url, lease_ms=300)
-            await borrow_one(await (await block.__aenter__()).open("q"))
-        await until(q, leased=0)
-        await block.__aexit__(None, None, None)
+        async with doomed_client(server, q) as doomed:
+            await borrow_one(doomed)
     assert await drain(q.dead_letters) == [("too large to fetch", 5, "its holder died")]
 
 
@@ -287,28 +291,21 @@ async def test_a_holder_that_was_idle_for_days_is_believed_step_by_step(server, 
     q = await backend.fifo_queue("q", max_attempts=9)
     await q.enqueue("held")
     for minutes in (10, 40, 160):
-        async with Proxy(server) as proxy:
-            block = aioflow.connect(proxy.url, lease_ms=300)
-            await borrow_one(await (await block.__aenter__()).open("q"))
+        async with doomed_client(server, q) as doomed:
+            await borrow_one(doomed)
             [key] = server.admin.keys("*:calls")
             [(name, packed)] = server.admin.hgetall(key).items()
             grant = msgpack.unpackb(packed, raw=True)
             grant[b"given_at"] -= 3 * 24 * 3600 * 1000
             server.admin.hset(key, name, msgpack.packb(grant, use_bin_type=False))
-        await until(q, leased=0)
-        await block.__aexit__(None, None, None)
         assert await time_alone(q) == 60 * minutes
 
 
 async def test_a_grant_by_the_released_script_gives_the_shortest_time_alone(server, backend):
     q = await backend.fifo_queue("q", max_attempts=2)
     await q.enqueue("held")
-    async with Proxy(server) as proxy:
-        block = released("0.2").connect(proxy.url, lease_ms=300)
-        holder = await (await block.__aenter__()).open("q")
-        await holder.lease().__aenter__()
-    await until(q, leased=0)
-    await block.__aexit__(None, None, None)
+    async with doomed_client(server, q, released("0.2").connect) as doomed:
+        await doomed.lease().__aenter__()
     assert await time_alone(q) == 0
 
 
