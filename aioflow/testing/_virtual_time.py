@@ -33,12 +33,14 @@ class _Selector(selectors.DefaultSelector):
         return self.instead(timeout)
 
 
-def _loop_served_by(worker: threading.Thread) -> object:
+def _loop_served_by(worker: Any) -> object:
     """Newer anyio shares its workers among loops. This is None as such a job begins or ends."""
     if hasattr(worker, "loop"):
         return worker.loop
-    frame = sys._current_frames().get(worker.ident or 0)  # noqa: SLF001
-    while frame is not None and frame.f_code.co_name != "_run_job":
+    if worker.queue.unfinished_tasks > 1:  # the next job waits behind one that is ending
+        return None
+    frame = sys._current_frames().get(worker.ident)  # noqa: SLF001
+    while frame is not None and frame.f_code is not worker._run_job.__code__:  # noqa: SLF001
         frame = frame.f_back
     return frame and frame.f_locals.get("loop")
 
@@ -96,7 +98,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
     def __anyio_is_working(self) -> bool:
         """anyio has no hook for this, but each of its workers has a `queue.Queue`."""
         return any(
-            thread.name == "AnyIO worker thread"
+            type(thread).__module__.startswith("anyio.")
             and getattr(getattr(thread, "queue", None), "unfinished_tasks", 0)
             and _loop_served_by(thread) in (self, None)
             for thread in threading.enumerate()

@@ -128,6 +128,46 @@ async def test_clock_goes_on_while_a_worker_thread_of_another_loop_runs():
     other.join()
 
 
+def test_clock_stands_still_for_a_job_behind_one_of_another_loop_that_is_ending():
+    has_delivered, may_return = threading.Event(), threading.Event()
+
+    class HoldsItsWorker(asyncio.SelectorEventLoop):
+        def call_soon_threadsafe(self, *args, **options):
+            handle = super().call_soon_threadsafe(*args, **options)
+            has_delivered.set()
+            may_return.wait(10)
+            return handle
+
+    def other_program():
+        with asyncio.Runner(loop_factory=HoldsItsWorker) as runner:
+            runner.run(anyio.to_thread.run_sync(int))
+
+    async def main():
+        threading.Timer(0.05, may_return.set).start()
+        async with asyncio.timeout(5):
+            await anyio.to_thread.run_sync(int)
+        return now()
+
+    other = threading.Thread(target=other_program)
+    other.start()
+    has_delivered.wait()
+    assert run(main()) == 0
+    other.join()
+
+
+@pytest.mark.virtual_time
+async def test_clock_stands_still_whatever_names_a_job_uses():
+    def _run_job(loop):
+        thread = threading.current_thread()
+        name, thread.name = thread.name, loop
+        time.sleep(0.05)
+        thread.name = name
+
+    async with asyncio.timeout(5):
+        await anyio.to_thread.run_sync(_run_job, "loader")
+    assert now() == 0
+
+
 @pytest.mark.virtual_time
 async def test_an_open_socket_is_no_deadlock():
     ours, theirs = socket.socketpair()
