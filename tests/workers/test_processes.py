@@ -313,14 +313,16 @@ def test_a_script_that_ends_in_the_middle_of_a_call_leaves_nothing(script):
 def test_workers_and_their_programs_go_with_a_killed_parent_that_has_forked(script, uses_linux):
     parent = script(f"""
         import os, re, subprocess, time, aioflow
+        def say(*numbers):  # in one write, or the two processes' lines could mix
+            os.write(1, b" ".join(b"%d" % number for number in numbers) + b"\\n")
         def work(item):
             if item:
-                print(os.getpid(), subprocess.Popen(["sleep", "99"]).pid, flush=True)
+                say(os.getpid(), subprocess.Popen(["sleep", "99"]).pid)
                 re.fullmatch(r"(x+x+)+y", "x" * 50) if {uses_linux} else time.sleep(99)
         for _ in aioflow.Pipeline([0, 1]).map(work, executor="process"):
             if not (fork := os.fork()):
                 time.sleep(99)
-            print(fork, flush=True)
+            say(fork)
     """)
     with parent:
         (fork,), workers = sorted((parent.stdout.readline().split() for _ in "ab"), key=len)
