@@ -1,4 +1,4 @@
-"""Batch, join and fan out data in asyncio programs, in one process or on Redis.
+"""Batch, join and fan out data in asyncio programs, in one process, on SQLite or on Redis.
 
 A timeout, a cancellation or a close never loses or duplicates data, and never leaves a call
 hanging.

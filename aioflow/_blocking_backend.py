@@ -68,7 +68,7 @@ class StoredClient:
         self._start()
 
     def _start(self) -> None:
-        loop = PrivateLoop("aioflow redis", _block_has_ended)
+        loop = PrivateLoop("aioflow client", _block_has_ended)
         block = PrivateLoopBlock(self._connect(), loop, ends_at_exit=True)
         self._backend, self._block = block.enter(), block
 

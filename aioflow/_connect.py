@@ -1,5 +1,6 @@
-"""`connect`: one way to get objects, whether they live in this process or on Redis."""
+"""`connect`: one way to get objects, whether they live in this process, in a file or on Redis."""
 
+import os
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any
 
 from aioflow import abc
 from aioflow._base import arguments
-from aioflow._base.errors import BackendError, InvalidArgumentError
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._blocking_backend import BlockingBackend, Connect, LocalClient, StoredClient
 from aioflow._elements.user_types import UserTypes
 from aioflow._memory.backend import MemoryBackend
@@ -37,7 +38,7 @@ class Connection:
 
 
 def connect(
-    url: str | None = None,
+    url: str | os.PathLike[str] | None = None,
     *,
     container: str = "",
     lease_ms: float = 10_000,
@@ -50,17 +51,19 @@ def connect(
     The block gives an `aioflow.abc.Backend`, or a `BlockingBackend`. Leaving it closes no object.
 
     Args:
-        url: A `redis://`, `rediss://` or `unix://` URL. With `None`, objects live in this process.
+        url: A SQLite file, as `sqlite:///jobs.db` or a `pathlib.Path`; or a Redis server, as a
+            `redis://`, `rediss://` or `unix://` URL. With `None`, objects live in this process.
         container: A namespace for the objects' names.
         lease_ms: What a client holds goes back once it has been silent for this long. Its own
-            calls fail once the server has been unreachable for this long.
+            calls fail once the file has been locked, or the server unreachable, for this long.
         max_stall_ms: How long a thread keeps the client alive while its event loop is blocked.
-        wait_ms: How long to keep trying a server that is not up yet.
-        types: The dataclasses, enums, named tuples and pydantic models that may travel through
-            Redis. They are known by their class names.
+        wait_ms: How long to keep trying a server that is not up yet, or a file that is locked.
+        types: The dataclasses, enums, named tuples and pydantic models that may be stored. They
+            are known by their class names.
 
     Raises:
-        BackendError: The server is unreachable, wants a password or is not set up as needed.
+        BackendError: The file cannot be opened or is not aioflow's; or the server is unreachable,
+            wants a password or is not set up as needed.
     """
     arguments.text("container", container)
     grace, wait = arguments.duration("lease_ms", lease_ms), arguments.duration("wait_ms", wait_ms)
@@ -71,12 +74,9 @@ def connect(
     if url is None:
         local = MemoryBackend(container)
         return Connection(lambda: nullcontext(local), local)
-    if not isinstance(url, str):
-        raise InvalidArgumentError(f"url must be a str or None; got a {type(url).__name__}")
-    try:
-        from aioflow._stored.backend import ClientBlock
-        from aioflow._stored.redis.store import RedisStore
-    except ModuleNotFoundError as error:
-        raise BackendError(f"a URL needs aioflow's `redis` extra: {error}") from error
-    store = partial(RedisStore, url.strip(), wait)
-    return Connection(partial(ClientBlock, store, container, grace, max_stall, known), None)
+    from aioflow._stored.urls import store_maker
+
+    make_store = store_maker(url, wait)  # first, as it names the extra that is missing
+    from aioflow._stored.backend import ClientBlock
+
+    return Connection(partial(ClientBlock, make_store, container, grace, max_stall, known), None)

@@ -1,4 +1,4 @@
-"""What in-process objects and those on Redis both offer, for annotations.
+"""What in-process and stored objects both offer, for annotations.
 
 The methods behave as on the in-process classes of the same names. These protocols may gain
 methods, so implement them at your own risk.

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from plans import Journal
 from servers import LEASE_MS, Cluster, Server
+from sqlite_files import SqliteFile
 
 import aioflow
 from aioflow.testing import VirtualTimeLoop
@@ -76,32 +77,64 @@ async def backend(server):
 
 
 @pytest.fixture
-async def connect(shared_server, aioflow_container):
-    """Opens clients of a fresh container on the shared server, and checks that reset cleans up."""
+def sqlite_file(tmp_path):
+    return SqliteFile(tmp_path / "objects.db")
+
+
+def _store(request):
+    return request.getfixturevalue("shared_server" if request.param == "redis" else "sqlite_file")
+
+
+@pytest.fixture(params=["redis", "sqlite"])
+def store(request):
+    """Runs a test on the shared server, and on a file."""
+    return _store(request)
+
+
+@contextlib.asynccontextmanager
+async def _clients_of(store, container):
+    """Gives a function that opens clients of a fresh container, and checks that reset cleans up."""
     async with contextlib.AsyncExitStack() as stack:
 
         def client(**settings):
-            connection = aioflow.connect(shared_server.url, container=aioflow_container, **settings)
+            connection = aioflow.connect(store.url, container=container, **settings)
             return stack.enter_async_context(connection)
 
         yield client
         await (await client()).reset()
-    assert shared_server.keys(f"*{aioflow_container}*") == []
-
-
-@pytest.fixture(params=["in-process", "redis"])
-def url(request):
-    """Runs a test on both back ends. `here` and `there` are two clients."""
-    return request.getfixturevalue("shared_server").url if request.param == "redis" else None
+    assert store.keys(f"*{container}*") == []
 
 
 @pytest.fixture
-async def here(url, aioflow_container, request):
+async def connect(shared_server, aioflow_container):
+    async with _clients_of(shared_server, aioflow_container) as client:
+        yield client
+
+
+@pytest.fixture
+async def connect_to_store(store, aioflow_container):
+    async with _clients_of(store, aioflow_container) as client:
+        yield client
+
+
+@pytest.fixture(params=["in-process", "redis", "sqlite"])
+def store_or_none(request):
+    return None if request.param == "in-process" else _store(request)
+
+
+@pytest.fixture
+def url(store_or_none):
+    """Runs a test on every back end. `here` and `there` are two clients."""
+    return store_or_none and store_or_none.url
+
+
+@pytest.fixture
+async def here(url, store_or_none, aioflow_container):
     async with aioflow.connect(url, container=aioflow_container) as backend:
         yield backend
         await backend.reset()
     if url:
-        assert request.getfixturevalue("shared_server").keys(f"*{aioflow_container}*") == []
+        assert store_or_none.keys(f"*{aioflow_container}*") == []
 
 
 @pytest.fixture

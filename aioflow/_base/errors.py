@@ -68,11 +68,11 @@ class OverloadedError(FlowError):
 
 
 class BackendError(FlowError):
-    """The server is unreachable, refuses the call or has lost what this client relied on."""
+    """The server or file is out of reach, refuses the call, or has lost what it relied on."""
 
 
 class OutcomeUnknownError(BackendError):
-    """A write was sent, and the server did not say in time whether it took effect.
+    """A write was sent, and the server or file did not say in time whether it took effect.
 
     This is a `BackendError`.
     """

@@ -1,1 +1,1 @@
-"""The `aioflow` command, for looking at and repairing what is on Redis."""
+"""The `aioflow` command, for looking at and repairing what is stored."""

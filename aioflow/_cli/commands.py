@@ -22,20 +22,20 @@ from aioflow._stored.backend import ClientBlock, StoredBackend
 from aioflow._stored.catalog import Catalog, Record
 from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.peeking import Peek
-from aioflow._stored.redis.store import RedisStore
+from aioflow._stored.urls import store_maker
 
 _GRACE_SECONDS = 5
 _CUT_PASSWORD = re.compile(r"rediss?://[^/?#]*[/?#][^=]*@")
 
 
-class Server(NamedTuple):
+class Container(NamedTuple):
     backend: StoredBackend
     catalog: Catalog
 
 
 def _where(command: Callable[..., Any]) -> Callable[..., Any]:
     """These options may stand before the subcommand, or after it."""
-    url = click.option("--url", help="The Redis server. By default, REDIS_URL.")
+    url = click.option("--url", help="sqlite:///FILE, or a Redis URL. By default, REDIS_URL.")
     container = click.option("--container", help="The container. By default, the unnamed one.")
     return url(container(command))
 
@@ -47,15 +47,15 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.version_option(package_name="aioflow")
 @_where
 def cli(url: str | None, container: str | None) -> None:
-    """Look at, and repair, aioflow's objects on Redis."""
+    """Look at, and repair, aioflow's objects in a SQLite file or on Redis."""
 
 
 def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
     async def connected(url: str, container: str, options: dict[str, Any]) -> None:
-        store = functools.partial(RedisStore, url.strip(), 0)
+        store = store_maker(url, may_create=False)
         client = ClientBlock(store, container, _GRACE_SECONDS, None, UserTypes())
         async with client as backend:
-            await body(Server(backend, client.catalog), **options)
+            await body(Container(backend, client.catalog), **options)
 
     @functools.wraps(body)
     def command(url: str | None, container: str | None, **options: object) -> None:
@@ -72,9 +72,9 @@ def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
 
 @_command
 @_as_json
-async def ls(server: Server, as_json: bool) -> None:
+async def ls(stored: Container, as_json: bool) -> None:
     """List the objects of a container."""
-    infos = await server.backend.list()
+    infos = await stored.backend.list()
     text = (
         output.as_json(infos)
         if as_json
@@ -87,13 +87,13 @@ async def ls(server: Server, as_json: bool) -> None:
 @click.argument("names", nargs=-1)
 @click.option("--interval", type=click.FloatRange(0.05, 86_400), default=1.0, help="In seconds.")
 @click.option("--count", type=click.IntRange(min=1), help="Stop after this many tables.")
-async def watch(server: Server, names: list[str], interval: float, count: int | None) -> None:
+async def watch(stored: Container, names: list[str], interval: float, count: int | None) -> None:
     """Show all objects, or those named, with their rates, until Ctrl-C."""
     earlier: dict[ObjectKeys, ObjectInfo] = {}
     then = time.monotonic()
     for number in itertools.islice(itertools.count(), count):
         await asyncio.sleep(interval if number else 0)
-        catalog = server.catalog
+        catalog = stored.catalog
         named = [await catalog.with_due_retries(await catalog.find(name)) for name in names]
         records = named or await catalog.records()
         now, infos = time.monotonic(), {record.keys: record.info() for record in records}
@@ -121,12 +121,12 @@ def _rates(earlier: ObjectInfo | None, info: ObjectInfo, seconds: float) -> list
 @click.option("--incomplete", is_flag=True, help="Show the keys that lack a part.")
 @_as_json
 async def peek(
-    server: Server, name: str, limit: int, dead: bool, incomplete: bool, as_json: bool
+    stored: Container, name: str, limit: int, dead: bool, incomplete: bool, as_json: bool
 ) -> None:
     """Show an object's first elements, and leave them there."""
-    record = await server.catalog.find(name)
+    record = await stored.catalog.find(name)
     _require_kind(record, "elements to show", "FIFOQueue", "Barrier", "StagingMap")
-    look = Peek(server.catalog, record)
+    look = Peek(stored.catalog, record)
     found = look.elements(limit)
     if dead:
         _require_kind(record, "dead letters", "FIFOQueue")
@@ -152,12 +152,12 @@ def _require_kind(record: Record, what: str, *kinds: str) -> None:
 
 @_command
 @click.argument("name")
-async def requeue(server: Server, name: str) -> None:
+async def requeue(stored: Container, name: str) -> None:
     """Move a queue's dead letters to its back, with fresh attempts."""
-    record = await server.catalog.find(name)
+    record = await stored.catalog.find(name)
     _require_kind(record, "dead letters", "FIFOQueue")
-    queue = await server.backend.open(name)
-    total, most = 0, await Peek(server.catalog, record).count_dead_letters()
+    queue = await stored.backend.open(name)
+    total, most = 0, await Peek(stored.catalog, record).count_dead_letters()
     while moved := await queue._flow_storage.change({"op": "requeue", "rows": most - total}):
         total += moved
     click.echo(f"requeued {total}")
@@ -166,15 +166,15 @@ async def requeue(server: Server, name: str) -> None:
 @_command
 @click.argument("name")
 @click.option("--yes", is_flag=True, help="Even if it holds data.")
-async def delete(server: Server, name: str, yes: bool) -> None:
+async def delete(stored: Container, name: str, yes: bool) -> None:
     """Remove an object and its data. Its clients get BrokenError."""
-    record = await server.catalog.find(name)
+    record = await stored.catalog.find(name)
     holds_data = any(map(record.state.get, ("size", "held", "retrying", "incomplete", "writers")))
     if record.keys.kind == "FIFOQueue" and not (yes or holds_data):
-        holds_data = bool(await Peek(server.catalog, record).count_dead_letters())
+        holds_data = bool(await Peek(stored.catalog, record).count_dead_letters())
     if holds_data and not yes:
         raise click.ClickException(f"{brief(name)} holds data: add --yes to delete it")
-    await server.backend.delete(name)
+    await stored.backend.delete(name)
     click.echo(output.escaped(f"deleted {name}"))
 
 

@@ -21,8 +21,6 @@ from aioflow._stored.objects.base import Client, StoredObject
 from aioflow._stored.store import Connection, Store
 from aioflow._workers.cancelling import wait_until_done
 
-_TRIES_OF_AN_OUTAGE = 8
-
 
 class StoredBackend(Backend):
     def __init__(self, client: Client, catalog: Catalog) -> None:
@@ -99,7 +97,7 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
             raise RuntimeError("a connect() is for one block: call it again")
         anyio.current_time()  # loads its back end now, so that no Ctrl-C splits that at the exit
         home = Home(self._grace)
-        store = self._make_store(home)
+        store = self._store = self._make_store(home)
         client = self._client = Client(home, self._types, set())
         try:
             await store.start()
@@ -129,14 +127,17 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
             finally:
                 for each in list(objects):
                     each.session.abort(home.disconnected())
-                await home.close()
+                try:
+                    await home.close()
+                finally:
+                    await self._store.close()
 
     async def _leave(self, home: Home, objects: set[StoredObject]) -> None:
         """Hand back what is held and send what is owed, for at most a `grace`.
 
         A cancellation is put off until then, or the store would take this client for dead.
         """
-        reachable = [each for each in objects if each.session.ticker.failures < _TRIES_OF_AN_OUTAGE]
+        reachable = [each for each in objects if not each.session.ticker.is_in_an_outage()]
         deadline, cancellation = anyio.current_time() + self._grace, None
         calls: list[Call] = []
 

@@ -134,7 +134,8 @@ def leave_out_local_options(settings: Settings[Any]) -> None:
     """Refuse the options that are for one process only, unless they have their defaults."""
     if settings.is_thread_safe:
         raise InvalidArgumentError(
-            "on Redis, threads share a plain `with connect(url)`, in place of thread_safe=True"
+            "on Redis or SQLite, threads share a plain `with connect(url)`, in place of "
+            "thread_safe=True"
         )
     for name, option in settings.declared.items():
         if option.stored_format is None and (value := settings.shared.pop(name)) != option.default:

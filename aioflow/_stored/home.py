@@ -1,6 +1,9 @@
 """The loop and the process that a `connect` block belongs to, and its tasks there."""
 
 import asyncio
+import contextlib
+import os
+import socket
 import weakref
 from collections.abc import Callable, Coroutine
 from contextvars import Context
@@ -74,6 +77,17 @@ class Home:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def disown_socket(descriptor: int) -> None:
+    """In a forked child, put a dead socket in place of the parent's.
+
+    Closing it would not do: the child's copy of the loop would still read from that descriptor,
+    and take it out of the epoll set that the two processes share.
+    """
+    dead, peer = socket.socketpair()
+    with dead, peer, contextlib.suppress(OSError):
+        os.dup2(dead.fileno(), descriptor, inheritable=False)
 
 
 _homes: weakref.WeakSet[Home] = weakref.WeakSet()

@@ -1,6 +1,9 @@
 """The Lua scripts, put together from the files in `lua/`."""
 
 from importlib import resources
+from importlib.resources.abc import Traversable
+
+_FOLDER = resources.files(__package__) / "lua"
 
 
 def _tick(*rules: str, opening: tuple[str, ...] = ("opening",)) -> tuple[str, ...]:
@@ -18,8 +21,7 @@ _TICK_PARTS = {
 }
 
 
-def joined(parts: tuple[str, ...]) -> str:
-    folder = resources.files(__package__) / "lua"
+def joined(parts: tuple[str, ...], folder: Traversable = _FOLDER) -> str:
     return "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
 
 

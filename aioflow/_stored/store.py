@@ -11,6 +11,10 @@ from aioflow._base.errors import BackendError
 
 Chunk = tuple[bytes, bytes | memoryview]
 """A key, and up to 1 MB of a blob. It expires unless a script adopts it."""
+UNADOPTED_MS = 600_000
+"""How long the chunks of a client that died in mid-upload stay."""
+NOTICES = b"reset", b"deleted"
+"""The wake-ups that say something which the next tick will not."""
 
 
 class Tick(NamedTuple):
@@ -29,8 +33,12 @@ class Tick(NamedTuple):
 class TickSource(Protocol):
     """A session, as its store sees it."""
 
-    def next_tick(self, is_first_try: bool, store_is_full: bool) -> Tick:
-        """Called just before each try is sent."""
+    def next_tick(self, is_first_try: bool, store_is_full: bool, store_was_away: bool) -> Tick:
+        """Called just before each try is sent.
+
+        `store_was_away` says that other clients may not have been able to tick just now, even if
+        this one did not try to.
+        """
 
     def answered(self, reply: bytes | int, preview: bytes | None) -> None: ...
 
@@ -55,6 +63,9 @@ class Ticker(Protocol):
     failures: int
     """How many tries in a row have had no answer."""
 
+    def is_in_an_outage(self) -> bool:
+        """Whether so many have failed that a client that leaves should not wait for the next."""
+
     def submit(self) -> None:
         """Have the next tick run."""
 
@@ -67,12 +78,15 @@ class Ticker(Protocol):
 class Connection(Protocol):
     """The way to one object's data."""
 
+    client_prefix: bytes
+    """What the ids of this store's clients must start with."""
+
     @property
     def name(self) -> str:
         """How messages refer to the store."""
 
     async def check(self) -> bool:
-        """Refuse a store that could lose data. Return whether it has only just started."""
+        """Refuse a store that could lose data. Return whether it has only just come back."""
 
     async def run(self, script: str, prefix: bytes, *args: object) -> Any: ...
 
@@ -110,6 +124,9 @@ class Connection(Protocol):
 
 class Store(Protocol):
     async def start(self) -> None: ...
+
+    async def close(self) -> None:
+        """Called once the `Home` is closed, even if `start` failed."""
 
     def connect(self) -> Connection: ...
 

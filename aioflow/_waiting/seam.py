@@ -104,7 +104,7 @@ class Loan(Protocol[T]):
         """Say how far such an element has come, which decides what a crash costs it."""
 
     def acknowledge(self) -> Awaitable[object] | None:
-        """Remove the elements for good. Of a lease on Redis, the result must be awaited."""
+        """Remove the elements for good. Of a stored lease, the result must be awaited."""
 
     def put_back(self, failure: Exception | None = None) -> None:
         """Return the elements to their old places. With `failure`, that is a failed attempt."""

@@ -1,4 +1,4 @@
-"""The same random calls, in this process and on Redis, must show the same after every step.
+"""The same random calls, in this process and on a store, must show the same after every step.
 
 AIOFLOW_AGREEMENT_SEEDS sets the number of seeds for each kind. `agreement/differences.py` lists
 what may differ.
@@ -27,17 +27,17 @@ async def local_clients(aioflow_container):
 
 
 @pytest.fixture
-async def redis_clients(connect):
+async def stored_clients(connect_to_store):
     """However busy the machine is, neither is taken for dead."""
-    return [await connect(lease_ms=600_000) for _ in CLIENTS]
+    return [await connect_to_store(lease_ms=600_000) for _ in CLIENTS]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("kind", CHOOSERS)
-async def test_both_back_ends_show_the_same(local_clients, redis_clients, kind, seed):
+async def test_both_back_ends_show_the_same(local_clients, stored_clients, kind, seed):
     chooser = CHOOSERS[kind]
-    found = await compare(local_clients, redis_clients, lambda side: chooser(seed, side).steps())
+    found = await compare(local_clients, stored_clients, lambda side: chooser(seed, side).steps())
     if found:
         print(f"All the steps of seed {seed}:\n{found}")
-        fewest = await shortened(local_clients, redis_clients, found)
+        fewest = await shortened(local_clients, stored_clients, found)
         pytest.fail(f"{kind}, seed {seed}: the back ends differ after\n{fewest}", pytrace=False)

@@ -1,4 +1,4 @@
-"""A plain `with connect(...)`, in-process and on Redis."""
+"""A plain `with connect(...)`, on every back end."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""`list`, `open`, `resize` and `delete`, in-process and on Redis."""
+"""`list`, `open`, `resize` and `delete`, on every back end."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Members, `all_reduce` and `all_gather`, in-process and on Redis."""
+"""Members, `all_reduce` and `all_gather`, on every back end."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Portable code, run in-process and on Redis. `here` and `there` are two clients."""
+"""Portable code, run on every back end. `here` and `there` are two clients."""
 
 import asyncio
 import contextlib

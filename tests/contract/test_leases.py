@@ -1,4 +1,4 @@
-"""Leases, in-process and on Redis."""
+"""Leases, on every back end."""
 
 import asyncio
 import itertools

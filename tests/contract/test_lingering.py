@@ -1,4 +1,4 @@
-"""Reads that settle for less, in-process and on Redis."""
+"""Reads that settle for less, on every back end."""
 
 import pytest
 from helpers import cancel, drain, now, waiting

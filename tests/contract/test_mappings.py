@@ -1,4 +1,4 @@
-"""A mapping is never read as an array of its keys, in-process or on Redis."""
+"""A mapping is never read as an array of its keys, on any back end."""
 
 from collections import ChainMap, UserDict
 

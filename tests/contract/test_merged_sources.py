@@ -1,4 +1,4 @@
-"""What a run does to the queues of a `merge`, in-process and on Redis."""
+"""What a run does to the queues of a `merge`, on every back end."""
 
 import asyncio
 

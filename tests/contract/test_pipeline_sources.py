@@ -1,4 +1,4 @@
-"""What a run does to a queue or a barrier that it reads, in-process and on Redis."""
+"""What a run does to a queue or a barrier that it reads, on every back end."""
 
 import asyncio
 import contextlib

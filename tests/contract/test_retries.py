@@ -1,4 +1,4 @@
-"""Failed leases, dead letters and `join`, in-process and on Redis."""
+"""Failed leases, dead letters and `join`, on every back end."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""`writer` blocks, a barrier's leases, and `remember_ms`, in-process and on Redis."""
+"""`writer` blocks, a barrier's leases, and `remember_ms`, on every back end."""
 
 import asyncio
 

@@ -194,8 +194,8 @@ def _require_thread_safe(origin: object) -> None:
         label = storage.settings.label
         raise InvalidArgumentError(
             f"a plain `for` or `with` reads {label} from another thread: "
-            "use `async with pipeline.open()`, or make the source with thread_safe=True (on Redis, "
-            "from a plain `with connect()`)"
+            "use `async with pipeline.open()`, or make the source with thread_safe=True (on Redis "
+            "or SQLite, from a plain `with connect()`)"
         )
 
 

@@ -71,8 +71,8 @@ class Batch(NamedTuple):
 
 
 class TickMachine:
-    def __init__(self, hello: Request) -> None:
-        self.hello = hello
+    def __init__(self, hello: Request, client_prefix: bytes = b"") -> None:
+        self.hello, self._client_prefix = hello, client_prefix
         self._ids = itertools.count(1)
         self._open: dict[int, Exchange] = {}
         self._outbox: deque[Item] = deque()
@@ -80,7 +80,7 @@ class TickMachine:
         self._become_new_client()
 
     def _become_new_client(self) -> None:
-        self.client = os.urandom(8).hex().encode()
+        self.client = self._client_prefix + os.urandom(8).hex().encode()
         self.seq = 0
         self.in_flight: Batch | None = None
         self._tries = 0

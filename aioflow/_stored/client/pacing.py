@@ -41,10 +41,10 @@ class Pacing:
         self._probing = not self._probing and self.has_stalled()
         return 0 if self._probing else max(_LEAST_CALLS, int(self._round_trip * _CALLS_PER_SECOND))
 
-    def sending(self) -> int:
-        """Return the ms that this client let pass between its last tick and this one."""
+    def sending(self, store_was_away: bool) -> int:
+        """Return the ms that this client let pass, by choice, since its last tick."""
         self._sent_at = self._loop.time()
-        return int(self._idle * 1000)
+        return 0 if store_was_away else int(self._idle * 1000)
 
     def answered(self) -> None:
         self._renewed = self._tick_made

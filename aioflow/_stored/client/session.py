@@ -11,7 +11,7 @@ from aioflow._stored.client.messages import Answer, Code, FollowUp, Rejection, R
 from aioflow._stored.client.pacing import Pacing
 from aioflow._stored.home import Home
 from aioflow._stored.keys import ObjectKeys
-from aioflow._stored.store import Connection, Tick
+from aioflow._stored.store import NOTICES, Connection, Tick
 
 _RESET_NOTICE_SECONDS = 0.2
 
@@ -30,7 +30,7 @@ class Session:
     ) -> None:
         self._owner, self.home, self.connection, self.keys = owner, home, connection, keys
         self.label = owner.label
-        self.machine = TickMachine(hello)
+        self.machine = TickMachine(hello, connection.client_prefix)
         self.blobs = Blobs(connection, keys)
         self.pacing = Pacing(home.loop, home.grace, self.poke)
         self.ticker = connection.ticker(self)
@@ -100,7 +100,7 @@ class Session:
 
     # The store's side: see `TickSource`
 
-    def next_tick(self, is_first_try: bool, store_is_full: bool) -> Tick:
+    def next_tick(self, is_first_try: bool, store_is_full: bool, store_was_away: bool) -> Tick:
         machine, pacing, keys = self.machine, self.pacing, self.keys
         most_calls = 0
         if machine.in_flight is None:
@@ -108,7 +108,9 @@ class Session:
             most_calls = pacing.begin_tick(is_first_try)
         batch = machine.send(most_calls)
         head = keys.incarnation, machine.client, machine.seq, pacing.grace_ms, store_is_full
-        packed = msgpack.packb((*head, pacing.sending()), use_bin_type=False, buf_size=256)
+        packed = msgpack.packb(
+            (*head, pacing.sending(store_was_away)), use_bin_type=False, buf_size=256
+        )
         return Tick(
             keys.kind,
             keys.prefix,
@@ -144,12 +146,12 @@ class Session:
         self.pacing.tick_within(self.home.grace)
 
     def _rejected(self, rejection: Rejection) -> None:
-        label = self.label
+        label, store = self.label, self.connection.name
         if rejection is Rejection.GONE:
             self.machine.in_flight = None
             self._busy = True  # if it was reset, the notice is on its way over another connection
             lost = BackendError(
-                f"{label} is gone: it was reset or deleted, or the server lost its data"
+                f"{label} is gone: it was reset or deleted, or {store} lost its data"
             )
             self.home.loop.call_later(_RESET_NOTICE_SECONDS, self.abort, lost)
         elif rejection is Rejection.UNKNOWN_CLIENT and self.pacing.may_be_taken_for_dead():
@@ -159,7 +161,7 @@ class Session:
             else:
                 self.end(self.ended)
         else:
-            self.abort(BackendError(f"{label}: the server has lost recent data"))
+            self.abort(BackendError(f"{label}: {store} has lost recent data"))
 
     def give_up(self, error: BackendError) -> bool:
         """Fail the callers, but keep trying: what they were given must still be acknowledged."""
@@ -174,7 +176,7 @@ class Session:
         return self.ended is None and not self.ticker.failures and not self.pacing.has_stalled()
 
     def hear(self, message: bytes) -> None:
-        if message not in (b"reset", b"deleted"):
+        if message not in NOTICES:
             if message and self._could_acknowledge():
                 self.machine.granted_early(msgpack.unpackb(message, raw=True))
             self.poke()

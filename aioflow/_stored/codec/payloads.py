@@ -25,7 +25,7 @@ class Payload:
         if len(items) > MAX_PIECES:
             raise ResourceExhaustedError(
                 f"{label}: {len(items)} keys or objects are over the limit of {MAX_PIECES} for "
-                "one call on Redis"
+                "one call on Redis or SQLite"
             )
         self.pieces: list[Piece] = []
         self.parts: list[Bytes] = []

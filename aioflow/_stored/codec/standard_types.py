@@ -23,7 +23,7 @@ def _zone_parts(value: datetime | time) -> object:
     if is_pydantics(type(zone), "TzInfo"):  # a fixed offset
         return [zone.utcoffset(None)]
     raise InvalidArgumentError(
-        f"the time zone {brief(zone)} would not come back from Redis as it is; "
+        f"the time zone {brief(zone)} would not come back from storage as it is; "
         "use datetime.timezone or zoneinfo.ZoneInfo(key)"
     )
 

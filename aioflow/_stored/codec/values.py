@@ -66,7 +66,7 @@ def encode_key(label: str, key: Any) -> bytes:
             encoded = b"i" + (operator.index(key) + (1 << 63)).to_bytes(8, "big")
         except (TypeError, OverflowError):
             raise InvalidArgumentError(
-                f"{label}: on Redis, a key is a str, bytes or an int64; got {brief(key)}"
+                f"{label}: on Redis or SQLite, a key is a str, bytes or an int64; got {brief(key)}"
             ) from None
     if len(encoded) - 1 > MAX_KEY_BYTES:
         raise InvalidArgumentError(f"{label}: key {brief(key)} is over {MAX_KEY_BYTES} bytes")
@@ -82,7 +82,8 @@ def decode_key(encoded: bytes) -> Hashable:
 def check_size(label: str, nbytes: int) -> None:
     if nbytes > MAX_BYTES:
         raise ResourceExhaustedError(
-            f"{label}: {nbytes} bytes are over the limit of {MAX_BYTES} for one call on Redis"
+            f"{label}: {nbytes} bytes are over the limit of {MAX_BYTES} for one call on Redis or "
+            "SQLite"
         )
 
 
@@ -178,7 +179,7 @@ def _tagged(found: _Found, value: Any, depth: int) -> Any:
 
 def _refusal(label: str, value: object, why: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"{label}: {brief(value)} of type {type(value).__name__} would not come back from Redis "
+        f"{label}: {brief(value)} of type {type(value).__name__} would not come back from storage "
         f"as it is; {why}"
     )
 

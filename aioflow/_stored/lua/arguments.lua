@@ -2,6 +2,9 @@
 -- those before it. All use R, pack, unpack_, me, META and BASE from here, S and now from
 -- opening.lua, and kind and ops from calls.lua. Each lists the other names that it takes.
 --
+-- The scripts also run on SQLite, so they use only the commands that `sqlite/lua/` has, and never
+-- the reply to a command that only writes.
+--
 -- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
 -- ARGV: two packed lists in one string. The first has the incarnation, the client, the sequence
 -- number, its grace (lease_ms), whether the server is full, and the ms that the client let pass between

@@ -11,12 +11,13 @@
 -- From calls.lua: fail, find, grant, next_number, refer, release, save, succeed, tell, wait
 -- From members.lua: forget_losses_if_all_left, leave_seat, loss_for
 
-local rounds, changed = {}, {}
+local rounds, changed, is_stored = {}, {}, {}
 
 local function round_of(key)
   if not rounds[key] then
     local packed = R('HGET', BASE .. 'rounds', key)
     rounds[key] = packed and unpack_(packed) or {members = {}, early = {}, shares = {}, late = 0}
+    is_stored[key] = packed and true
   end
   changed[key] = true
   return rounds[key]
@@ -232,11 +233,10 @@ function kind.settle()
     local round = rounds[key]
     changed[key] = nil
     review(round)
-    if round.members[1] or round.early[1] or round.shares[1] or round.late > 0 then
-      S.incomplete = S.incomplete + R('HSET', BASE .. 'rounds', key, pack(round))
-    else
-      S.incomplete = S.incomplete - R('HDEL', BASE .. 'rounds', key)
-    end
+    local is_open = round.members[1] or round.early[1] or round.shares[1] or round.late > 0
+    if is_open then R('HSET', BASE .. 'rounds', key, pack(round)) else R('HDEL', BASE .. 'rounds', key) end
+    S.incomplete = S.incomplete + (is_open and 1 or 0) - (is_stored[key] and 1 or 0)
+    is_stored[key] = is_open
   end
   forget_losses_if_all_left()
 end

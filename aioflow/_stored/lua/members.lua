@@ -13,7 +13,8 @@ function ops.member(call)
   end
   upgrade(2)
   R('HSET', BASE .. 'seats', call.rank, call.name)
-  S.losses = (S.losses or 0) - R('HDEL', BASE .. 'losses', call.rank)
+  S.losses = (S.losses or 0) - R('HEXISTS', BASE .. 'losses', call.rank)
+  R('HDEL', BASE .. 'losses', call.rank)
   call.is_seat, call.joined_at, call.rounds_before = true, next_number(), S.total_in
   call.left_before_at = tonumber(R('HGET', BASE .. 'left', call.rank) or 0)
   grant(call, {true, false})
@@ -22,7 +23,8 @@ end
 local function leave_seat(seat, failure)
   R('HDEL', BASE .. 'seats', seat.rank)
   R('HSET', BASE .. 'left', seat.rank, next_number())
-  S.losses = S.losses + R('HSET', BASE .. 'losses', seat.rank, pack({seat.joined_at, failure}))
+  S.losses = S.losses + 1 - R('HEXISTS', BASE .. 'losses', seat.rank)
+  R('HSET', BASE .. 'losses', seat.rank, pack({seat.joined_at, failure}))
 end
 
 local function forget_losses_if_all_left()

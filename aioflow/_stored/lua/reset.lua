@@ -7,4 +7,4 @@ if incarnation then
     redis.pcall('SPUBLISH', base .. 'wake:' .. client, ARGV[1])
   end
 end
-return redis.call('DEL', KEYS[1])
+redis.call('DEL', KEYS[1])

@@ -145,7 +145,9 @@ class _DeadLetters(StoredQueue):
         self._queue = queue
 
     def _encode(self, value: object) -> list[Bytes]:
-        raise InvalidArgumentError(f"{self.label}: on Redis, only its queue can write to it")
+        raise InvalidArgumentError(
+            f"{self.label}: on Redis or SQLite, only its queue can write to it"
+        )
 
     def check_many(self, values: object) -> tuple[int, Payload]:
         return 0, self._payload(values)

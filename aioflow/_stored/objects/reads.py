@@ -68,7 +68,7 @@ class Read(Call):
         if self._is_too_large():
             raise ResourceExhaustedError(
                 f"{self.stored.label}: {self.what} is over the limit of {MAX_BYTES} bytes for "
-                "one call on Redis; nothing was removed"
+                "one call on Redis or SQLite; nothing was removed"
             )
         self._data = self.session.blobs.at_hand(pieces)
         if self._data is None:
@@ -259,7 +259,8 @@ def counted_read(
     small = small or linger is not None
     if want > most and not small:
         raise ResourceExhaustedError(
-            f"{stored.label}: {want} elements are over the limit of {most} for one call on Redis"
+            f"{stored.label}: {want} elements are over the limit of {most} for one call on Redis "
+            "or SQLite"
         )
     request["want"] = request["least"] = min(want, most)
     request["small"] = small

@@ -4,9 +4,6 @@ Its client would not do: it retries by itself, which duplicates writes, its pool
 it loses a reply when its caller is cancelled.
 """
 
-import contextlib
-import os
-import socket
 from typing import Any
 
 import redis
@@ -15,6 +12,7 @@ from redis.asyncio.connection import Connection, parse_url
 from redis.utils import HIREDIS_AVAILABLE
 
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._stored.home import disown_socket
 from aioflow._stored.redis.replies import keeping_error_codes
 
 Command = tuple[Any, ...]
@@ -48,8 +46,9 @@ class Endpoint:
         except (ValueError, TypeError, AttributeError, exceptions.RedisError):
             # Their text may quote the password.
             raise InvalidArgumentError(
-                "url must be None, or redis://[[user]:password@]host[:port][/db], rediss://... or "
-                "unix://path, with special characters percent-encoded and only redis-py's options"
+                "url must be None, sqlite:///path, or redis://[[user]:password@]host[:port][/db], "
+                "rediss://... or unix://path, with special characters percent-encoded and only "
+                "redis-py's options"
             ) from None
         host, port = self.address = options.get("host", "localhost"), options.get("port", 6379)
         self.name = f"Redis at {options.get('path') or f'{host}:{port}'}"
@@ -78,14 +77,8 @@ class Endpoint:
 
 
 def disown(connection: Connection) -> None:
-    """In a forked child, put a dead socket in place of the parent's.
-
-    Closing it would not do: the child's copy of the loop would still read from that descriptor,
-    and take it out of the epoll set that the two processes share.
-    """
+    """For a forked child."""
     writer = connection._writer  # noqa: SLF001
     inherited = writer and writer.get_extra_info("socket")
     if inherited:
-        dead, peer = socket.socketpair()
-        with dead, peer, contextlib.suppress(OSError):
-            os.dup2(dead.fileno(), inherited.fileno(), inheritable=False)
+        disown_socket(inherited.fileno())

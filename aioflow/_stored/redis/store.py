@@ -18,6 +18,8 @@ _Runs = Sequence[tuple[Connection, bytes, Sequence[object]]]
 
 
 class RedisConnection(Route, Connection):
+    client_prefix = b""
+
     @property
     def name(self) -> str:
         return self.node.name
@@ -125,6 +127,9 @@ class RedisStore(Store):
     async def start(self) -> None:
         await self._nodes()
         self._network.first_answer_by = None
+
+    async def close(self) -> None:
+        """Its connections have ended with the home's tasks."""
 
     def connect(self) -> RedisConnection:
         return RedisConnection(self._network)

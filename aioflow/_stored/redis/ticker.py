@@ -12,10 +12,9 @@ from aioflow._stored.redis.connections import Command
 from aioflow._stored.redis.jobs import Job, Route
 from aioflow._stored.redis.network import Node
 from aioflow._stored.redis.replies import Action, Refusal
-from aioflow._stored.store import Chunk, TickSource
+from aioflow._stored.store import UNADOPTED_MS, Chunk, TickSource
 
-_UNADOPTED_MS = 600_000
-"""How long the chunks of a client that died in mid-upload stay."""
+_TRIES_OF_AN_OUTAGE = 8
 
 
 @functools.cache
@@ -34,7 +33,7 @@ def run_script(
 
 
 def store_chunks(chunks: Sequence[Chunk]) -> list[Command]:
-    return [(b"SET", key, data, b"NX", b"PX", _UNADOPTED_MS) for key, data in chunks]
+    return [(b"SET", key, data, b"NX", b"PX", UNADOPTED_MS) for key, data in chunks]
 
 
 class RedisTicker(Job):
@@ -47,8 +46,11 @@ class RedisTicker(Job):
 
     # Ticks
 
+    def is_in_an_outage(self) -> bool:
+        return self.failures >= _TRIES_OF_AN_OUTAGE
+
     def commands(self) -> Sequence[Command]:
-        tick = self._source.next_tick(not self.failures, self._server_is_full)
+        tick = self._source.next_tick(not self.failures, self._server_is_full, store_was_away=False)
         script = run_script(
             tick.script,
             tick.prefix,

@@ -1,1 +1,1 @@
-"""A state machine that makes the same random calls in this process and on Redis."""
+"""A state machine that makes the same random calls in this process and on a store."""

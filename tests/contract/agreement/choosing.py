@@ -1,4 +1,4 @@
-"""Random steps. They depend on the seed and on the in-process side, never on Redis or on time."""
+"""Random steps. They depend on the seed and on the in-process side, not on the store or time."""
 
 import itertools
 import random

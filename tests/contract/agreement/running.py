@@ -33,7 +33,7 @@ class Disagreement(NamedTuple):
         lines = [f"    {step}" for step in self.steps]
         for _, subject, what, here, there in self.mismatches:
             lines += [what if subject is None else f"{what} of x{subject.number}"]
-            lines += [f"    in process: {here}", f"    on Redis:   {there}"]
+            lines += [f"    in process: {here}", f"    stored:     {there}"]
         return "\n".join(lines)
 
     def topics(self):
@@ -45,8 +45,8 @@ def now_ms():
 
 
 class Run:
-    def __init__(self, local_clients, redis_clients, span_ms):
-        self.here, self.there = Side(local_clients, span_ms), Side(redis_clients, span_ms)
+    def __init__(self, local_clients, stored_clients, span_ms):
+        self.here, self.there = Side(local_clients, span_ms), Side(stored_clients, span_ms)
         self._span_ms = span_ms
         self._span_began = None
         """Set from the first step that has a SPAN."""
@@ -84,7 +84,7 @@ class Run:
             raise TooSlow
 
     async def _compare(self, step, look):
-        """This process is at rest after some turns of the loop. Redis may need round trips."""
+        """This process is at rest after some turns of the loop. A store may need round trips."""
         here = await look(self.here, step.number)
         for _ in range(MOST_ROUND_TRIPS):
             there = await look(self.there, step.number)
@@ -102,10 +102,10 @@ class Run:
                     yield mismatch
 
 
-async def compare(local_clients, redis_clients, steps_for):
+async def compare(local_clients, stored_clients, steps_for):
     """Take the steps that `steps_for(side)` gives, and return a `Disagreement` or None."""
     for span_ms in SPANS_MS:
-        run = Run(local_clients, redis_clients, span_ms)
+        run = Run(local_clients, stored_clients, span_ms)
         try:
             with contextlib.suppress(TooSlow):
                 return await run.first_disagreement(steps_for(run.here))
@@ -115,11 +115,11 @@ async def compare(local_clients, redis_clients, steps_for):
     raise TooSlow
 
 
-async def shortened(local_clients, redis_clients, found):
+async def shortened(local_clients, stored_clients, found):
     """Leave out each step without which the two sides still differ in the same thing."""
     for step in reversed(found.steps[:-1]):
         fewer = [each for each in found.steps if each is not step]
-        shorter = await compare(local_clients, redis_clients, lambda _, steps=fewer: steps)
+        shorter = await compare(local_clients, stored_clients, lambda _, steps=fewer: steps)
         if shorter and found.topics()[0] in shorter.topics():
             found = shorter
     return found

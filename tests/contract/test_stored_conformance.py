@@ -1,3 +1,5 @@
+"""The recordings of TensorFlow, on each store."""
+
 import itertools
 
 import pytest
@@ -51,5 +53,5 @@ async def replay_on(backends, scenario):
     [scenario for scenario in SCENARIOS if scenario["kind"] in (*OPENERS, "broadcast")],
     ids=lambda scenario: scenario["id"],
 )
-async def test_recorded_scenario_over_two_clients(scenario, connect):
-    await replay_on([await connect(), await connect()], scenario)
+async def test_recorded_scenario_over_two_clients(scenario, connect_to_store):
+    await replay_on([await connect_to_store(), await connect_to_store()], scenario)

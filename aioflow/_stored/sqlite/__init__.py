@@ -1,0 +1,1 @@
+"""A SQLite file as a store. `docs/sqlite-format.md` describes the file."""

@@ -1,0 +1,35 @@
+"""A SQLite file, as another program sees it."""
+
+import contextlib
+import fnmatch
+import sqlite3
+from urllib.parse import quote
+
+KEYED_TABLES = "hashes", "sorted_sets", "lists", "chunks", "uploads"
+
+
+class SqliteFile:
+    def __init__(self, path):
+        self.path = path
+        self.url = f"sqlite:///{quote(str(path))}"
+
+    def opened(self):
+        database = sqlite3.connect(self.path, timeout=30, isolation_level=None)
+        return contextlib.closing(database)
+
+    def rows(self, statement, *parameters):
+        with self.opened() as database:
+            return database.execute(statement, parameters).fetchall()
+
+    def keys(self, pattern="*"):
+        rows = self.rows(" UNION ".join(f"SELECT key FROM {table}" for table in KEYED_TABLES))
+        return [key for (key,) in rows if fnmatch.fnmatchcase(key, pattern.encode())]
+
+    def is_sound(self):
+        return self.rows("PRAGMA integrity_check") == [("ok",)]
+
+    @contextlib.contextmanager
+    def locked(self):
+        with self.opened() as database:
+            database.execute("BEGIN IMMEDIATE")
+            yield
