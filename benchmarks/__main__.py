@@ -16,6 +16,7 @@ SUITES = (
     "cancellation",
     "across_processes",
     "stored_pipelines",
+    "sqlite",
 )
 EXTRA = ("soak", "service")
 

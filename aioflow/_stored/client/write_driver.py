@@ -6,6 +6,7 @@ is *owed* the cancellation, which arrives at its next wait.
 
 import asyncio
 import re
+import weakref
 from typing import Any
 
 import anyio
@@ -17,12 +18,15 @@ from aioflow._waiting.task_driver import TaskDriver
 
 _FROM_ANYIO = re.compile(r"Cancelled (by|via) cancel scope")
 _owed: dict[asyncio.Task[Any], "_OwedCancellation"] = {}
+_spared: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+"""Tasks whose last write returned in spite of a cancellation, which may be an anyio scope's."""
 
 
 async def run_write(driver: TaskDriver, call: Call, timeout: float | None) -> Verdict:
     task = asyncio.current_task(call.session.home.loop)
     assert task is not None
-    if task in _owed and not call.is_shielded:
+    if (task in _owed or task in _spared) and not call.is_shielded:
+        _spared.discard(task)
         await asyncio.sleep(0)  # or a loop of writes could outrun its cancellation for ever
     baseline = _owed[task].baseline if task in _owed else task.cancelling()
     verdict: Verdict
@@ -41,6 +45,7 @@ async def run_write(driver: TaskDriver, call: Call, timeout: float | None) -> Ve
             _OwedCancellation(task, baseline, native[0].args if native else ())
         if not happened:
             raise
+        _spared.add(task)
     return verdict
 
 

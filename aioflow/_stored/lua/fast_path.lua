@@ -1,5 +1,5 @@
--- A queue's fast path. While nobody waits and nothing is due, a small write, a plain read of one
--- row and its acknowledgement concern nobody else. They are applied here, before the rest of the
+-- A queue's fast path. While nobody waits and nothing is due, a small write, a read or lease of
+-- one row and its acknowledgement concern nobody else. They are applied here, before the rest of the
 -- script has spent half a tick on defining its functions. At any other operation, it takes over.
 --
 -- From arguments.lua: operations, seq, server_is_full
@@ -22,13 +22,14 @@ if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) th
   end
 
   local function dequeued(read)
-    if read.want ~= 1 or read.lease or S.size == 0 then return false end
+    if read.want ~= 1 or read.carried or S.size == 0 then return false end
     local packed = R('ZRANGE', BASE .. 'rows', '0', '0')[1]
     local entry = unpack_(packed)
     if entry[2][1] > 1 or entry[2][3] then return false end -- it must be split, or is in a blob
     R('ZREM', BASE .. 'rows', packed)
     local name = string.format('%s:%d', me, read.id)
-    local call = {id = read.id, client = me, name = name, rows = 1, held = {entry}}
+    local call = {id = read.id, client = me, name = name, rows = 1, held = {entry}, lease = read.lease}
+    if S.max_attempts and read.lease then call.given_at = now end
     R('HSET', BASE .. 'calls', name, pack(call))
     S.size, S.held = S.size - 1, S.held + 1
     results[#results + 1] = {read.id, 'ok', call.held}
@@ -45,9 +46,16 @@ if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) th
     return true
   end
 
+  local function confirmed(call)
+    if not acknowledged(call.target) then return false end
+    results[#results + 1] = {call.id, 'ok', false}
+    return true
+  end
+
   for _, op in ipairs(operations) do
     local applied = op.op == 'enqueue' and enqueued(op)
       or op.op == 'dequeue' and dequeued(op)
+      or op.op == 'confirm' and confirmed(op)
       or op[1] == 'ack' and not op[4] and acknowledged(op[2])
     if not applied then break end
     next_operation = next_operation + 1

@@ -9,6 +9,9 @@ from aioflow._stored.sqlite import clock, schema, space
 from aioflow._stored.sqlite.interpreter import Interpreter
 from aioflow._stored.sqlite.location import Location
 
+_BYTES_BETWEEN_LOOKS = 1 << 14
+"""New data between two looks at the disk's free space."""
+
 
 class Database:
     def __init__(self, location: Location) -> None:
@@ -18,7 +21,7 @@ class Database:
         self._data_version: int | None = None
         """It changes when another connection commits."""
         self._clock = clock.Reading()
-        self._is_disk_tight = space.is_tight(self._path)
+        self._look_at_disk()
         self._has_new_data = self._has_unmoved_data = False
 
     @property
@@ -54,11 +57,16 @@ class Database:
         """Write what they have changed, and return what they have published, by channel."""
         return self._interpreter.finish(self._clock.packed())
 
-    def check_room_for_new_data(self) -> None:
+    def check_room_for_new_data(self, nbytes: int) -> None:
         self._has_new_data = True
-        self._is_disk_tight = space.is_tight(self._path)
+        self._bytes_since_looking += nbytes
+        if self._bytes_since_looking > _BYTES_BETWEEN_LOOKS:
+            self._look_at_disk()
         if self._is_disk_tight:
             space.require_room(self.sql, self._path)
+
+    def _look_at_disk(self) -> None:
+        self._is_disk_tight, self._bytes_since_looking = space.is_tight(self._path), 0
 
     def commit(self) -> None:
         self.sql.execute("COMMIT")
@@ -75,7 +83,7 @@ class Database:
 
     def rest(self) -> None:
         """Call this now and then. Once new data stops coming, it is moved out of the log."""
-        self._is_disk_tight = space.is_tight(self._path)
+        self._look_at_disk()
         if self._has_unmoved_data and not self._has_new_data:
             self._move_log_into_file()
         self._has_unmoved_data, self._has_new_data = self._has_new_data, False

@@ -33,12 +33,14 @@ class Interpreter:
         )
         cursor, table_from = database.cursor(), lua.table_from
 
-        def query(statement: bytes, *parameters: object) -> object:
-            rows = cursor.execute(statement.decode(), parameters).fetchall()
-            return table_from(list(chain.from_iterable(rows)))
-
         def execute(statement: bytes, *parameters: object) -> int:
-            return cursor.execute(statement.decode(), parameters).rowcount
+            # sqlite3 binds a bytearray at once, but first looks for an adapter for bytes.
+            bound = [bytearray(each) if type(each) is bytes else each for each in parameters]
+            return cursor.execute(statement.decode(), bound).rowcount
+
+        def query(statement: bytes, *parameters: object) -> object:
+            execute(statement, *parameters)
+            return table_from(list(chain.from_iterable(cursor)))
 
         lua.execute(_source("msgpack"))
         interface = lua.execute(_source(*_COMMAND_PARTS), query, execute)

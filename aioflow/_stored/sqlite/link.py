@@ -17,8 +17,9 @@ from aioflow._workers.calls import call_on_the_loop, resolve
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.25
-_POLL_SECONDS_WITHOUT_A_SOCKET = 0.025
+_WATCH_SECONDS = 0.25
+"""How often the jobs' times are looked at."""
+_POLL_SECONDS, _POLL_SECONDS_WITHOUT_A_SOCKET = 1, 0.025
 _TIDY_SECONDS = 10
 _DATAGRAMS_OF_A_FULL_SOCKET = 10
 """By default, Linux keeps no more."""
@@ -28,13 +29,13 @@ class WatchedJob(Job):
     """These methods are called on the loop."""
 
     waited = 0.0
-    """In seconds, counted in polls, so that a stall of this process adds nothing."""
+    """In seconds, counted by the link's timer, so that a stall of this process adds nothing."""
 
     def finish(self) -> None:
         raise NotImplementedError
 
     def overdue(self) -> None:
-        """Hear, at each poll, that it has been waiting since before the last."""
+        """Hear, again and again, that it has been waiting for a while."""
         raise NotImplementedError
 
     def abort(self, error: BackendError) -> None:
@@ -53,9 +54,9 @@ class Link:
         """By client id."""
         self._jobs: dict[Job, WatchedJob] = {}
         self._is_reading_socket = self._is_polling = self._wants_another_poll = False
-        self._tidy_at = float("inf")
+        self._since_poll, self._tidy_at = 0.0, float("inf")
         self._stopped: asyncio.Future[None] | None = None
-        self._poll_later()
+        self._ring_later()
         home.on_fork.append(self.wake_ups.disown)
 
     # Jobs
@@ -131,21 +132,26 @@ class Link:
 
     # Polling
 
-    def _poll_later(self) -> None:
+    def _poll_interval(self) -> float:
         is_deaf = self.listeners and not self._is_reading_socket
-        pause = _POLL_SECONDS_WITHOUT_A_SOCKET if is_deaf else POLL_SECONDS
+        return _POLL_SECONDS_WITHOUT_A_SOCKET if is_deaf else _POLL_SECONDS
+
+    def _ring_later(self) -> None:
+        pause = min(_WATCH_SECONDS, self._poll_interval())
         self._timer = self.home.loop.call_later(pause, self._ring, pause, context=Context())
 
     def _ring(self, pause: float) -> None:
         if self.home.closed:
             self._stop()
             return
-        self._poll_later()
+        self._ring_later()
         for job in list(self._jobs.values()):
             job.waited += pause
-            if job.waited > POLL_SECONDS:
+            if job.waited > _WATCH_SECONDS:
                 job.overdue()
-        if self.listeners:
+        self._since_poll += pause
+        if self.listeners and self._since_poll >= self._poll_interval():
+            self._since_poll = 0
             self.poll()
         if self.home.loop.time() >= self._tidy_at:
             self._tidy_at = self.home.loop.time() + _TIDY_SECONDS
@@ -195,7 +201,7 @@ class Link:
         self._stop()
         assert self._stopped is not None
         is_stuck = self.worker.is_waiting_for_turn
-        await asyncio.wait([self._stopped], timeout=POLL_SECONDS if is_stuck else self.patience)
+        await asyncio.wait([self._stopped], timeout=_WATCH_SECONDS if is_stuck else self.patience)
 
 
 class Request(WatchedJob, Generic[T]):

@@ -151,13 +151,14 @@ class Worker:
             file.end_turn()
 
     def _run_and_commit(self, database: Database, jobs: list[Job]) -> list[WakeUp]:
-        adds_data = False
+        new_bytes = 0
         for job in jobs:
-            job.result, adds_data = job.work(database), adds_data or job.adds_data
+            job.result = job.work(database)
+            new_bytes += job.nbytes if job.adds_data else 0
         wake_ups = [(client_of(channel), message) for channel, message in database.finish_scripts()]
         self._wake_ups.note(database, wake_ups)
-        if adds_data:
-            database.check_room_for_new_data()
+        if new_bytes:
+            database.check_room_for_new_data(new_bytes)
         try:
             database.commit()
         except Exception as error:

@@ -4,6 +4,8 @@
 
 local MOST_CACHED_BYTES = 4 * 2 ^ 20
 
+collectgarbage('setpause', 400) -- a script makes all its functions afresh at each run
+
 local now_microseconds
 local published = {} -- channels, each followed by its message
 

@@ -5,7 +5,7 @@
 do
   local hashes = {} -- by key: `values`, with false for a field that is known to be absent, and `misses`
   local unwritten = {} -- by key: the set of fields that have changed
-  local upserts = new_batch('INSERT INTO hashes VALUES %s ON CONFLICT (key, field) DO UPDATE SET value = excluded.value', '(?, ?, ?)')
+  local upserts = new_batch('INSERT INTO hashes VALUES %s ON CONFLICT (key, field) DO UPDATE SET value = excluded.value', '(?, ?, ?)', ', ')
   local deletions = new_deletions('hashes', 'field')
 
   local function hash_at(key)

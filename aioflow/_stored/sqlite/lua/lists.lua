@@ -4,7 +4,7 @@
 
 do
   local is_empty = {} -- by key. A client's mail mostly is.
-  local inserts = new_batch('INSERT INTO lists (key, value) VALUES %s', '(?, ?)')
+  local inserts = new_batch('INSERT INTO lists (key, value) VALUES %s', '(?, ?)', ', ')
 
   local function flush()
     inserts:run()

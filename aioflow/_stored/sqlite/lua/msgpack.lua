@@ -60,10 +60,8 @@ local function long_header(tag, length)
   return char(tag + 1, four_bytes(length))
 end
 
-local function string_header(length)
-  if length < 32 then return BYTES[0xa0 + length] end
-  return length < 256 and char(0xd9, length) or long_header(0xda, length)
-end
+local STRING_HEADERS = {} -- by length
+for length = 0, 255 do STRING_HEADERS[length] = length < 32 and char(0xa0 + length) or char(0xd9, length) end
 
 -- Return how many keys a table has, and whether they are 1 to that number.
 local function count_keys(items)
@@ -87,7 +85,7 @@ local room_for_names = 1000
 
 local function learn_name(name)
   if room_for_names > 0 and type(name) == 'string' and #name < 32 then
-    room_for_names, KNOWN[name] = room_for_names - 1, string_header(#name) .. name
+    room_for_names, KNOWN[name] = room_for_names - 1, STRING_HEADERS[#name] .. name
   end
 end
 
@@ -95,7 +93,7 @@ end
 local function write(parts, last, value)
   local kind = type(value)
   if kind == 'string' then
-    parts[last + 1], parts[last + 2] = string_header(#value), value
+    parts[last + 1], parts[last + 2] = STRING_HEADERS[#value] or long_header(0xda, #value), value
     return last + 2
   end
   last = last + 1
@@ -103,7 +101,8 @@ local function write(parts, last, value)
     parts[last] = kind == 'number' and packed_number(value) or KNOWN[value] or '\192'
     return last
   end
-  local count, is_array = count_keys(value)
+  local count, is_array = 0, next(value) == nil
+  if value[1] ~= nil then count, is_array = count_keys(value) end
   if is_array then
     parts[last] = count < 16 and BYTES[0x90 + count] or long_header(0xdc, count)
     for i = 1, count do
@@ -112,20 +111,25 @@ local function write(parts, last, value)
     end
     return last
   end
-  parts[last] = count < 16 and BYTES[0x80 + count] or long_header(0xde, count)
+  local header_at, size = last, 0
   for key, item in next, value do
+    size = size + 1
     local known = KNOWN[key] or learn_name(key)
     if known then last, parts[last + 1] = last + 1, known else last = write(parts, last, key) end
     known = KNOWN[item]
     if known then last, parts[last + 1] = last + 1, known else last = write(parts, last, item) end
   end
+  parts[header_at] = size < 16 and BYTES[0x80 + size] or long_header(0xde, size)
   return last
 end
 
+local spare_parts = {} -- growing a new list costs more than filling it
+
 local function pack(value)
-  local parts = {}
-  write(parts, 0, value)
-  return concat(parts)
+  local parts = spare_parts
+  local last = write(parts, 0, value)
+  if last > 1000 then spare_parts = {} end
+  return concat(parts, '', 1, last)
 end
 
 -- Unpacking. Each function takes the data and a position, and returns a value and the next position.
@@ -167,11 +171,18 @@ local function read_array(data, at, count)
   return items, at
 end
 
+-- Its keys are mostly short names, and its values small numbers. Those are read in place.
 local function read_map(data, at, count)
   local items, key = {}
   for _ = 1, count do
-    key, at = read(data, at)
-    items[key], at = read(data, at)
+    local tag = byte(data, at)
+    if tag >= 0xa0 and tag < 0xc0 then
+      key, at = sub(data, at + 1, at + tag - 0xa0), at + tag - 0x9f
+    else
+      key, at = read(data, at)
+    end
+    tag = byte(data, at)
+    if tag < 0x80 then items[key], at = tag, at + 1 else items[key], at = read(data, at) end
   end
   return items, at
 end
@@ -183,6 +194,10 @@ function read(data, at)
   if tag < 0xa0 then return read_array(data, at + 1, tag - 0x90) end
   if tag < 0xc0 then return sub(data, at + 1, at + tag - 0xa0), at + tag - 0x9f end
   if tag == 0xc2 or tag == 0xc3 then return tag == 0xc3, at + 1 end
+  if tag == 0xcd then
+    local high, low = byte(data, at + 1, at + 2)
+    return high * 256 + low, at + 3
+  end
   if tag >= 0xcc and tag <= 0xcf then return read_unsigned(data, at + 1, 2 ^ (tag - 0xcc)) end
   if tag >= 0xd9 and tag <= 0xdb then
     length, at = read_unsigned(data, at + 1, 2 ^ (tag - 0xd9))

@@ -9,7 +9,7 @@ do
   local MOST_IN_HEAD = 256
   local sets = {} -- by key: `head`, its `scores` by member, and whether it `is_whole`
   local unwritten = {} -- by key and member: the new score, or false
-  local upserts = new_batch('INSERT INTO sorted_sets VALUES %s ON CONFLICT (key, member) DO UPDATE SET score = excluded.score', '(?, ?, ?)')
+  local upserts = new_batch('INSERT INTO sorted_sets VALUES %s ON CONFLICT (key, member) DO UPDATE SET score = excluded.score', '(?, ?, ?)', ', ')
   local deletions = new_deletions('sorted_sets', 'member')
 
   local function set_at(key)

@@ -33,9 +33,9 @@ local Batch = {}
 Batch.__index = Batch
 
 -- `template` has %s in place of the rows, and `row` is one of them, with up to three parameters.
-local function new_batch(template, row)
+local function new_batch(template, row, separator)
   local _, width = string.gsub(row, '?', '')
-  return setmetatable({template = template, row = row, width = width, texts = {}, cells = {}, rows = 0}, Batch)
+  return setmetatable({template = template, row = row, separator = separator, width = width, texts = {}, cells = {}, rows = 0}, Batch)
 end
 
 function Batch:run()
@@ -43,7 +43,7 @@ function Batch:run()
   if rows == 0 then return end
   self.rows, self.cells = 0, {}
   if not self.texts[rows] then
-    self.texts[rows] = string.format(self.template, string.rep(self.row .. ', ', rows - 1) .. self.row)
+    self.texts[rows] = string.format(self.template, string.rep(self.row .. self.separator, rows - 1) .. self.row)
   end
   execute(self.texts[rows], unpack(cells, 1, rows * self.width))
 end
@@ -60,8 +60,7 @@ function Batch:discard()
   self.rows, self.cells = 0, {}
 end
 
--- Return a batch that deletes rows, given their keys and one more column. A plain IN would scan.
+-- Return a batch that deletes rows, given their keys and one more column.
 local function new_deletions(table_name, column)
-  local wanted = 'SELECT column1, column2 FROM (VALUES %s)'
-  return new_batch('DELETE FROM ' .. table_name .. ' WHERE (key, ' .. column .. ') IN (' .. wanted .. ')', '(?, ?)')
+  return new_batch('DELETE FROM ' .. table_name .. ' WHERE %s', 'key = ? AND ' .. column .. ' = ?', ' OR ')
 end
