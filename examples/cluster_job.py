@@ -1,7 +1,8 @@
 """Fit a line in a job that survives kill -9 of any of its processes.
 
-cluster_job.py          runs every role as a task of this process
-cluster_job.py URL      runs every role as a process of its own, over Redis
+cluster_job.py                      runs every role as a task of this process
+cluster_job.py sqlite:///job.db     runs every role as a process of its own, with no server
+cluster_job.py redis://HOST         does the same over Redis
 
 Producers name the work, workers compute two sums for each shard of data, and a collector joins
 them. Every stage only borrows its input, and drops what it is given twice. This process restarts
@@ -111,7 +112,7 @@ async def main(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Fit a line, in one process or in several.")
-    parser.add_argument("url", nargs="?", help="for example redis://localhost:6379")
+    parser.add_argument("url", nargs="?", help="sqlite:///job.db, or redis://localhost:6379")
     parser.add_argument("--job", default=f"job-{uuid.uuid4().hex}", help="a name to resume it by")
     parser.add_argument("--play", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()

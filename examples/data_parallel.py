@@ -2,6 +2,8 @@
 
 python examples/data_parallel.py URL          # starts all three, and compares with one process
 python examples/data_parallel.py URL RANK     # one of them
+
+The URL is sqlite:///training.db for processes on one machine, or that of a Redis server.
 """
 
 import argparse
@@ -44,8 +46,8 @@ def work(url, rank, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Data-parallel training on Redis.")
-    parser.add_argument("url")
+    parser = argparse.ArgumentParser(description="Data-parallel training in three processes.")
+    parser.add_argument("url", help="sqlite:///training.db, or redis://localhost:6379")
     parser.add_argument("rank", type=int, nargs="?")
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()

@@ -21,7 +21,7 @@ class SqliteFile:
         with self.opened() as database:
             return database.execute(statement, parameters).fetchall()
 
-    def keys(self, pattern="*"):
+    def keys(self, pattern="aioflow:*"):
         rows = self.rows(" UNION ".join(f"SELECT key FROM {table}" for table in KEYED_TABLES))
         return [key for (key,) in rows if fnmatch.fnmatchcase(key, pattern.encode())]
 

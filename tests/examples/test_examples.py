@@ -86,23 +86,26 @@ def test_example_suite_passes(pytester):
     pytester.runpytest_subprocess(ROOT / "examples" / "test_suite").assert_outcomes(passed=4)
 
 
-@pytest.mark.parametrize("on_redis", [False, True])
-def test_cluster_job(on_redis, request):
-    url = [request.getfixturevalue("shared_server").url] if on_redis else []
-    result = run_example("cluster_job.py", *url)
+@pytest.fixture(params=["server", "sqlite_file"])
+def own_store(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_cluster_job(url):
+    result = run_example("cluster_job.py", *([url] if url else []))
     assert result.stdout.splitlines() == ["weights: 2.00 -3.00 0.50", "samples in: 3840, out: 3840"]
 
 
 @pytest.mark.real_time
 @pytest.mark.parametrize("victim", ["producer 0", "worker 1", "collector 0", "supervisor"])
-async def test_cluster_job_survives_kill_9(victim, server):
-    command = sys.executable, ROOT / "examples/cluster_job.py", server.url, "--job", "job"
+async def test_cluster_job_survives_kill_9(victim, own_store):
+    command = sys.executable, ROOT / "examples/cluster_job.py", own_store.url, "--job", "job"
     job = await asyncio.create_subprocess_exec(
         *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
     started = [(await job.stderr.readline()).decode().split(" is process ") for _ in range(6)]
     pids = {name: int(pid) for name, pid in started} | {"supervisor": job.pid}
-    async with aioflow.connect(server.url, container="job") as backend:
+    async with aioflow.connect(own_store.url, container="job") as backend:
         results = (await cluster_job.open_objects(backend))[2]
 
         async def under_way():
@@ -168,18 +171,18 @@ def test_sensor():
     assert sum(int(word) for word in counts.split() if word.isdigit()) == 200
 
 
-def test_data_parallel_training_equals_one_process(server):
-    lines = run_example("data_parallel.py", server.url).stdout.splitlines()
+def test_data_parallel_training_equals_one_process(own_store):
+    lines = run_example("data_parallel.py", own_store.url).stdout.splitlines()
     assert len(lines) == 3 and all(float(line.split()[-1]) < 1e-12 for line in lines)
 
 
 @pytest.mark.real_time
-async def test_data_parallel_training_stops_when_a_member_is_killed(server):
-    command = [sys.executable, ROOT / "examples" / "data_parallel.py", server.url]
+async def test_data_parallel_training_stops_when_a_member_is_killed(own_store):
+    command = [sys.executable, ROOT / "examples" / "data_parallel.py", own_store.url]
     options = {"stderr": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen([*command, rank, "--steps=9999999"], **options) for rank in "012"]
     try:
-        async with aioflow.connect(server.url, container="training") as backend:
+        async with aioflow.connect(own_store.url, container="training") as backend:
             group = await backend.broadcast_group(3, "gradients")
 
             async def under_way():

@@ -26,7 +26,7 @@ def hear_ctrl_c():
 
 
 @pytest.fixture
-def spawn(shared_server, aioflow_container):
+def spawn_command(shared_server, aioflow_container):
     def start(*args, **variables):
         pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
         command = sys.executable, "-m", "aioflow", "--container", aioflow_container, *args
@@ -37,9 +37,9 @@ def spawn(shared_server, aioflow_container):
 
 
 @pytest.fixture
-def command(spawn):
+def command(spawn_command):
     async def run(*args, fails=False):
-        child = await spawn(*args)
+        child = await spawn_command(*args)
         out, errors = (each.decode() for each in await child.communicate())
         assert bool(child.returncode) == fails and errors.count("\n") == fails, errors
         assert "\x1b" not in out + errors and "\x9b" not in out + errors
@@ -130,10 +130,10 @@ async def test_every_value_is_shown(connect, command):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
-async def test_what_the_outputs_encoding_lacks_is_escaped(connect, spawn, encoding):
+async def test_what_the_outputs_encoding_lacks_is_escaped(connect, spawn_command, encoding):
     await (await (await connect()).fifo_queue("é猫")).enqueue("é猫")
     for args in (["ls"], ["watch", "--count=1"], ["peek", "é猫"], ["delete", "é猫", "--yes"]):
-        child = await spawn(*args, PYTHONIOENCODING=encoding)
+        child = await spawn_command(*args, PYTHONIOENCODING=encoding)
         out, errors = await child.communicate()
         assert "é猫".encode(encoding, "backslashreplace") in out and not errors
 
@@ -144,9 +144,9 @@ async def test_a_bad_url_gets_the_whole_hint(command, url):
     assert "redis://[[user]:password@]host[:port][/db], rediss://... or unix://path" in line
 
 
-async def test_watch_shows_rates_until_ctrl_c(connect, spawn):
+async def test_watch_shows_rates_until_ctrl_c(connect, spawn_command):
     q = await (await connect()).fifo_queue("q")
-    child = await spawn("watch", "--interval", "0.1")
+    child = await spawn_command("watch", "--interval", "0.1")
     while (line := (await child.stdout.readline()).split())[:1] != [b"q"] or line[-2] in (
         b"-",
         b"0.0",

@@ -19,7 +19,9 @@ def operations(rng, granted):
     for tick in range(1, 150):
         client, calls = rng.choice([b"a", b"a", b"a", b"b"]), []
         while granted[client] and rng.random() < 0.7:
-            calls.append(["ack", granted[client].pop()])
+            target = granted[client].pop()
+            confirm = {"op": "confirm", "id": 1000 + target, "target": target}
+            calls.append(rng.choice([["ack", target], confirm]))
         for number in range(3 * tick, 3 * tick + rng.randrange(4)):
             rows, earlier = rng.choice([1, 1, 1, 3]), number - rng.randrange(1, 8)
             read = {"op": "dequeue", "id": number, "want": rows, "least": rows}
@@ -29,7 +31,9 @@ def operations(rng, granted):
                 (write | {"pieces": [[1, b"%04d" % number]] * rows, "now": tick % 9 > 0}, 2),
                 (read | {"now": True}, 8),
                 (read | {"now": tick % 9 > 0, "lease": True, "carried": tick % 2 > 0}, 2),
-                (["cancel", earlier], 3),
+                (read | {"now": True, "lease": True}, 4),
+                (["cancel", earlier], 2),
+                (["cancel", earlier - 3, "it failed in an earlier tick"], 2),
                 ({"op": "close", "id": number}, 0.03),
             ]
             calls += rng.choices(*zip(*choices, strict=True))
@@ -40,7 +44,8 @@ async def story(server, parts, seed):
     rng, admin, seen, sent = random.Random(seed), server.admin, [], {b"a": 0, b"b": 0}
     admin.flushall()
     async with aioflow.connect(server.url) as backend:
-        queue = await backend.fifo_queue("q", rng.choice([6, None]))
+        attempts = [2, None][seed % 2]
+        queue = await backend.fifo_queue("q", rng.choice([6, None]), max_attempts=attempts)
         keys = queue._flow_storage.session.keys
     script, base = admin.script_load(scripts.joined(parts)), keys.prefix + keys.incarnation
     granted = {b"a": [], b"b": []}

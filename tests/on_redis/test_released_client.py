@@ -6,7 +6,7 @@ import pytest
 from helpers import drain, waiting
 from released import released
 from replay import SCENARIOS
-from test_stored_conformance import OPENERS, replay_on
+from stored_replay import OPENERS, replay_on
 
 import aioflow
 

@@ -46,9 +46,9 @@ class Endpoint:
         except (ValueError, TypeError, AttributeError, exceptions.RedisError):
             # Their text may quote the password.
             raise InvalidArgumentError(
-                "url must be None, sqlite:///path, or redis://[[user]:password@]host[:port][/db], "
-                "rediss://... or unix://path, with special characters percent-encoded and only "
-                "redis-py's options"
+                "url must be None, or redis://[[user]:password@]host[:port][/db], rediss://... or "
+                "unix://path, with special characters percent-encoded and only redis-py's options; "
+                "or for a file, sqlite:///path"
             ) from None
         host, port = self.address = options.get("host", "localhost"), options.get("port", 6379)
         self.name = f"Redis at {options.get('path') or f'{host}:{port}'}"

@@ -68,6 +68,12 @@ class Database:
     def _look_at_disk(self) -> None:
         self._is_disk_tight, self._bytes_since_looking = space.is_tight(self._path), 0
 
+    def return_free_pages(self, count: int) -> None:
+        """The file shrinks when the log is next moved into it."""
+        self._has_new_data = True
+        for _ in range(count):  # Python's sqlite3 may stop this statement after one page
+            self.sql.execute("PRAGMA incremental_vacuum(1)").fetchall()
+
     def commit(self) -> None:
         self.sql.execute("COMMIT")
         if self._is_disk_tight:

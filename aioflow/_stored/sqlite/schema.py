@@ -32,8 +32,8 @@ _SCHEMA = (
 )
 _BUSY_SECONDS = 0.02
 """How long one try waits for SQLite's own lock. A fork waits for that try."""
-_LONGEST_PATH = 504
-"""In bytes. SQLite's limit on Unix is 512, with the `-journal` that it adds."""
+_LONGEST_PATH, _LONGEST_NAME = 504, 247
+"""In bytes, on Unix. SQLite takes 512 and a file system 255, with the `-journal` that is added."""
 _LARGEST_TO_CHECK = 16 << 20
 """In bytes. A larger file would take too long to read through at each `connect`."""
 
@@ -96,10 +96,12 @@ def open_prepared(location: Location) -> sqlite3.Connection:
 
 
 def _require_access(location: Location, may_create: bool) -> None:
-    """SQLite says "unable to open database file" for all of these."""
+    """SQLite says "unable to open database file" for most of these."""
     path, folder = location.path, os.path.dirname(location.path)
     if os.name == "posix" and len(os.fsencode(path)) > _LONGEST_PATH:
         trouble = f"has a path of over {_LONGEST_PATH} bytes, which SQLite cannot open"
+    elif os.name == "posix" and len(os.fsencode(os.path.basename(path))) > _LONGEST_NAME:
+        trouble = f"has a name of over {_LONGEST_NAME} bytes, which SQLite cannot open"
     elif not os.path.isdir(folder):
         trouble = "cannot be opened: its folder does not exist"
     elif not os.access(folder, os.W_OK):
@@ -110,6 +112,8 @@ def _require_access(location: Location, may_create: bool) -> None:
         trouble = "is a folder, or something else than a file"
     elif not os.access(path, os.R_OK | os.W_OK):
         trouble = "is read-only, or may not be read"
+    elif os.path.getsize(path) == 1:  # SQLite would take it for empty, and overwrite it
+        trouble = "is not a SQLite database"
     else:
         trouble = ""
     if trouble:

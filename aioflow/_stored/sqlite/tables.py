@@ -145,5 +145,5 @@ def tidy(database: Database) -> bool:
     drop_chunks(database, expired)
     is_sparse = pragma(sql, "freelist_count") > max(2 * _SPARE_PAGES, pragma(sql, "page_count") / 2)
     if is_sparse:
-        sql.execute(f"PRAGMA incremental_vacuum({_SPARE_PAGES})").fetchall()
+        database.return_free_pages(_SPARE_PAGES)
     return is_sparse or bool(expired)
