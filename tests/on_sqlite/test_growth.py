@@ -1,6 +1,7 @@
 """What grows with the content or the traffic, and what does not. Times are in a benchmark."""
 
 import asyncio
+import sys
 
 import numpy as np
 import pytest
@@ -59,6 +60,22 @@ async def test_a_call_costs_the_same_however_much_is_stored(sqlite_file):
             await asyncio.gather(*(staging.stage(next(keys), "old") for _ in range(size)))
             costs.append(await steps_of_sqlite(backend, calls))
     assert costs[1] < 1.3 * costs[0]
+
+
+@pytest.mark.parametrize("usual", [0.005, 0.000123, 0.00001])
+async def test_threads_switch_quickly_during_a_transaction_and_only_then(sqlite_file, usual):
+    default = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(usual)
+        usual = sys.getswitchinterval()
+        async with aioflow.connect(sqlite_file.url) as backend:
+            for _ in range(20):
+                assert await link_of(backend).write(lambda _: sys.getswitchinterval()) < 60e-6
+            assert sys.getswitchinterval() == usual
+            await link_of(backend).write(lambda _: sys.setswitchinterval(0.25))
+            assert sys.getswitchinterval() == 0.25
+    finally:
+        sys.setswitchinterval(default)
 
 
 async def test_the_file_does_not_grow_with_traffic(sqlite_file):

@@ -2,8 +2,9 @@
 -- those before it. All use R, pack, unpack_, me, META and BASE from here, S and now from
 -- opening.lua, and kind and ops from calls.lua. Each lists the other names that it takes.
 --
--- The scripts also run on SQLite, so they use only the commands that `sqlite/lua/` has, and never
--- the reply to a command that only writes.
+-- The scripts also run on SQLite. So they use only the commands that `sqlite/lua/` has, and never
+-- the reply to a command that only writes. The Lua there is 5.4, in which a quotient is a float:
+-- `..` would print 6 / 2 as 3.0, and '%d' takes only whole numbers.
 --
 -- KEYS: meta, and a key that never exists, so that a slot in migration answers TRYAGAIN.
 -- ARGV: two packed lists in one string. The first has the incarnation, the client, the sequence

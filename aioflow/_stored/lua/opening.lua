@@ -18,7 +18,7 @@ local now = time[1] * 1000 + time[2] / 1000 -- the server's clock, in ms
 -- by itself does not count, or one whose loop often blocks would keep dead clients alive.
 local after_outage = now - S.last_tick - idle > grace / 4
 S.last_tick = now
-R('ZADD', BASE .. 'clients', string.format('%d', now + grace), me)
+R('ZADD', BASE .. 'clients', string.format('%d', math.floor(now + grace)), me)
 S.reap_at = math.min(S.reap_at or now, now + grace)
 
 local mail = R('LRANGE', BASE .. 'mail:' .. me, 0, 999)

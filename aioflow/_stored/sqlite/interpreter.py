@@ -1,4 +1,8 @@
-"""Runs the scripts of `_stored/lua/` in Lua 5.1, with Redis's commands on SQLite's tables."""
+"""Runs the scripts of `_stored/lua/` with Redis's commands on SQLite's tables.
+
+Redis has Lua 5.1, but lupa's build of that hashes only a sample of a long string's bytes. Thousands
+of similar values, such as paths or URLs, then take quadratic time. So this is Lua 5.4.
+"""
 
 import functools
 import sqlite3
@@ -7,7 +11,7 @@ from importlib import resources
 from itertools import chain
 from typing import Any
 
-from lupa import lua51
+from lupa import lua54
 
 from aioflow._stored import scripts
 
@@ -28,7 +32,7 @@ class Interpreter:
     """For one connection. Its cache is valid for as long as nothing else writes to the tables."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._lua = lua = lua51.LuaRuntime(
+        self._lua = lua = lua54.LuaRuntime(
             encoding=None, register_eval=False, register_builtins=False
         )
         cursor, table_from = database.cursor(), lua.table_from
@@ -53,7 +57,7 @@ class Interpreter:
         if script not in self._compiled:
             self._compiled[script] = self._lua.compile(_script_source(script))
         reply = self._run(self._compiled[script], microseconds, key, *arguments)
-        if lua51.lua_type(reply) == "table":
+        if lua54.lua_type(reply) == "table":
             return [None if item is False else item for item in reply.values()]
         return reply
 

@@ -11,6 +11,7 @@ from typing import Any
 from aioflow._stored.sqlite import errors
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.file import File
+from aioflow._stored.sqlite.switching import quick_switching
 from aioflow._stored.sqlite.wake_ups import WakeUp, WakeUps, client_of
 from aioflow._workers.threads import Thread
 
@@ -106,7 +107,7 @@ class Worker:
 
     def _read(self, job: Job) -> None:
         try:
-            with self._file.in_use:
+            with quick_switching, self._file.in_use:
                 job.result = job.work(self._file.database())
         except Exception as error:
             if errors.is_busy(error):
@@ -120,7 +121,8 @@ class Worker:
         since = self._writing_since = self._writing_since or time.monotonic()
         jobs: list[Job] = []
         try:
-            wake_ups = self._write_in_turn(jobs)
+            with quick_switching:
+                wake_ups = self._write_in_turn(jobs)
         except Exception as error:
             if errors.is_busy(error) and not jobs:
                 time.sleep(_PAUSE_SECONDS)

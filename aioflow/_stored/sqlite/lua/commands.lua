@@ -4,7 +4,7 @@
 
 local MOST_CACHED_BYTES = 4 * 2 ^ 20
 
-collectgarbage('setpause', 400) -- a script makes all its functions afresh at each run
+collectgarbage('incremental', 300) -- a script makes all its functions afresh at each run
 
 local now_microseconds
 local published = {} -- channels, each followed by its message
@@ -40,8 +40,7 @@ function commands.PERSIST(key)
 end
 
 function commands.TIME()
-  local microseconds = now_microseconds % 1e6
-  return {text((now_microseconds - microseconds) / 1e6), text(microseconds)}
+  return {tostring(now_microseconds // 1000000), tostring(now_microseconds % 1000000)}
 end
 
 function commands.SPUBLISH(channel, message)
@@ -66,14 +65,6 @@ local function call(name, ...)
 end
 
 redis = {call = call, pcall = call, is_in_process = true}
-
--- Lua 5.1 formats %d as a C long, which on Windows is too small for a time in ms.
-local format, wide_patterns = string.format, {}
-
-function string.format(pattern, ...)
-  wide_patterns[pattern] = wide_patterns[pattern] or string.gsub(pattern, '(%%%d*)d', '%1.0f')
-  return format(wide_patterns[pattern], ...)
-end
 
 -- What `interpreter.py` calls
 local interface = {}

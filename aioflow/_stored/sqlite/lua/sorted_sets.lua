@@ -231,7 +231,7 @@ do
   end
 
   function commands.SCARD(key)
-    return #all_members(key) / 2
+    return #all_members(key) // 2
   end
 
   function commands.SRANDMEMBER(key)

@@ -9,6 +9,8 @@
 -- `execute` the number of rows that it changed.
 local query, execute = ...
 
+unpack = table.unpack -- as in Redis's Lua
+
 local commands = {}
 
 -- Each has flush(key), flush_all(), forget(key), forget_all(), and the name of its table.
