@@ -75,6 +75,7 @@ nav:
       - recipes.md
   - Across processes:
       - deployment.md
+      - sqlite.md
       - redis-server.md
       - operating.md
   - Moving over:
@@ -96,5 +97,6 @@ nav:
       - design.md
       - performance.md
       - redis-format.md
+      - sqlite-format.md
       - code-tour.md
       - changelog.md

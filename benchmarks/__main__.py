@@ -17,6 +17,7 @@ SUITES = (
     "across_processes",
     "stored_pipelines",
     "sqlite",
+    "sqlite_growth",
 )
 EXTRA = ("soak", "service")
 

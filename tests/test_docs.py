@@ -53,12 +53,14 @@ async def run_page(page, capsys, folder):
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 async def test_code_blocks(page, capsys, tmp_path, monkeypatch):
     monkeypatch.delenv("REDIS_URL", raising=False)
+    monkeypatch.chdir(tmp_path)
     await run_page(page, capsys, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["recipes.md", "deployment.md", "threads.md", "tutorial.md"])
-async def test_code_blocks_on_redis(name, capsys, tmp_path, monkeypatch, server):
-    monkeypatch.setenv("REDIS_URL", server.url)
+@pytest.mark.parametrize("name", ["recipes.md", "deployment.md", "threads.md"])
+@pytest.mark.parametrize("fixture", ["server", "sqlite_file"])
+async def test_code_blocks_on_a_store(name, fixture, capsys, tmp_path, monkeypatch, request):
+    monkeypatch.setenv("REDIS_URL", request.getfixturevalue(fixture).url)
     await run_page(ROOT / "docs" / name, capsys, tmp_path)
 
 

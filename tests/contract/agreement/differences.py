@@ -122,7 +122,7 @@ def _keys_of(write):
 
 DIFFERENCES = [
     Difference(
-        'retries.md, of the dead letters: "On Redis you can only read it".',
+        'retries.md, of the dead letters: "If it is stored, you can only read it".',
         avoids=_writes_a_dead_letter,
     ),
     Difference(
