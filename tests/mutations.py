@@ -225,6 +225,54 @@ MUTATIONS = {
         "is_behind = false",
         "tests/on_redis/test_large_objects.py",
     ),
+    "SQLite: a connection is carried over a fork": (
+        "_stored/sqlite/file.py",
+        "            file.close_database()\n\n    def in_parent",
+        "\n    def in_parent",
+        "tests/on_sqlite/test_kills.py",
+    ),
+    "SQLite: the cache outlives another's write": (
+        "_stored/sqlite/database.py",
+        "            self._interpreter.forget()\n",
+        "",
+        "tests/on_sqlite/test_commands.py",
+    ),
+    "SQLite: a member joins a head that is not whole": (
+        "_stored/sqlite/lua/sorted_sets.lua",
+        "if place == 1 and not set.is_whole then return end",
+        "",
+        "tests/on_sqlite/test_commands.py",
+    ),
+    "SQLite: the time follows the wall clock backwards": (
+        "_stored/sqlite/clock.py",
+        "max(wall, self.time + gain)",
+        "wall",
+        "tests/on_sqlite/test_waking.py",
+    ),
+    "SQLite: a write takes the last of the disk": (
+        "_stored/sqlite/space.py",
+        "        raise NoRoomError",
+        "        pass",
+        "tests/on_sqlite/test_kills.py",
+    ),
+    "SQLite: a commit in doubt counts as not run": (
+        "_stored/sqlite/worker.py",
+        "job.may_have_run or errors.may_have_committed(error)",
+        "False",
+        "tests/on_sqlite/test_files.py",
+    ),
+    "SQLite: a long lock counts against the other clients": (
+        "_stored/sqlite/link.py",
+        "self.worker.seconds_since_long_write() < self.home.grace",
+        "False",
+        "tests/on_sqlite/test_kills.py",
+    ),
+    "SQLite: a full socket is not made up for": (
+        "_stored/sqlite/link.py",
+        "len(wake_ups) >= _DATAGRAMS_OF_A_FULL_SOCKET",
+        "False",
+        "tests/on_sqlite/test_waking.py",
+    ),
 }
 
 

@@ -61,7 +61,7 @@ class Ticker(Protocol):
     """Runs one session's ticks, and brings its wake-ups."""
 
     failures: int
-    """How many tries in a row have had no answer."""
+    """Above 0 while the store has been failing, or slow, to answer."""
 
     def is_in_an_outage(self) -> bool:
         """Whether so many have failed that a client that leaves should not wait for the next."""

@@ -57,6 +57,13 @@ def note(ledger, line):
         file.write(line + "\n")
 
 
+async def opened(backend):
+    """Another process may be stopped with the lock."""
+    while True:
+        with contextlib.suppress(aioflow.BackendError):
+            return await backend.fifo_queue("q", 200)
+
+
 def produce(url, ledger, name):
     """The ledger gets `try` before each write, and `wrote` or `failed` after it."""
 
@@ -73,7 +80,7 @@ def produce(url, ledger, name):
 
     async def main():
         async with aioflow.connect(url, lease_ms=LEASE_MS) as backend:
-            q, numbers = await backend.fifo_queue("q", 200), itertools.count()
+            q, numbers = await opened(backend), itertools.count()
             await asyncio.gather(*(write(q, numbers) for _ in range(TASKS)))
 
     asyncio.run(main())
@@ -92,7 +99,7 @@ def consume(url, ledger, name):
 
     async def main():
         async with aioflow.connect(url, lease_ms=LEASE_MS) as backend:
-            q = await backend.fifo_queue("q", 200)
+            q = await opened(backend)
             await asyncio.gather(*(read(q) for _ in range(TASKS)))
 
     asyncio.run(main())
@@ -101,7 +108,10 @@ def consume(url, ledger, name):
 def produce_through_forks(url, ledger, name):
     """Each child writes with the blocking handle that it inherits, while its parent goes on."""
     with aioflow.connect(url, lease_ms=LEASE_MS) as backend:
-        q = backend.fifo_queue("q", 200)
+        q = None
+        while q is None:
+            with contextlib.suppress(aioflow.BackendError):
+                q = backend.fifo_queue("q", 200)
         for round_ in itertools.count():
             is_child = not os.fork()
             for number in range(5):

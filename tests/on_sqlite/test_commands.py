@@ -218,7 +218,7 @@ def test_the_scripts_use_only_what_is_compared_here():
     calls = re.findall(r"(\S*) ?\b(?:R|redis\.p?call)\(\s*'(\w+)'", re.sub(r"--.*", "", code))
     generated = {command[0] for command, _ in random_commands(random.Random(0), [[b""]] * 5, 2)}
     assert {name for _, name in calls} == generated | TESTED_ALONE | FOR_PREVIEWS
-    uses_the_reply = re.compile(r"(?:[-+*=(,{<>]|\b(?:and|or|not|if|while))$")
+    uses_the_reply = re.compile(r"(?:[-+*=(,{<>]|\b(?:and|or|not|if|while|return))$")
     assert [
         each for each in calls if each[1] in ONLY_WRITE and uses_the_reply.search(each[0])
     ] == []

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -35,6 +36,13 @@ async def read_all(url):
 
 def content_of(folder):
     return {each.name: each.is_file() and each.read_bytes() for each in folder.iterdir()}
+
+
+async def until_no_threads_but(threads):
+    async def have_ended():
+        return set(threading.enumerate()) <= threads
+
+    await eventually(have_ended)
 
 
 def command(*args):
@@ -174,11 +182,7 @@ async def test_a_foreign_newer_or_corrupt_file_is_left_as_it_is(sqlite_file, tmp
     with pytest.raises(BackendError, match=why) as caught:
         await write(sqlite_file.url, "new")
     assert str(sqlite_file.path) in str(caught.value) and content_of(tmp_path) == before
-
-    async def has_no_thread():
-        return set(threading.enumerate()) <= threads
-
-    await eventually(has_no_thread)
+    await until_no_threads_but(threads)
 
 
 async def test_the_log_of_a_program_that_crashed_is_left_too(sqlite_file, tmp_path):
@@ -207,7 +211,7 @@ async def test_a_corrupt_record_fails_its_object_alone_until_it_is_mended(sqlite
         sqlite_file.rows("UPDATE hashes SET value=? WHERE key=? AND field=?", sound[:-9], *state)
         outcomes = await asyncio.gather(good.enqueue(1), bad.enqueue(2), return_exceptions=True)
         assert outcomes[0] is None and type(outcomes[1]) is BackendError
-        assert "a record that is corrupt" in str(outcomes[1])
+        assert "perhaps on a corrupt record" in str(outcomes[1])
         sqlite_file.rows("UPDATE hashes SET value=? WHERE key=? AND field=?", sound, *state)
         assert (await drain(good), await drain(bad)) == ([1], ["kept"])
 
@@ -229,6 +233,7 @@ async def test_a_commit_that_fails_in_doubt_never_writes_twice(
 
     async with aioflow.connect(sqlite_file.url) as backend:
         q = await backend.fifo_queue("q")
+        backend._catalog._store._link._tidy_at = float("inf")  # it would use up a failure
         await q.size()
         monkeypatch.setattr(Database, "commit", fail)
         if failures == 1:
@@ -239,11 +244,12 @@ async def test_a_commit_that_fails_in_doubt_never_writes_twice(
         assert await drain(q) == ["once"]
 
 
-async def test_a_file_that_is_deleted_while_open_fails_the_calls(sqlite_file, tmp_path):
+@pytest.mark.parametrize("pattern", ["objects.db", "objects.db*"])
+async def test_a_file_that_is_deleted_while_open_fails_the_calls(sqlite_file, tmp_path, pattern):
     async with aioflow.connect(sqlite_file.url) as backend:
         q = await backend.fifo_queue("q")
         reader = await waiting(q, q.dequeue())
-        for each in tmp_path.glob("objects.db*"):
+        for each in tmp_path.glob(pattern):
             if each.is_file():
                 each.unlink()
         await write(sqlite_file.url, "in the new file")
@@ -251,6 +257,29 @@ async def test_a_file_that_is_deleted_while_open_fails_the_calls(sqlite_file, tm
             with pytest.raises(BackendError, match="deleted or replaced"):
                 await call
     assert await read_all(sqlite_file.url) == ["in the new file"]
+
+
+async def test_a_file_that_is_moved_while_open_takes_its_data_along(sqlite_file, tmp_path):
+    async with aioflow.connect(sqlite_file.url) as backend:
+        await (await backend.fifo_queue("q")).enqueue("written")
+        sqlite_file.path.rename(tmp_path / "moved.db")
+    assert await read_all(tmp_path / "moved.db") == ["written"]
+
+
+async def test_a_call_may_take_longer_than_the_lease(sqlite_file, monkeypatch):
+    run, may_go_on = Database.run, threading.Event()
+    async with aioflow.connect(sqlite_file.url, lease_ms=100) as backend:
+        q = await backend.fifo_queue("q")
+        monkeypatch.setattr(Database, "run", lambda *args: may_go_on.wait() and run(*args))
+        slow = asyncio.create_task(q.enqueue("slow"))
+
+        async def has_taken_long():
+            return q._flow_storage.session.ticker.age > 1.5
+
+        await eventually(has_taken_long)
+        may_go_on.set()
+        await slow
+        assert await drain(q) == ["slow"]
 
 
 # A lock that another program holds
@@ -287,6 +316,44 @@ async def test_a_long_lock_fails_calls_and_expires_nobody(sqlite_file):
         assert await drain(q) == []
 
 
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_lease_that_ends_during_a_long_lock_is_acknowledged_after_it(
+    sqlite_file, is_cancelled
+):
+    async with aioflow.connect(sqlite_file.url, lease_ms=500) as backend:
+        q = await backend.fifo_queue("q")
+        await q.enqueue("done")
+        await (lease := q.lease()).__aenter__()
+        with sqlite_file.locked():
+            leaving = asyncio.create_task(lease.__aexit__(None, None, None))
+            await turns(3)
+            if is_cancelled:
+                await cancel(leaving)
+            else:
+                with pytest.raises(BackendError, match="is locked"):
+                    await leaving
+        await until(q, size=0, leased=0, total_out=1)
+
+
+@pytest.mark.parametrize("recalls", [1, 2])
+async def test_a_client_that_was_taken_for_dead_can_write_after_a_lock(sqlite_file, recalls):
+    async with aioflow.connect(sqlite_file.url, lease_ms=300) as backend:
+        q = await backend.fifo_queue("q")
+        await q.size()
+        time.sleep(0.4)
+        with aioflow.connect(sqlite_file.url) as visitor:  # it drops this client
+            visitor.fifo_queue("q")
+        with sqlite_file.locked():
+            writing = asyncio.create_task(q.enqueue("once"))
+
+            async def was_recalled():
+                return q._flow_storage.session.ticker.failures >= recalls
+
+            await eventually(was_recalled)
+        await writing
+        assert await drain(q) == ["once"]
+
+
 async def test_leaving_the_block_waits_for_a_lock_to_acknowledge(sqlite_file):
     await write(sqlite_file.url, "read", "left")
     block = aioflow.connect(sqlite_file.url)
@@ -307,6 +374,12 @@ async def test_connect_waits_for_an_exclusive_lock_for_wait_ms(sqlite_file):
     await write(sqlite_file.url, 1)
     with sqlite_file.opened() as database:
         database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
+        threads = set(threading.enumerate())
+        impatient = asyncio.create_task(write(sqlite_file.url, 3, lease_ms=3_600_000))
+        with pytest.raises(BackendError, match="is locked by another program"):
+            await write(sqlite_file.url, 3, lease_ms=100)
+        await cancel(impatient)
+        await until_no_threads_but(threads)
         patient = asyncio.create_task(write(sqlite_file.url, 2, lease_ms=100, wait_ms=60_000))
         with pytest.raises(BackendError, match="is locked by another program"):
             await write(sqlite_file.url, 3, lease_ms=100)

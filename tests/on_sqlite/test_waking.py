@@ -51,8 +51,9 @@ async def test_more_wake_ups_than_a_socket_holds(sqlite_file, no_polls):
         writes = asyncio.gather(*(q.enqueue(n) for n, q in enumerate(theirs)))
         await asyncio.sleep(0)
         await asyncio.sleep(0)
+        deadline = time.monotonic() + 20
         while sqlite_file.rows("SELECT count(*) FROM wake_ups") < [(50,)]:
-            pass  # the loop is blocked, so the socket fills
+            assert time.monotonic() < deadline  # the loop is blocked, so the socket fills
         await writes
         assert await asyncio.gather(*readers) == list(range(100))
 
@@ -108,6 +109,8 @@ def test_the_stored_time_follows_the_wall_clock_only_forwards(monkeypatch):
         ("time passes again", 30, 80, 1031),
         ("the host restarts", 40, 5, 1032),
         ("the clock is set right", 2000, 15, 2000),
+        ("it moves to a host that has been up for longer", 2010, 10**12, 2010),
+        ("and then to one whose clock is behind", 2005, 10**13, 10_002_010),
     ]:
         set_the_clocks(monkeypatch, wall, monotonic)
         reading = clock.unpacked(reading.next().packed())

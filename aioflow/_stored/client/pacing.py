@@ -46,6 +46,9 @@ class Pacing:
         self._sent_at = self._loop.time()
         return 0 if store_was_away else int(self._idle * 1000)
 
+    def not_run(self) -> None:
+        self._probing = False
+
     def answered(self) -> None:
         self._renewed = self._tick_made
         self._round_trip = min(self._round_trip, self._loop.time() - self._sent_at)

@@ -139,6 +139,7 @@ class Session:
 
     def not_run(self) -> None:
         self.machine.refused()
+        self.pacing.not_run()
 
     def refused(self, error: BackendError) -> None:
         self.machine.give_up(error)

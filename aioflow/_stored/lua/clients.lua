@@ -50,7 +50,10 @@ local function define_clients(rare)
       R('HDEL', META, 'seq:' .. client)
       local cursor = cancel_calls_of(client, S.dropping and S.dropping[client])
       S.dropping = cursor and {[client] = cursor}
-      if cursor then return R('ZADD', BASE .. 'clients', 0, client) end
+      if cursor then
+        R('ZADD', BASE .. 'clients', 0, client)
+        return
+      end
       rare.forget_client(client)
     end
   end

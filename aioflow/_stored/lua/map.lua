@@ -143,7 +143,8 @@ local function serve_key(key)
     -- Released scripts know nothing of 'unserved', so a reader of theirs is never left to it.
     if served > 0 and read.reads_format and not has_time() then
       S.has_unserved, to_wake[read.client] = true, true
-      return R('SADD', BASE .. 'unserved', key)
+      R('SADD', BASE .. 'unserved', key)
+      return
     end
     served = served + 1
     spend(2)

@@ -93,7 +93,7 @@ end
 
 -- A copy under a key that the client knows lets it fetch a blob in the same round trip.
 local blob, chunk
-if kind.preview and not leaving and not redis.is_in_process then blob, chunk = kind.preview() end
+if kind.preview and not leaving and not redis.has_no_previews then blob, chunk = kind.preview() end
 if blob and R('COPY', chunk, BASE .. 'preview:' .. me, 'REPLACE') == 1 then
   R('PEXPIRE', BASE .. 'preview:' .. me, grace)
 else

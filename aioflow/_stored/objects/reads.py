@@ -183,8 +183,13 @@ class Borrow(Read):
             raise
         self.session.require_held(self)
         request: Request = {"op": "confirm", "target": self.request["id"]}
-        with contextlib.suppress(BrokenError):  # it was deleted, so nothing can come back
-            await self.stored.change(request, is_shielded=True)
+        try:
+            with contextlib.suppress(BrokenError):  # it was deleted, so nothing can come back
+                await self.stored.change(request, is_shielded=True)
+        except (BackendError, asyncio.CancelledError):
+            # The store is away. Unlike a call, a follow-up waits for it however long that takes.
+            self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
+            raise
         if self.client != self.session.machine.client:
             self.session.require_held(self)
 

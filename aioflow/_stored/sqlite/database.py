@@ -77,7 +77,7 @@ class Database:
     def commit(self) -> None:
         self.sql.execute("COMMIT")
         if self._is_disk_tight:
-            self._move_log_into_file()
+            self.move_log_into_file()
 
     def roll_back(self, disk_is_full: bool) -> None:
         self.forget_cache()
@@ -85,15 +85,15 @@ class Database:
             self.sql.rollback()
         if disk_is_full:
             self._is_disk_tight = True
-            self._move_log_into_file()
+            self.move_log_into_file()
 
     def rest(self) -> None:
         """Call this now and then. Once new data stops coming, it is moved out of the log."""
         self._look_at_disk()
         if self._has_unmoved_data and not self._has_new_data:
-            self._move_log_into_file()
+            self.move_log_into_file()
         self._has_unmoved_data, self._has_new_data = self._has_new_data, False
 
-    def _move_log_into_file(self) -> None:
+    def move_log_into_file(self) -> None:
         with contextlib.suppress(sqlite3.Error):  # the data is safe in the log
             self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()

@@ -2,9 +2,11 @@
 
 import sqlite3
 
+from lupa.lua54 import LuaError
+
 from aioflow._base.errors import BackendError
 
-_NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE
+_FAILED_WRITES = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE
 """A quota or a limit on files' sizes gives a plain write error."""
 
 
@@ -21,7 +23,13 @@ def is_busy(error: BaseException) -> bool:
 
 
 def is_full(error: BaseException) -> bool:
-    return isinstance(error, NoRoomError) or _code(error) in _NO_ROOM
+    codes = *_FAILED_WRITES, sqlite3.SQLITE_IOERR_SHMSIZE
+    return isinstance(error, NoRoomError) or _code(error) in codes
+
+
+def may_have_committed(error: BaseException) -> bool:
+    """Any other error of a commit can come after its last page has reached the log."""
+    return _code(error) not in _FAILED_WRITES
 
 
 def full(name: str) -> BackendError:
@@ -45,4 +53,8 @@ def explained(name: str, error: BaseException) -> BackendError:
         return BackendError(f"{name} is corrupt: {error}")
     if isinstance(error, sqlite3.Error | OSError):
         return BackendError(f"{name} cannot be used: {error}")
-    return BackendError(f"{name} holds a record that is corrupt ({error!r:.200})")
+    if isinstance(error, LuaError):
+        return BackendError(
+            f"a script failed in {name}, perhaps on a corrupt record: {error!s:.200}"
+        )
+    return BackendError(f"a call on {name} failed: {error!r:.200}")

@@ -26,7 +26,7 @@ class File:
     def __init__(self, location: Location, may_create: bool) -> None:
         self._location, self._may_create = location, may_create
         self.in_use = threading.RLock()
-        """Held for any use of `database`, and never while waiting for long."""
+        """Held for any use of `database`, but not while waiting for a turn."""
         self._database: Database | None = None
         self._identity: os.stat_result | None = None
         self._turns: int | None = None
@@ -53,11 +53,15 @@ class File:
             if os.path.samestat(self._identity, os.stat(self._location.path)):
                 return
         self.close_database()
-        raise BackendError(f"{self._location.name} was deleted or replaced while it was open")
+        raise BackendError(
+            f"{self._location.name} was moved, deleted or replaced while it was open"
+        )
 
     def close_database(self) -> None:
         database, self._database = self._database, None
         if database is not None:
+            if not os.path.exists(self._location.path):  # SQLite would leave its log behind
+                database.move_log_into_file()
             database.sql.close()
 
     # SQLite's own lock is what keeps writers apart. But they can only poll for it, so that a busy

@@ -21,6 +21,8 @@ _WATCH_SECONDS = 0.25
 """How often the jobs' times are looked at."""
 _POLL_SECONDS, _POLL_SECONDS_WITHOUT_A_SOCKET = 1, 0.025
 _TIDY_SECONDS = 10
+_LONGEST_WORK_SECONDS = 120
+"""Beyond this, the worker must be held up by the disk."""
 _DATAGRAMS_OF_A_FULL_SOCKET = 10
 """By default, Linux keeps no more."""
 
@@ -28,8 +30,9 @@ _DATAGRAMS_OF_A_FULL_SOCKET = 10
 class WatchedJob(Job):
     """These methods are called on the loop."""
 
-    waited = 0.0
-    """In seconds, counted by the link's timer, so that a stall of this process adds nothing."""
+    age = waited = 0.0
+    """In seconds, counted by the link's timer, so that a stall of this process adds nothing.
+    `waited` leaves out the time in which the worker was simply at work, as on a very large call."""
 
     def finish(self) -> None:
         raise NotImplementedError
@@ -54,7 +57,9 @@ class Link:
         """By client id."""
         self._jobs: dict[Job, WatchedJob] = {}
         self._is_reading_socket = self._is_polling = self._wants_another_poll = False
-        self._since_poll, self._tidy_at = 0.0, float("inf")
+        self._has_clients = False
+        """Until it has, it only looks, and writes nothing by itself."""
+        self._since_poll = self._tidy_at = 0.0
         self._stopped: asyncio.Future[None] | None = None
         self._ring_later()
         home.on_fork.append(self.wake_ups.disown)
@@ -104,9 +109,9 @@ class Link:
     # Wake-ups
 
     async def start_listening(self) -> None:
-        if self._tidy_at == float("inf"):
+        if not self._has_clients:
             await self.write(self.wake_ups.open)
-            self._tidy_at = 0
+            self._has_clients = True
         if self.wake_ups.socket is not None and not self._is_reading_socket:
             self._is_reading_socket = True
             Context().run(self.home.loop.add_reader, self.wake_ups.socket.fileno(), self._receive)
@@ -146,14 +151,16 @@ class Link:
             return
         self._ring_later()
         for job in list(self._jobs.values()):
-            job.waited += pause
-            if job.waited > _WATCH_SECONDS:
+            job.age += pause
+            if not self.worker.is_running_jobs or job.age > _LONGEST_WORK_SECONDS:
+                job.waited += pause
+            if job.age > _WATCH_SECONDS:
                 job.overdue()
         self._since_poll += pause
         if self.listeners and self._since_poll >= self._poll_interval():
             self._since_poll = 0
             self.poll()
-        if self.home.loop.time() >= self._tidy_at:
+        if self._has_clients and self.home.loop.time() >= self._tidy_at:
             self._tidy_at = self.home.loop.time() + _TIDY_SECONDS
             Request(self, tables.tidy, writes=True).then(self._tidied)
 
@@ -220,6 +227,7 @@ class Request(WatchedJob, Generic[T]):
         try:
             return await self._future
         finally:
+            self.is_wanted = False
             self._link.recall(self)
 
     def then(self, callback: Callable[[T | None], Any]) -> None:
@@ -240,6 +248,7 @@ class Request(WatchedJob, Generic[T]):
 
     def overdue(self) -> None:
         if self.waited > self.patience:
+            self.is_wanted = False
             is_recalled = self._link.recall(self)
             self.abort(self._link.why_overdue(is_recalled or self.has_found_it_busy))
 

@@ -72,9 +72,17 @@ def prepare(location: Location, may_create: bool) -> None:
         database.execute("PRAGMA auto_vacuum = INCREMENTAL")
         database.execute("BEGIN IMMEDIATE")
         if _is_blank(database, location):  # another process may have been quicker
+            _remove_stale_log(database, path)
             for statement in _SCHEMA:
                 database.execute(statement)
         database.execute("COMMIT")
+
+
+def _remove_stale_log(database: sqlite3.Connection, path: str) -> None:
+    """The clients of a deleted file of this name may still be using it."""
+    if database.execute("PRAGMA journal_mode").fetchall() != [("wal",)]:
+        for ending in ("-wal", "-shm"):
+            Path(path + ending).unlink(missing_ok=True)
 
 
 def open_prepared(location: Location) -> sqlite3.Connection:

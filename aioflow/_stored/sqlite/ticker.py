@@ -48,7 +48,7 @@ class SqliteTicker(WatchedJob):
 
     def finish(self) -> None:
         reply, self.result, self._tick = self.result, None, None
-        self.failures, self.waited = 0, 0
+        self.failures = self.age = self.waited = 0
         if self.error is not None:
             self._failed(self.error)
             return

@@ -27,6 +27,9 @@ class Job:
     nbytes = 0
     """About how much it sends to the file."""
 
+    is_wanted = True
+    """Once this is False, it gets no further try."""
+
     # What the thread sets
     result: Any = None
     error: Exception | None = None
@@ -53,8 +56,10 @@ class Worker:
         self._thread = Thread("aioflow sqlite")
         self._waiting: dict[Job, bool] = {}
         """In order. Whoever pops a job has it."""
-        self._is_posted = False
+        self._is_posted = self._is_stopping = False
         self.is_waiting_for_turn = False
+        self.is_running_jobs = False
+        """Whether it is at work within a transaction, and not waiting for a lock or a commit."""
         self._writing_since: float | None = None
         self._last_long_write = float("-inf")
 
@@ -86,6 +91,7 @@ class Worker:
             finally:
                 when_stopped()
 
+        self._is_stopping = True
         self._waiting.clear()
         self._thread.post(close)
         self._thread.stop()
@@ -94,7 +100,7 @@ class Worker:
 
     def _serve(self) -> None:
         self._is_posted = False
-        while self._waiting:
+        while self._waiting and not self._is_stopping:
             writes = False
             for job in list(self._waiting):
                 if job.writes:
@@ -110,7 +116,7 @@ class Worker:
             with quick_switching, self._file.in_use:
                 job.result = job.work(self._file.database())
         except Exception as error:
-            if errors.is_busy(error):
+            if errors.is_busy(error) and job.is_wanted:
                 job.has_found_it_busy = self._waiting[job] = True
                 time.sleep(_PAUSE_SECONDS)
                 return
@@ -154,10 +160,15 @@ class Worker:
 
     def _run_and_commit(self, database: Database, jobs: list[Job]) -> list[WakeUp]:
         new_bytes = 0
-        for job in jobs:
-            job.result = job.work(database)
-            new_bytes += job.nbytes if job.adds_data else 0
-        wake_ups = [(client_of(channel), message) for channel, message in database.finish_scripts()]
+        self.is_running_jobs = True
+        try:
+            for job in jobs:
+                job.result = job.work(database)
+                new_bytes += job.nbytes if job.adds_data else 0
+            published = database.finish_scripts()
+        finally:
+            self.is_running_jobs = False
+        wake_ups = [(client_of(channel), message) for channel, message in published]
         self._wake_ups.note(database, wake_ups)
         if new_bytes:
             database.check_room_for_new_data(new_bytes)
@@ -165,7 +176,7 @@ class Worker:
             database.commit()
         except Exception as error:
             for job in jobs:
-                job.may_have_run = job.may_have_run or not errors.is_full(error)
+                job.may_have_run = job.may_have_run or errors.may_have_committed(error)
             raise
         for job in jobs:
             job.error = None
@@ -187,7 +198,7 @@ class Worker:
 
     def _failed(self, jobs: list[Job], error: Exception) -> list[Job]:
         """Give each job a second try, as another may be to blame. Return those that had theirs."""
-        over = [job for job in jobs if job.error is not None]
+        over = [job for job in jobs if job.error is not None or not job.is_wanted]
         for job in jobs:
             job.error = error
             if job not in over:

@@ -64,7 +64,7 @@ local function call(name, ...)
   return (commands[name] or error('there is no command ' .. name))(...)
 end
 
-redis = {call = call, pcall = call, is_in_process = true}
+redis = {call = call, pcall = call, has_no_previews = true}
 
 -- What `interpreter.py` calls
 local interface = {}
