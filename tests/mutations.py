@@ -253,7 +253,7 @@ MUTATIONS = {
         "_stored/sqlite/space.py",
         "        raise NoRoomError",
         "        pass",
-        "tests/on_sqlite/test_kills.py",
+        "tests/on_sqlite/test_full_disk.py",
     ),
     "SQLite: a commit in doubt counts as not run": (
         "_stored/sqlite/worker.py",

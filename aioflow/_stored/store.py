@@ -92,6 +92,9 @@ class Connection(Protocol):
 
     def ticker(self, source: TickSource) -> Ticker: ...
 
+    def silence(self) -> str:
+        """Say why a call may have had no answer."""
+
     def full(self) -> BackendError:
         """Return the error for a write that there was no room for."""
 

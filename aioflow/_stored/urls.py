@@ -10,6 +10,7 @@ from aioflow._stored.sqlite import location
 from aioflow._stored.store import Store
 
 Url = str | os.PathLike[str]
+_ENDINGS_OF_FILES = ".db", ".sqlite", ".sqlite3"
 
 
 def store_maker(url: Url, wait: float = 0, may_create: bool = True) -> Callable[[Home], Store]:
@@ -20,6 +21,8 @@ def store_maker(url: Url, wait: float = 0, may_create: bool = True) -> Callable[
     url = url.strip()
     if url.lower().startswith("sqlite"):
         return _sqlite(location.from_url(url), wait, may_create)
+    if "://" not in url and url.lower().endswith(_ENDINGS_OF_FILES):
+        raise InvalidArgumentError("url looks like a file's path: write it as sqlite:///path")
     try:
         import msgpack  # noqa: F401
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import multiprocessing
 import os
 import resource
 import signal
@@ -178,7 +179,7 @@ def fill_and_drain(url, size):
             for number in itertools.count(0, count := max(1, 20_000 // int(size))):
                 await q.enqueue_many([value(number + n) for n in range(count)])
         except aioflow.BackendError as error:
-            say(f"{type(error).__name__}: {str(error).partition(' is ')[2]}")
+            say(f"{type(error).__name__}: {str(error).partition(' is ')[2].split('.')[0]}")
         return number
 
     async def main():
@@ -196,6 +197,18 @@ def fill_and_drain(url, size):
             say(len(await waiting))
 
     asyncio.run(main())
+
+
+def read_in_children(url):
+    with aioflow.connect(url) as backend:
+        q = backend.fifo_queue("q")
+        q.enqueue_many(range(10))
+        for _ in range(10):
+            child = multiprocessing.get_context("fork").Process(target=q.dequeue)
+            child.start()
+            child.join()
+        statistics = q.statistics()
+        say(f"{statistics.leased} {statistics.total_out}")
 
 
 def connect_as_nobody(url, folder):

@@ -105,7 +105,8 @@ async def test_it_syncs_as_the_url_says(sqlite_file, option, level):
         ("sqlite:///a%00b", "must name a file"),
         ("sqlite:///jobs.db?synchronous=off", "synchronous=normal; got 'synchronous=off'"),
         ("sqlite:///what?.db", "write \\? as %3F"),
-        ("jobs.db", "sqlite:///path"),
+        ("jobs.db", "looks like a file's path: write it as sqlite:///path"),
+        ("jobs", "for a file, sqlite:///path"),
         (b"sqlite:///jobs.db", "a str, a path or None"),
     ],
 )
@@ -292,7 +293,7 @@ async def test_calls_wait_for_a_lock_while_the_loop_runs(sqlite_file):
             kept, cancelled = (asyncio.create_task(q.enqueue(each)) for each in ("kept", "not"))
             await turns(10)
             await cancel(cancelled)
-            with pytest.raises(aioflow.DeadlineExceededError):
+            with pytest.raises(aioflow.DeadlineExceededError, match="is locked"):
                 await q.enqueue("late", timeout_ms=1)
             assert [info.statistics.size for info in await backend.list()] == [0]
             assert not kept.done()

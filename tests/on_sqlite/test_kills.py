@@ -90,7 +90,10 @@ async def test_a_forked_child_keeps_what_it_writes_after_its_parent_has_left(sql
         assert await drain(await backend.open("q")) == ["parent", *range(11)]
 
 
-async def test_a_process_that_is_stopped_with_the_lock_takes_nobody_for_dead(sqlite_file):
+async def test_a_process_that_is_stopped_with_the_lock_takes_nobody_for_dead(
+    sqlite_file, monkeypatch
+):
+    monkeypatch.setattr("aioflow._stored.sqlite.file.HAS_FLOCK", False)  # or this one would be next
     async with aioflow.connect(sqlite_file.url, lease_ms=LEASE_MS) as backend:
         q = await backend.fifo_queue("q")
         await q.enqueue("held")
@@ -99,12 +102,9 @@ async def test_a_process_that_is_stopped_with_the_lock_takes_nobody_for_dead(sql
             with pytest.raises(aioflow.BackendError, match="a process that was stopped") as caught:
                 await q.enqueue("refused")
             assert type(caught.value) is aioflow.BackendError
-            link = backend._catalog._store._link
-            with link._file.in_use:  # so that the other process is first, and ticks many times
-                link._file.end_turn()
+            with backend._catalog._store._link._file.in_use:  # the other one ticks many times first
                 stopped.send_signal(signal.SIGCONT)
-                await asyncio.sleep(0.05)
-            assert await stopped.stdout.readline() == b"done\n"
+                assert await stopped.stdout.readline() == b"done\n"
         assert await drain(q) == []
 
 
@@ -120,8 +120,5 @@ async def test_many_processes_create_the_file_at_once(sqlite_file):
         assert sorted(await drain(await backend.open("q"))) == list(range(8))
 
 
-@pytest.mark.parametrize("size", [16, 3000, 1_200_000])
-async def test_a_full_disk_refuses_writes_and_can_be_drained(sqlite_file, size):
-    lines = await output_of(programs.fill_and_drain, sqlite_file.url, size)
-    assert lines == ["BackendError: full; nothing was written", "True"] * 2 + [str(5 << 20)]
-    assert sqlite_file.is_sound() and sqlite_file.keys("*blob*") == []
+async def test_a_child_of_multiprocessing_acknowledges_its_last_read(sqlite_file):
+    assert await output_of(programs.read_in_children, sqlite_file.url) == ["0 10"]

@@ -177,7 +177,7 @@ class StoredObject(Storage[Any]):
             return error
         if code is Code.SILENT:
             return DeadlineExceededError(
-                f"{self.label}: {call.what} timed out; {session.connection.name} is silent"
+                f"{self.label}: {call.what} timed out; {session.connection.silence()}"
             )
         if code is Code.DELETED:
             return deleted(self.label)

@@ -53,6 +53,9 @@ class RedisConnection(Route, Connection):
     def ticker(self, source: TickSource) -> RedisTicker:
         return RedisTicker(self, source)
 
+    def silence(self) -> str:
+        return "the server is silent"
+
     def full(self) -> BackendError:
         return self.node.full()
 

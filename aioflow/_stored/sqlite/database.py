@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aioflow._stored.sqlite import clock, schema, space
+from aioflow._stored.sqlite.errors import NoRoomError
 from aioflow._stored.sqlite.interpreter import Interpreter
 from aioflow._stored.sqlite.location import Location
 
@@ -21,7 +22,9 @@ class Database:
         self._data_version: int | None = None
         """It changes when another connection commits."""
         self._clock = clock.Reading()
-        self._look_at_disk()
+        self._bytes_since_looking = 0
+        self.is_disk_tight = False
+        self._note_tightness(space.is_tight(self._path))
         self._has_new_data = self._has_unmoved_data = False
 
     @property
@@ -57,16 +60,22 @@ class Database:
         """Write what they have changed, and return what they have published, by channel."""
         return self._interpreter.finish(self._clock.packed())
 
-    def check_room_for_new_data(self, nbytes: int) -> None:
-        self._has_new_data = True
-        self._bytes_since_looking += nbytes
-        if self._bytes_since_looking > _BYTES_BETWEEN_LOOKS:
-            self._look_at_disk()
-        if self._is_disk_tight:
-            space.require_room(self.sql, self._path)
+    def check_room(self, new_bytes: int) -> None:
+        """Raise if the transaction, which adds this much data, must not be committed."""
+        self._has_new_data = self._has_new_data or new_bytes > 0
+        self._bytes_since_looking += new_bytes
+        if self._bytes_since_looking > _BYTES_BETWEEN_LOOKS and not self.is_disk_tight:
+            self._bytes_since_looking = 0
+            if space.is_tight(self._path):
+                raise NoRoomError  # its second try has the small cache
+        if self.is_disk_tight:
+            space.require_room(self.sql, self._path, adds_data=new_bytes > 0)
 
-    def _look_at_disk(self) -> None:
-        self._is_disk_tight, self._bytes_since_looking = space.is_tight(self._path), 0
+    def _note_tightness(self, is_tight: bool) -> None:
+        if is_tight != self.is_disk_tight:
+            pages = space.TIGHT_CACHE_PAGES if is_tight else space.USUAL_CACHE_PAGES
+            self.sql.execute(f"PRAGMA cache_size = {pages}")
+            self.is_disk_tight = is_tight
 
     def return_free_pages(self, count: int) -> None:
         """The file shrinks when the log is next moved into it."""
@@ -76,7 +85,7 @@ class Database:
 
     def commit(self) -> None:
         self.sql.execute("COMMIT")
-        if self._is_disk_tight:
+        if self.is_disk_tight:
             self.move_log_into_file()
 
     def roll_back(self, disk_is_full: bool) -> None:
@@ -84,16 +93,18 @@ class Database:
         with contextlib.suppress(sqlite3.Error):
             self.sql.rollback()
         if disk_is_full:
-            self._is_disk_tight = True
+            self._note_tightness(True)
             self.move_log_into_file()
 
     def rest(self) -> None:
         """Call this now and then. Once new data stops coming, it is moved out of the log."""
-        self._look_at_disk()
+        self._note_tightness(space.is_tight(self._path))
         if self._has_unmoved_data and not self._has_new_data:
             self.move_log_into_file()
         self._has_unmoved_data, self._has_new_data = self._has_new_data, False
 
     def move_log_into_file(self) -> None:
-        with contextlib.suppress(sqlite3.Error):  # the data is safe in the log
-            self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        with contextlib.suppress(sqlite3.Error, OSError):  # the data is safe in the log
+            gives_room_back = self.is_disk_tight and space.has_long_log(self._path)
+            mode = "TRUNCATE" if gives_room_back else "PASSIVE"
+            self.sql.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()

@@ -2,7 +2,8 @@
 
 Even a read writes to the log, and the log can be reused only once it has been moved into the file.
 If the disk had no room for that move, nothing could be drained. So on a disk that is nearly full,
-each transaction is moved at once, and those that add data must leave a margin.
+a transaction is committed only if there is room to move it, and is moved at once. Those that add
+data must also leave a margin for the others.
 """
 
 import os
@@ -19,6 +20,8 @@ if sys.platform != "win32":
 _PLENTY = 128 << 20
 """In bytes: several times what one transaction can add."""
 _LEAST_MARGIN, _MOST_MARGIN = 256 << 10, 16 << 20
+USUAL_CACHE_PAGES, TIGHT_CACHE_PAGES = 500, 16
+"""With so small a cache, most of a transaction is in the log before its commit."""
 
 
 def free_bytes(path: str) -> int:
@@ -35,10 +38,15 @@ def is_tight(path: str) -> bool:
     return free_bytes(path) < _PLENTY
 
 
-def require_room(database: sqlite3.Connection, path: str) -> None:
-    """Call this before the commit of a transaction that adds data."""
-    size = os.path.getsize(path)
-    growth = pragma(database, "page_count") * pragma(database, "page_size") - size
-    margin = min(max(size // 8, _LEAST_MARGIN), _MOST_MARGIN)
-    if growth > 0 and free_bytes(path) < 2 * growth + margin:  # once in the log, once in the file
+def require_room(database: sqlite3.Connection, path: str, adds_data: bool) -> None:
+    """Call this before a commit, with a cache of `TIGHT_CACHE_PAGES`."""
+    size, page_size = os.path.getsize(path), pragma(database, "page_size")
+    growth = pragma(database, "page_count") * page_size - size
+    not_yet_logged = 2 * TIGHT_CACHE_PAGES * page_size
+    margin = min(max(size // 8, _LEAST_MARGIN), _MOST_MARGIN) if adds_data else 0
+    if growth > 0 and free_bytes(path) < growth + not_yet_logged + margin:
         raise NoRoomError
+
+
+def has_long_log(path: str) -> bool:
+    return os.path.getsize(path + "-wal") > _LEAST_MARGIN

@@ -55,6 +55,9 @@ class SqliteConnection(Connection):
     def ticker(self, source: TickSource) -> SqliteTicker:
         return SqliteTicker(self._link, source)
 
+    def silence(self) -> str:
+        return f"{self.name} is locked, or busy with a large call"
+
     def full(self) -> BackendError:
         return errors.full(self.name)
 

@@ -13,7 +13,8 @@ Row = tuple[Any, ...]
 
 PAGE = 1000
 """Rows in one job."""
-_CHUNKS_AT_ONCE = 16
+_FEW_ROWS = 16
+"""The same for chunks, or when the log has little room."""
 _END = b"\xff"
 """It sorts after the ASCII that follows a prefix in any key."""
 _SPARE_PAGES = 2048
@@ -120,7 +121,8 @@ def sweep(database: Database, table: str, start: bytes, after: bytes) -> bytes |
     Return the key after which to go on, or None at the end.
     """
     database.forget_cache()
-    columns, most = KEYED_TABLES[table], _CHUNKS_AT_ONCE if table == "chunks" else PAGE
+    columns = KEYED_TABLES[table]
+    most = _FEW_ROWS if table == "chunks" or database.is_disk_tight else PAGE
     for _ in range(PAGE):
         if not (owner := _next_owner(database, table, after, start + _END)):
             return None
@@ -141,9 +143,9 @@ def tidy(database: Database) -> bool:
     sql, long_ago = database.sql, database.now - 1000 * UNADOPTED_MS
     sql.execute("DELETE FROM wake_ups WHERE time < ?", [long_ago])
     statement = "SELECT key FROM uploads WHERE time < ? LIMIT ?"
-    expired = [key for (key,) in sql.execute(statement, (long_ago, _CHUNKS_AT_ONCE)).fetchall()]
+    expired = [key for (key,) in sql.execute(statement, (long_ago, _FEW_ROWS)).fetchall()]
     drop_chunks(database, expired)
     is_sparse = pragma(sql, "freelist_count") > max(2 * _SPARE_PAGES, pragma(sql, "page_count") / 2)
     if is_sparse:
-        database.return_free_pages(_SPARE_PAGES)
+        database.return_free_pages(_FEW_ROWS if database.is_disk_tight else _SPARE_PAGES)
     return is_sparse or bool(expired)

@@ -170,8 +170,7 @@ class Worker:
             self.is_running_jobs = False
         wake_ups = [(client_of(channel), message) for channel, message in published]
         self._wake_ups.note(database, wake_ups)
-        if new_bytes:
-            database.check_room_for_new_data(new_bytes)
+        database.check_room(new_bytes)
         try:
             database.commit()
         except Exception as error:
