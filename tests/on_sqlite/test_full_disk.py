@@ -36,7 +36,7 @@ async def test_a_read_that_does_not_fit_leaves_room_for_smaller_ones_and_a_delet
                 await q.enqueue_many([bytes(900)] * 50)
         size = await q.size()
         with pytest.raises(BackendError, match=r"is full.* A smaller batch may still fit"):
-            await q.dequeue_many(1500)
+            await q.dequeue_many(900)
         for _ in range(10):
             assert free_bytes() > 0 and len(await q.dequeue_many(20)) == 20
         assert await q.size() == size - 200
