@@ -1,6 +1,5 @@
 """Functions for steps that may run in other processes, which import this. So it stays light."""
 
-import ast
 import collections
 import contextlib
 import contextvars
@@ -29,7 +28,7 @@ class Journal:
 
     def read(self, topic):
         with open(self.path) as file:
-            lines = [ast.literal_eval(line) for line in file if line.endswith("\n")]
+            lines = [eval(line) for line in file if line.endswith("\n")]  # 3.11's `ast` races
         return [entry for each, entry in lines if each == topic]
 
     def wait_for(self, topic, count=1):

@@ -91,6 +91,17 @@ async def test_a_cancellation_while_the_block_ends_leaves_nothing_held(
     assert (stats.size, stats.leased, stats.dead) == (1, 0, 0)
 
 
+async def test_the_block_waits_for_an_unused_object_that_has_begun_to_leave(server, backend):
+    q = await backend.fifo_queue("q")
+    await q.enqueue("held")
+    async with aioflow.connect(server.url) as client:
+        other = await client.open("q")
+        await other.lease().__aenter__()
+        other._flow_storage._unused = True  # as a while after its last front has gone
+    stats = await q.statistics()
+    assert (stats.size, stats.leased) == (1, 0)
+
+
 @pytest.mark.parametrize("ending", ["wakes", "is killed", "stalls too long"])
 async def test_max_stall_keeps_a_blocked_client_alive_and_no_other(server, backend, ending):
     q, replies = await backend.fifo_queue("q"), await backend.staging_map("replies")

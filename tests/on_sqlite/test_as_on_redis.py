@@ -43,6 +43,7 @@ TESTS = {
     test_process_life: [
         "test_a_forked_child_is_refused_and_harms_nobody",
         "test_a_cancellation_while_the_block_ends_leaves_nothing_held",
+        "test_the_block_waits_for_an_unused_object_that_has_begun_to_leave",
         "test_max_stall_keeps_a_blocked_client_alive_and_no_other",
         "test_new_calls_work_after_a_stall_that_outlasts_the_lease",
         "test_a_handle_under_another_loop_names_the_loop_and_the_cure",

@@ -76,6 +76,7 @@ class StoredObject(Storage[Any]):
         self._last_seen = "state not read yet"
         self._tasks: set[asyncio.Task[Any]] = set()
         self._unused = False
+        self._leaving: Call | None = None
         self.prepare()
         client.objects.add(self)
 
@@ -259,11 +260,12 @@ class StoredObject(Storage[Any]):
             self.session.poke()
 
     def leave(self) -> Call:
-        """Withdraw every call, and send what is owed. Later calls fail."""
-        call = Call(self.session, "leave()", {"op": "leave"}, is_shielded=True)
-        call.enlist(Caller())
-        self.session.refuse_new_calls()
-        return call
+        """Withdraw every call, and send what is owed, unless that has begun. Later calls fail."""
+        if self._leaving is None:
+            self._leaving = Call(self.session, "leave()", {"op": "leave"}, is_shielded=True)
+            self._leaving.enlist(Caller())
+            self.session.refuse_new_calls()
+        return self._leaving
 
     async def catch_up(self) -> None:
         with contextlib.suppress(FlowError):

@@ -1,62 +1,17 @@
--- Hashes.
+-- Hashes. The cache has a hash's `values` by field, with false for one that is known to be absent.
 --
--- From statements.lua: commands, data_types, new_batch, new_deletions, note_cached, query, text
+-- From statements.lua: commands, new_data_type, note_cached, query, size_of_row, text
 
 do
-  local hashes = {} -- by key: `values`, with false for a field that is known to be absent, and `misses`
-  local unwritten = {} -- by key: the set of fields that have changed
-  local upserts = new_batch('INSERT INTO hashes VALUES %s ON CONFLICT (key, field) DO UPDATE SET value = excluded.value', '(?, ?, ?)', ', ')
-  local deletions = new_deletions('hashes', 'field')
-
-  local function hash_at(key)
-    if not hashes[key] then
-      hashes[key] = {values = {}, misses = 0, next_read_ahead = 2}
-      note_cached(#key)
-    end
-    return hashes[key]
-  end
-
-  local function gather_changes(key, fields)
-    local values = hashes[key].values
-    for field in pairs(fields) do
-      local value = values[field]
-      if value then upserts:add(#field + #value, key, field, value) else deletions:add(#field, key, field) end
-    end
-  end
-
-  local function flush(key)
-    if unwritten[key] then
-      gather_changes(key, unwritten[key])
-      unwritten[key] = nil
-      upserts:run()
-      deletions:run()
-    end
-  end
-
-  local function flush_all()
-    for key, fields in pairs(unwritten) do gather_changes(key, fields) end
-    unwritten = {}
-    upserts:run()
-    deletions:run()
-  end
-
-  local function forget(key)
-    hashes[key], unwritten[key] = nil, nil
-  end
-
-  local function forget_all()
-    hashes, unwritten = {}, {}
-    upserts:discard()
-    deletions:discard()
-  end
-
-  table.insert(data_types, {name = 'hashes', flush = flush, flush_all = flush_all, forget = forget, forget_all = forget_all})
+  local hash_at, change, flush = new_data_type('hashes', 'field', 'value', function()
+    return {values = {}, misses = 0, next_read_ahead = 2}
+  end)
 
   -- What the cache has already is as new as the file's, or newer.
   local function learn(values, field, value)
     if values[field] == nil then
       values[field] = value
-      note_cached(#field + (value and #value or 0))
+      note_cached(size_of_row(field, value))
     end
   end
 
@@ -94,9 +49,7 @@ do
     local values = hash_at(key).values
     if values[field] == value then return end
     values[field] = value
-    unwritten[key] = unwritten[key] or {}
-    unwritten[key][field] = true
-    note_cached(#field + (value and #value or 0))
+    change(key, field, value)
   end
 
   function commands.HGET(key, field)

@@ -1,58 +1,16 @@
 -- Sorted sets, and sets, which are sorted sets whose scores are all 0.
 --
 -- The scripts mostly read and remove a set's first members, so the cache holds its `head`: exactly
--- its first so many members, with the very first at the end of the list.
+-- its first so many members, with the very first at the end of the list. It also has their `scores`,
+-- and whether the head `is_whole`.
 --
--- From statements.lua: commands, data_types, new_batch, new_deletions, note_cached, query, text
+-- From statements.lua: commands, new_data_type, note_cached, query, text
 
 do
   local MOST_IN_HEAD = 256
-  local sets = {} -- by key: `head`, its `scores` by member, and whether it `is_whole`
-  local unwritten = {} -- by key and member: the new score, or false
-  local upserts = new_batch('INSERT INTO sorted_sets VALUES %s ON CONFLICT (key, member) DO UPDATE SET score = excluded.score', '(?, ?, ?)', ', ')
-  local deletions = new_deletions('sorted_sets', 'member')
-
-  local function set_at(key)
-    if not sets[key] then
-      sets[key] = {head = {}, scores = {}, is_whole = false, read_ahead = 2}
-      note_cached(#key)
-    end
-    return sets[key]
-  end
-
-  local function gather_changes(key, changes)
-    for member, score in pairs(changes) do
-      if score then upserts:add(#member, key, member, score) else deletions:add(#member, key, member) end
-    end
-  end
-
-  local function flush(key)
-    if unwritten[key] then
-      gather_changes(key, unwritten[key])
-      unwritten[key] = nil
-      upserts:run()
-      deletions:run()
-    end
-  end
-
-  local function flush_all()
-    for key, changes in pairs(unwritten) do gather_changes(key, changes) end
-    unwritten = {}
-    upserts:run()
-    deletions:run()
-  end
-
-  local function forget(key)
-    sets[key], unwritten[key] = nil, nil
-  end
-
-  local function forget_all()
-    sets, unwritten = {}, {}
-    upserts:discard()
-    deletions:discard()
-  end
-
-  table.insert(data_types, {name = 'sorted_sets', flush = flush, flush_all = flush_all, forget = forget, forget_all = forget_all})
+  local set_at, change_row, flush = new_data_type('sorted_sets', 'member', 'score', function()
+    return {head = {}, scores = {}, is_whole = false, read_ahead = 2}
+  end)
 
   -- Reading
 
@@ -78,10 +36,9 @@ do
   end
 
   local function score_of(key, member)
-    local set, changes = set_at(key), unwritten[key]
+    local set = set_at(key)
     if set.scores[member] or set.is_whole then return set.scores[member] end
-    if changes and changes[member] ~= nil then return changes[member] end
-    return query('SELECT score FROM sorted_sets WHERE key = ? AND member = ?', key, member)[1]
+    return select_members(key, 'AND member = ?', member)[2]
   end
 
   -- The ranges give a list of members, each followed by its score.
@@ -170,9 +127,7 @@ do
       return
     end
     if score then add_to_head(set, member, score) end
-    unwritten[key] = unwritten[key] or {}
-    unwritten[key][member] = score
-    note_cached(#member)
+    change_row(key, member, score)
   end
 
   -- The commands

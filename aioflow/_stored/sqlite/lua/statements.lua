@@ -22,6 +22,10 @@ local function note_cached(bytes)
   cached_bytes = cached_bytes + bytes + 100
 end
 
+local function size_of_row(name, value)
+  return #name + (type(value) == 'string' and #value or 0)
+end
+
 -- A number in a command becomes text, as it does on Redis.
 local function text(value)
   return type(value) == 'number' and string.format('%.17g', value) or value
@@ -62,7 +66,66 @@ function Batch:discard()
   self.rows, self.cells = 0, {}
 end
 
--- Return a batch that deletes rows, given their keys and one more column.
-local function new_deletions(table_name, column)
-  return new_batch('DELETE FROM ' .. table_name .. ' WHERE %s', 'key = ? AND ' .. column .. ' = ?', ' OR ')
+-- Declare a data type whose rows are a key, a name and a value, in the columns that are given.
+-- Return three functions:
+--   entry_at(key)              what the cache has for a key, which `new_entry` makes at first
+--   change(key, name, value)   hold back a new value for a row, or false to delete it
+--   flush(key)                 write what was held back for a key
+local function new_data_type(table_name, name_column, value_column, new_entry)
+  local upserts = new_batch(
+    string.format('INSERT INTO %s VALUES %%s ON CONFLICT (key, %s) DO UPDATE SET %s = excluded.%s',
+      table_name, name_column, value_column, value_column),
+    '(?, ?, ?)', ', ')
+  local deletions = new_batch('DELETE FROM ' .. table_name .. ' WHERE %s', 'key = ? AND ' .. name_column .. ' = ?', ' OR ')
+  local entries, unwritten = {}, {} -- both by key
+  local data_type = {name = table_name}
+
+  local function entry_at(key)
+    local entry = entries[key]
+    if not entry then
+      entry = new_entry()
+      entries[key] = entry
+      note_cached(#key)
+    end
+    return entry
+  end
+
+  local function change(key, name, value)
+    unwritten[key] = unwritten[key] or {}
+    unwritten[key][name] = value
+    note_cached(size_of_row(name, value))
+  end
+
+  local function write(changes_by_key)
+    for key, changes in pairs(changes_by_key) do
+      for name, value in pairs(changes) do
+        if value then upserts:add(size_of_row(name, value), key, name, value) else deletions:add(#name, key, name) end
+      end
+    end
+    deletions:run()
+    upserts:run()
+  end
+
+  function data_type.flush(key)
+    if unwritten[key] then write({[key] = unwritten[key]}) end
+    unwritten[key] = nil
+  end
+
+  function data_type.flush_all()
+    write(unwritten)
+    unwritten = {}
+  end
+
+  function data_type.forget(key)
+    entries[key], unwritten[key] = nil, nil
+  end
+
+  function data_type.forget_all()
+    entries, unwritten = {}, {}
+    upserts:discard()
+    deletions:discard()
+  end
+
+  table.insert(data_types, data_type)
+  return entry_at, change, data_type.flush
 end
