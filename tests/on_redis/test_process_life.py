@@ -98,8 +98,8 @@ async def test_the_block_waits_for_an_unused_object_that_has_begun_to_leave(serv
         other = await client.open("q")
         await other.lease().__aenter__()
         other._flow_storage._unused = True  # as a while after its last front has gone
-    stats = await q.statistics()
-    assert (stats.size, stats.leased) == (1, 0)
+    stats, machine = await q.statistics(), other._flow_storage.session.machine
+    assert (stats.size, stats.leased, machine.in_flight) == (1, 0, None)
 
 
 @pytest.mark.parametrize("ending", ["wakes", "is killed", "stalls too long"])

@@ -260,11 +260,24 @@ async def test_a_file_that_is_deleted_while_open_fails_the_calls(sqlite_file, tm
     assert await read_all(sqlite_file.url) == ["in the new file"]
 
 
-async def test_a_file_that_is_moved_while_open_takes_its_data_along(sqlite_file, tmp_path):
+@pytest.mark.parametrize("successor", ["none", "a new file", "a copy"])
+async def test_a_file_that_is_moved_while_open_takes_its_data_along(
+    sqlite_file, tmp_path, successor
+):
+    await write(tmp_path / "copy.db", "other")
     async with aioflow.connect(sqlite_file.url) as backend:
-        await (await backend.fifo_queue("q")).enqueue("written")
+        q = await backend.fifo_queue("q")
+        await q.enqueue_many(range(500))
         sqlite_file.path.rename(tmp_path / "moved.db")
-    assert await read_all(tmp_path / "moved.db") == ["written"]
+        if successor == "a new file":
+            await write(sqlite_file.url, "other")
+        elif successor == "a copy":
+            (tmp_path / "copy.db").rename(sqlite_file.path)
+        with pytest.raises(BackendError, match="was moved"):
+            await q.enqueue("refused")
+    assert await read_all(tmp_path / "moved.db") == list(range(500))
+    if successor != "none":
+        assert await read_all(sqlite_file.url) == ["other"] and sqlite_file.is_sound()
 
 
 async def test_a_call_may_take_longer_than_the_lease(sqlite_file, monkeypatch):

@@ -23,10 +23,11 @@ async def test_a_full_disk_refuses_writes_and_can_be_drained(sqlite_file, size):
 async def test_a_read_that_does_not_fit_leaves_room_for_smaller_ones_and_a_delete(
     sqlite_file, tmp_path, monkeypatch
 ):
-    """The file and its log share 6 MB."""
+    """The file and its log share the room."""
+    room = 6 << 20
 
     def free_bytes(_=None):
-        return (6 << 20) - sum(each.stat().st_size for each in tmp_path.iterdir())
+        return room - sum(each.stat().st_size for each in tmp_path.iterdir())
 
     monkeypatch.setattr(space, "free_bytes", free_bytes)
     async with aioflow.connect(sqlite_file.url) as backend:
@@ -34,7 +35,7 @@ async def test_a_read_that_does_not_fit_leaves_room_for_smaller_ones_and_a_delet
         with contextlib.suppress(BackendError):
             while True:
                 await q.enqueue_many([bytes(900)] * 50)
-        size = await q.size()
+        size, room = await q.size(), room - free_bytes() + 500_000  # another program takes some
         with pytest.raises(BackendError, match=r"is full.* A smaller batch may still fit"):
             await q.dequeue_many(900)
         for _ in range(10):

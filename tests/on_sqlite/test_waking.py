@@ -131,3 +131,15 @@ async def test_a_dead_holders_elements_come_back_after_the_clock_steps_back(
         q = await backend.open("q")
         await until(q, leased=0)
         assert await drain(q) == ["held"]
+
+
+async def test_a_newcomer_after_a_jump_of_the_clock_takes_nobody_for_dead(sqlite_file, monkeypatch):
+    monkeypatch.setattr(link, "_WATCH_SECONDS", 1)  # however busy the machine is
+    async with two_clients(sqlite_file.url) as (holder, newcomer):
+        q = await holder.fifo_queue("q")
+        await q.enqueue("held")
+        async with q.lease():
+            time_ns = time.time_ns
+            monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 2 * 3600 * 10**9)
+            assert (await (await newcomer.open("q")).statistics()).leased == 1
+        assert await drain(q) == []

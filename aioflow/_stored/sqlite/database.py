@@ -22,6 +22,8 @@ class Database:
         self._data_version: int | None = None
         """It changes when another connection commits."""
         self._clock = clock.Reading()
+        self.longest_pause = 0.0
+        """The longest time, in seconds, for which nobody had written before a transaction."""
         self._bytes_since_looking = 0
         self.is_disk_tight = False
         self._note_tightness(space.is_tight(self._path))
@@ -39,7 +41,8 @@ class Database:
         if version != self._data_version:
             self._interpreter.forget()
             self._clock, self._data_version = self._stored_clock(), version
-        self._clock = self._clock.next()
+        last, self._clock = self._clock, self._clock.next()
+        self.longest_pause = max(self.longest_pause, (self._clock.time - last.time) / 1e6)
 
     def _stored_clock(self) -> clock.Reading:
         rows = self.sql.execute("SELECT value FROM hashes WHERE key = ?", [b"clock"]).fetchall()
@@ -103,8 +106,8 @@ class Database:
             self.move_log_into_file()
         self._has_unmoved_data, self._has_new_data = self._has_new_data, False
 
-    def move_log_into_file(self) -> None:
+    def move_log_into_file(self, and_empty_it: bool = False) -> None:
         with contextlib.suppress(sqlite3.Error, OSError):  # the data is safe in the log
-            gives_room_back = self.is_disk_tight and space.has_long_log(self._path)
-            mode = "TRUNCATE" if gives_room_back else "PASSIVE"
+            empties = and_empty_it or (self.is_disk_tight and space.has_long_log(self._path))
+            mode = "TRUNCATE" if empties else "PASSIVE"
             self.sql.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()

@@ -48,20 +48,24 @@ class File:
 
     def require_in_place(self) -> None:
         """SQLite would go on writing to a file that has no name any more."""
+        if not self._is_in_place():
+            self.close_database()
+            raise BackendError(
+                f"{self._location.name} was moved, deleted or replaced while it was open"
+            )
+
+    def _is_in_place(self) -> bool:
         assert self._identity is not None
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(self._identity, os.stat(self._location.path)):
-                return
-        self.close_database()
-        raise BackendError(
-            f"{self._location.name} was moved, deleted or replaced while it was open"
-        )
+        try:
+            return os.path.samestat(self._identity, os.stat(self._location.path))
+        except OSError:
+            return False
 
     def close_database(self) -> None:
         database, self._database = self._database, None
         if database is not None:
-            if not os.path.exists(self._location.path):  # SQLite would leave its log behind
-                database.move_log_into_file()
+            if not self._is_in_place():  # SQLite would leave its log to the next file of this name
+                database.move_log_into_file(and_empty_it=True)
             database.sql.close()
 
     # SQLite's own lock is what keeps writers apart. But they can only poll for it, so that a busy

@@ -11,7 +11,7 @@ from aioflow._stored.sqlite import errors, tables
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.file import File
 from aioflow._stored.sqlite.location import Location
-from aioflow._stored.sqlite.wake_ups import WakeUp, WakeUps
+from aioflow._stored.sqlite.wake_ups import EVERY_CLIENT, WakeUp, WakeUps
 from aioflow._stored.sqlite.worker import Job, Worker
 from aioflow._workers.calls import call_on_the_loop, resolve
 
@@ -108,13 +108,23 @@ class Link:
 
     # Wake-ups
 
-    async def start_listening(self) -> None:
-        if not self._has_clients:
-            await self.write(self.wake_ups.open)
-            self._has_clients = True
+    async def prepare_for_a_client(self) -> None:
+        """A new client drops those that are overdue, which all are after a full disk or a jump of
+        the clock. So after a long pause, those that live get a moment in which to show it.
+        """
+        has_woken_others = await self.write(self._greet)
+        self._has_clients = True
         if self.wake_ups.socket is not None and not self._is_reading_socket:
             self._is_reading_socket = True
             Context().run(self.home.loop.add_reader, self.wake_ups.socket.fileno(), self._receive)
+        if has_woken_others:
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _greet(self, database: Database) -> bool:
+        """In the thread."""
+        self.wake_ups.open()
+        pause, database.longest_pause = database.longest_pause, 0
+        return pause > self.home.grace / 2 and self.wake_ups.wake_everyone()
 
     def _receive(self) -> None:
         if self.home.closed:
@@ -127,7 +137,10 @@ class Link:
 
     def _deliver(self, wake_ups: list[WakeUp]) -> None:
         for client, message in wake_ups:
-            if (listener := self.listeners.get(client)) is not None:
+            if client == EVERY_CLIENT:
+                for each in list(self.listeners.values()):
+                    each(b"")
+            elif (listener := self.listeners.get(client)) is not None:
                 listener(message)
 
     def _stop_reading_socket(self) -> None:
@@ -179,9 +192,7 @@ class Link:
     def _polled(self, wake_ups: list[WakeUp] | None) -> None:
         """After a failure, every client ticks, and so hears of it."""
         self._is_polling = False
-        self._deliver(
-            [(client, b"") for client in self.listeners] if wake_ups is None else wake_ups
-        )
+        self._deliver([(EVERY_CLIENT, b"")] if wake_ups is None else wake_ups)
         if self._wants_another_poll:
             self.poll()
 

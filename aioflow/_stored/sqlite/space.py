@@ -18,8 +18,9 @@ if sys.platform != "win32":
     import resource
 
 _PLENTY = 128 << 20
-"""In bytes: several times what one transaction can add."""
-_LEAST_MARGIN, _MOST_MARGIN = 256 << 10, 16 << 20
+"""In bytes: the largest margin, and more than one transaction can add."""
+_LEAST_MARGIN, _MOST_MARGIN = 256 << 10, 64 << 20
+"""Between these, it is the file's size: one tick may rewrite most of the content."""
 USUAL_CACHE_PAGES, TIGHT_CACHE_PAGES = 500, 16
 """With so small a cache, most of a transaction is in the log before its commit."""
 
@@ -43,7 +44,7 @@ def require_room(database: sqlite3.Connection, path: str, adds_data: bool) -> No
     size, page_size = os.path.getsize(path), pragma(database, "page_size")
     growth = pragma(database, "page_count") * page_size - size
     not_yet_logged = 2 * TIGHT_CACHE_PAGES * page_size
-    margin = min(max(size // 8, _LEAST_MARGIN), _MOST_MARGIN) if adds_data else 0
+    margin = min(max(size, _LEAST_MARGIN), _MOST_MARGIN) if adds_data else 0
     if growth > 0 and free_bytes(path) < growth + not_yet_logged + margin:
         raise NoRoomError
 

@@ -46,7 +46,7 @@ class SqliteConnection(Connection):
         return self._link.name
 
     async def check(self) -> bool:
-        await self._link.start_listening()
+        await self._link.prepare_for_a_client()
         return self._link.was_away()
 
     async def run(self, script: str, prefix: bytes, *args: object) -> Any:

@@ -18,6 +18,7 @@ from aioflow._stored.store import NOTICES
 WakeUp = tuple[bytes, bytes]
 """A client's id, and a message."""
 
+EVERY_CLIENT = b"*"
 HAS_SOCKETS = sys.platform != "win32"
 _LARGEST_DATAGRAM = 2048
 """The limit of macOS."""
@@ -45,7 +46,7 @@ class WakeUps:
 
     # The socket
 
-    def open(self, _: Database) -> None:
+    def open(self) -> None:
         """Call this with the write lock, so that no socket is swept before it is ready."""
         for _try in range(3):  # the last client to leave removes the folder
             if HAS_SOCKETS and self.socket is None:
@@ -113,6 +114,18 @@ class WakeUps:
                 with contextlib.suppress(OSError):
                     self.socket.sendto(datagram, f"{self._short_folder}/{_address_of(client)}")
         return own
+
+    def wake_everyone(self) -> bool:
+        """Return whether there is another block that may hear it."""
+        if self.socket is None:
+            return False
+        is_heard = False
+        with contextlib.suppress(OSError):
+            for address in set(os.listdir(self._folder)) - {self._address}:
+                with contextlib.suppress(OSError):
+                    self.socket.sendto(EVERY_CLIENT, f"{self._short_folder}/{address}")
+                    is_heard = True
+        return is_heard
 
     # Receiving
 

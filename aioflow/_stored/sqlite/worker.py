@@ -148,6 +148,7 @@ class Worker:
             self.is_waiting_for_turn = False
             with file.in_use:
                 database = file.database()
+                file.require_in_place()
                 try:
                     database.begin()
                     jobs += self._claim()
