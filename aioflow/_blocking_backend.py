@@ -1,9 +1,7 @@
 """What a plain `with connect(...)` gives: the same objects, with calls that block."""
 
 import builtins
-import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -23,6 +21,7 @@ from aioflow._objects.topic import BlockingTopic
 from aioflow._waiting.threads.runner import Runner, to_its_end
 from aioflow._workers.blocks import PrivateLoopBlock
 from aioflow._workers.errands import uninterrupted
+from aioflow._workers.forks import at_exit_of_a_child
 from aioflow._workers.portal import Portal, PrivateLoop, Start
 
 P = ParamSpec("P")
@@ -82,18 +81,8 @@ class StoredClient:
                 if self._block.portal.process != process:
                     _inherited.append(self._block)
                     self._start()
-                    self._acknowledge_before_exit()
+                    at_exit_of_a_child(self.close)
         return self._block.portal
-
-    def _acknowledge_before_exit(self) -> None:
-        """A child of `multiprocessing` skips `atexit`, and its last read would come back."""
-
-        def catch_up() -> None:
-            with contextlib.suppress(BackendError):
-                self.call("_catch_up")
-
-        if util := sys.modules.get("multiprocessing.util"):
-            util.Finalize(None, catch_up, exitpriority=0)
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         loop = self.loop()

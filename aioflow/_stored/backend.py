@@ -71,10 +71,6 @@ class StoredBackend(Backend):
 
     async def reset(self) -> None:
         await self._catalog.reset()
-        await self._catch_up()
-
-    async def _catch_up(self) -> None:
-        """Wait until the store has applied all that this client has told it."""
         for each in list(self._client.objects):
             await each.catch_up()
 

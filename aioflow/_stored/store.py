@@ -86,7 +86,10 @@ class Connection(Protocol):
         """How messages refer to the store."""
 
     async def check(self) -> bool:
-        """Refuse a store that could lose data. Return whether it has only just come back."""
+        """Get ready for a new client, or refuse a store that could lose data.
+
+        Return whether the store has only just come back.
+        """
 
     async def run(self, script: str, prefix: bytes, *args: object) -> Any: ...
 

@@ -9,6 +9,8 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import aioflow
 
@@ -202,9 +204,17 @@ def fill_and_drain(url, size):
 def read_in_children(url):
     with aioflow.connect(url) as backend:
         q = backend.fifo_queue("q")
-        q.enqueue_many(range(10))
-        for _ in range(10):
-            child = multiprocessing.get_context("fork").Process(target=q.dequeue)
+        q.enqueue_many(range(11))
+
+        def read_in_a_thread_that_outlasts_the_call():
+            q.dequeue()
+            threading.Timer(0.1, q.dequeue).start()
+            idle_executors.append(ThreadPoolExecutor())
+            idle_executors[0].submit(int)
+
+        idle_executors = []
+        for target in [q.dequeue] * 5 + [read_in_a_thread_that_outlasts_the_call] * 3:
+            child = multiprocessing.get_context("fork").Process(target=target)
             child.start()
             child.join()
         statistics = q.statistics()

@@ -133,13 +133,21 @@ async def test_a_dead_holders_elements_come_back_after_the_clock_steps_back(
         assert await drain(q) == ["held"]
 
 
-async def test_a_newcomer_after_a_jump_of_the_clock_takes_nobody_for_dead(sqlite_file, monkeypatch):
-    monkeypatch.setattr(link, "_WATCH_SECONDS", 1)  # however busy the machine is
-    async with two_clients(sqlite_file.url) as (holder, newcomer):
-        q = await holder.fifo_queue("q")
+@pytest.mark.parametrize("another_writes_first", [False, True])
+async def test_a_newcomer_after_a_jump_of_the_clock_takes_nobody_for_dead(
+    sqlite_file, monkeypatch, another_writes_first
+):
+    monkeypatch.setattr(link, "_SECONDS_TO_SHOW_LIFE", 2)  # however busy the machine is
+    async with (
+        two_clients(sqlite_file.url) as (holder, newcomer),
+        two_clients(sqlite_file.url) as (another, _),
+    ):
+        q, other = await holder.fifo_queue("q"), await another.fifo_queue("other")
         await q.enqueue("held")
         async with q.lease():
             time_ns = time.time_ns
             monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 2 * 3600 * 10**9)
+            if another_writes_first:
+                await other.enqueue(1)
             assert (await (await newcomer.open("q")).statistics()).leased == 1
         assert await drain(q) == []

@@ -9,7 +9,7 @@ import struct
 import time
 from typing import NamedTuple
 
-_STORED = struct.Struct(">qqq")
+_STORED = struct.Struct(">qqqq")
 _MOST_UNCONFIRMED = 10_000_000
 """How far it may go in one step at which the wall clock has not gone forwards at all."""
 
@@ -20,12 +20,17 @@ class Reading(NamedTuple):
     time: int = 0
     wall: int = 0
     monotonic: int = 0
+    resumed: int = 0
+    """The time of the last reading that came after a long pause."""
 
-    def next(self) -> "Reading":
+    def next(self, long_pause: float = float("inf")) -> "Reading":
+        """`long_pause` is in seconds."""
         wall, monotonic = time.time_ns() // 1000, time.monotonic_ns() // 1000
         most = wall - self.wall if wall > self.wall else _MOST_UNCONFIRMED
         gain = max(1, min(monotonic - self.monotonic, most))
-        return Reading(max(wall, self.time + gain), wall, monotonic)
+        now = max(wall, self.time + gain)
+        has_paused = self.time > 0 and now - self.time > long_pause * 1e6
+        return Reading(now, wall, monotonic, now if has_paused else self.resumed)
 
     def packed(self) -> bytes:
         return _STORED.pack(*self)

@@ -22,10 +22,8 @@ class Database:
         self._data_version: int | None = None
         """It changes when another connection commits."""
         self._clock = clock.Reading()
-        self.longest_pause = 0.0
-        """The longest time, in seconds, for which nobody had written before a transaction."""
         self._bytes_since_looking = 0
-        self.is_disk_tight = False
+        self.is_disk_tight = self._is_log_stuck = False
         self._note_tightness(space.is_tight(self._path))
         self._has_new_data = self._has_unmoved_data = False
 
@@ -34,15 +32,17 @@ class Database:
         """The time of the present transaction, in microseconds. It is later than all before."""
         return self._clock.time
 
-    def begin(self) -> None:
-        """Take the write lock."""
+    def begin(self, long_pause: float = float("inf")) -> None:
+        """Take the write lock. Note a pause if nobody has written for so many seconds."""
         self.sql.execute("BEGIN IMMEDIATE")
         version = schema.pragma(self.sql, "data_version")
         if version != self._data_version:
             self._interpreter.forget()
             self._clock, self._data_version = self._stored_clock(), version
-        last, self._clock = self._clock, self._clock.next()
-        self.longest_pause = max(self.longest_pause, (self._clock.time - last.time) / 1e6)
+        self._clock = self._clock.next(long_pause)
+
+    def seconds_since_long_pause(self) -> float:
+        return (self._clock.time - self._clock.resumed) / 1e6
 
     def _stored_clock(self) -> clock.Reading:
         rows = self.sql.execute("SELECT value FROM hashes WHERE key = ?", [b"clock"]).fetchall()
@@ -72,7 +72,7 @@ class Database:
             if space.is_tight(self._path):
                 raise NoRoomError  # its second try has the small cache
         if self.is_disk_tight:
-            space.require_room(self.sql, self._path, adds_data=new_bytes > 0)
+            space.require_room(self.sql, self._path, new_bytes > 0, self._is_log_stuck)
 
     def _note_tightness(self, is_tight: bool) -> None:
         if is_tight != self.is_disk_tight:
@@ -80,10 +80,12 @@ class Database:
             self.sql.execute(f"PRAGMA cache_size = {pages}")
             self.is_disk_tight = is_tight
 
-    def return_free_pages(self, count: int) -> None:
+    def return_free_pages(self, most: int) -> None:
         """The file shrinks when the log is next moved into it."""
         self._has_new_data = True
-        for _ in range(count):  # Python's sqlite3 may stop this statement after one page
+        for _ in range(
+            min(most, space.pages_to_move(self._path))
+        ):  # Python's sqlite3 may stop this statement after one page
             self.sql.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
     def commit(self) -> None:
@@ -108,6 +110,8 @@ class Database:
 
     def move_log_into_file(self, and_empty_it: bool = False) -> None:
         with contextlib.suppress(sqlite3.Error, OSError):  # the data is safe in the log
-            empties = and_empty_it or (self.is_disk_tight and space.has_long_log(self._path))
-            mode = "TRUNCATE" if empties else "PASSIVE"
-            self.sql.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+            [(_, pages, moved)] = self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            self._is_log_stuck = moved < pages  # a reader still needs the file as it was
+            may_give_room_back = self.is_disk_tight and not self._is_log_stuck
+            if and_empty_it or (may_give_room_back and space.has_long_log(self._path)):
+                self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

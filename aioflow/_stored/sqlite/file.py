@@ -58,8 +58,8 @@ class File:
         assert self._identity is not None
         try:
             return os.path.samestat(self._identity, os.stat(self._location.path))
-        except OSError:
-            return False
+        except OSError as error:  # a process that has given up its rights cannot tell
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
     def close_database(self) -> None:
         database, self._database = self._database, None

@@ -20,6 +20,7 @@ T = TypeVar("T")
 _WATCH_SECONDS = 0.25
 """How often the jobs' times are looked at."""
 _POLL_SECONDS, _POLL_SECONDS_WITHOUT_A_SOCKET = 1, 0.025
+_SECONDS_TO_SHOW_LIFE = 0.25
 _TIDY_SECONDS = 10
 _LONGEST_WORK_SECONDS = 120
 """Beyond this, the worker must be held up by the disk."""
@@ -112,19 +113,19 @@ class Link:
         """A new client drops those that are overdue, which all are after a full disk or a jump of
         the clock. So after a long pause, those that live get a moment in which to show it.
         """
-        has_woken_others = await self.write(self._greet)
+        seconds_to_wait = await self.write(self._greet)
         self._has_clients = True
         if self.wake_ups.socket is not None and not self._is_reading_socket:
             self._is_reading_socket = True
             Context().run(self.home.loop.add_reader, self.wake_ups.socket.fileno(), self._receive)
-        if has_woken_others:
-            await asyncio.sleep(_WATCH_SECONDS)
+        if seconds_to_wait:
+            await asyncio.sleep(seconds_to_wait)
 
-    def _greet(self, database: Database) -> bool:
+    def _greet(self, database: Database) -> float:
         """In the thread."""
         self.wake_ups.open()
-        pause, database.longest_pause = database.longest_pause, 0
-        return pause > self.home.grace / 2 and self.wake_ups.wake_everyone()
+        left = _SECONDS_TO_SHOW_LIFE - database.seconds_since_long_pause()
+        return left if left > 0 and self.wake_ups.wake_everyone() else 0
 
     def _receive(self) -> None:
         if self.home.closed:

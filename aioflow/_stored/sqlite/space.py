@@ -39,14 +39,22 @@ def is_tight(path: str) -> bool:
     return free_bytes(path) < _PLENTY
 
 
-def require_room(database: sqlite3.Connection, path: str, adds_data: bool) -> None:
+def require_room(
+    database: sqlite3.Connection, path: str, adds_data: bool, is_log_stuck: bool
+) -> None:
     """Call this before a commit, with a cache of `TIGHT_CACHE_PAGES`."""
     size, page_size = os.path.getsize(path), pragma(database, "page_size")
     growth = pragma(database, "page_count") * page_size - size
     not_yet_logged = 2 * TIGHT_CACHE_PAGES * page_size
     margin = min(max(size, _LEAST_MARGIN), _MOST_MARGIN) if adds_data else 0
-    if growth > 0 and free_bytes(path) < growth + not_yet_logged + margin:
+    takes_room = growth > 0 or (adds_data and is_log_stuck)
+    if takes_room and free_bytes(path) < max(growth, 0) + not_yet_logged + margin:
         raise NoRoomError
+
+
+def pages_to_move(path: str) -> int:
+    """Return how many pages one transaction can safely move. Each changes a few others too."""
+    return max(1, free_bytes(path) // (8 * 4096))
 
 
 def has_long_log(path: str) -> bool:

@@ -147,5 +147,5 @@ def tidy(database: Database) -> bool:
     drop_chunks(database, expired)
     is_sparse = pragma(sql, "freelist_count") > max(2 * _SPARE_PAGES, pragma(sql, "page_count") / 2)
     if is_sparse:
-        database.return_free_pages(_FEW_ROWS if database.is_disk_tight else _SPARE_PAGES)
+        database.return_free_pages(_SPARE_PAGES)
     return is_sparse or bool(expired)

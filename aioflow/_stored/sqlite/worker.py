@@ -150,7 +150,7 @@ class Worker:
                 database = file.database()
                 file.require_in_place()
                 try:
-                    database.begin()
+                    database.begin(long_pause=2 * self._long_wait)
                     jobs += self._claim()
                     return self._run_and_commit(database, jobs)
                 except Exception as error:
@@ -180,6 +180,8 @@ class Worker:
             raise
         for job in jobs:
             job.error = None
+        if not database.seconds_since_long_pause():  # see `Link.prepare_for_a_client`
+            self._wake_ups.wake_everyone()
         return wake_ups
 
     def _claim(self) -> list[Job]:
