@@ -42,13 +42,22 @@ def at_exit_of_a_child(callback: Callback) -> None:
             threads[0].join()
         callback()
 
+    def wait_in_a_thread() -> None:
+        """Some threads, such as an executor's, end only after the finalisers."""
+        threading.Thread(target=call_after_threads, name=_EXIT_THREAD, daemon=False).start()
+
     def finalise() -> None:
-        if busy_threads():  # some, such as an executor's, end only after the finalisers
-            threading.Thread(target=call_after_threads, name=_EXIT_THREAD, daemon=False).start()
+        if busy_threads():
+            wait_in_a_thread()
         else:
             callback()
 
-    if util := sys.modules.get("multiprocessing.util"):
+    util, caller = sys.modules.get("multiprocessing.util"), threading.current_thread()
+    if util is None:
+        return
+    if util.is_exiting() and not caller.daemon and caller is not threading.main_thread():
+        wait_in_a_thread()  # the finalisers may have run already
+    else:
         util.Finalize(None, finalise, exitpriority=-100)
 
 

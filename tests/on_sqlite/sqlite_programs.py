@@ -212,8 +212,12 @@ def read_in_children(url):
             idle_executors.append(ThreadPoolExecutor())
             idle_executors[0].submit(int)
 
+        def read_only_in_that_thread():
+            threading.Timer(0.1, q.dequeue).start()
+
         idle_executors = []
-        for target in [q.dequeue] * 5 + [read_in_a_thread_that_outlasts_the_call] * 3:
+        in_threads = [read_in_a_thread_that_outlasts_the_call, read_only_in_that_thread]
+        for target in [q.dequeue] * 5 + in_threads * 2:
             child = multiprocessing.get_context("fork").Process(target=target)
             child.start()
             child.join()
