@@ -1,7 +1,9 @@
 """What a plain `with connect(...)` gives: the same objects, with calls that block."""
 
 import builtins
+import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -21,7 +23,6 @@ from aioflow._objects.topic import BlockingTopic
 from aioflow._waiting.threads.runner import Runner, to_its_end
 from aioflow._workers.blocks import PrivateLoopBlock
 from aioflow._workers.errands import uninterrupted
-from aioflow._workers.forks import at_exit_of_a_child
 from aioflow._workers.portal import Portal, PrivateLoop, Start
 
 P = ParamSpec("P")
@@ -81,8 +82,21 @@ class StoredClient:
                 if self._block.portal.process != process:
                     _inherited.append(self._block)
                     self._start()
-                    at_exit_of_a_child(self.close)
+                    self._acknowledge_before_exit()
         return self._block.portal
+
+    def _acknowledge_before_exit(self) -> None:
+        """A child of `multiprocessing` may skip `atexit`, and its last read would come back.
+
+        It does not leave the block, since its other threads may still be running.
+        """
+
+        def acknowledge() -> None:
+            with contextlib.suppress(BackendError):  # the block has ended
+                self.call("_send_what_is_owed")
+
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, acknowledge, exitpriority=0)
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         loop = self.loop()

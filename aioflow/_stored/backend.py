@@ -1,5 +1,6 @@
 """The back end that `connect` gives for a URL, and the block that it lives in."""
 
+import asyncio
 import builtins
 import weakref
 from collections.abc import Callable
@@ -73,6 +74,11 @@ class StoredBackend(Backend):
         await self._catalog.reset()
         for each in list(self._client.objects):
             await each.catch_up()
+
+    async def _send_what_is_owed(self) -> None:
+        """Wait until the store has it, for at most a `grace`."""
+        with anyio.move_on_after(self._client.home.grace):
+            await asyncio.gather(*(each.catch_up() for each in self._client.objects))
 
 
 class ClientBlock(AbstractAsyncContextManager[StoredBackend]):

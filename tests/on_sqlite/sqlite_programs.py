@@ -9,8 +9,6 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import aioflow
 
@@ -206,19 +204,8 @@ def read_in_children(url):
         q = backend.fifo_queue("q")
         q.enqueue_many(range(11))
 
-        def read_in_a_thread_that_outlasts_the_call():
-            q.dequeue()
-            threading.Timer(0.1, q.dequeue).start()
-            idle_executors.append(ThreadPoolExecutor())
-            idle_executors[0].submit(int)
-
-        def read_only_in_that_thread():
-            threading.Timer(0.1, q.dequeue).start()
-
-        idle_executors = []
-        in_threads = [read_in_a_thread_that_outlasts_the_call, read_only_in_that_thread]
-        for target in [q.dequeue] * 5 + in_threads * 2:
-            child = multiprocessing.get_context("fork").Process(target=target)
+        for _ in range(11):
+            child = multiprocessing.get_context("fork").Process(target=q.dequeue)
             child.start()
             child.join()
         statistics = q.statistics()

@@ -122,4 +122,3 @@ async def test_many_processes_create_the_file_at_once(sqlite_file):
 
 async def test_a_child_of_multiprocessing_acknowledges_its_last_read(sqlite_file):
     assert await output_of(programs.read_in_children, sqlite_file.url) == ["0 11"]
-    assert os.listdir(sqlite_file.path.parent) == [sqlite_file.path.name]

@@ -7,7 +7,7 @@ import socket
 import time
 
 import pytest
-from helpers import drain, until, waiting
+from helpers import drain, eventually, until, waiting
 
 import aioflow
 from aioflow._stored.sqlite import clock, file, link, wake_ups
@@ -151,3 +151,22 @@ async def test_a_newcomer_after_a_jump_of_the_clock_takes_nobody_for_dead(
                 await other.enqueue(1)
             assert (await (await newcomer.open("q")).statistics()).leased == 1
         assert await drain(q) == []
+
+
+async def test_the_first_writer_after_a_long_pause_wakes_everyone(
+    sqlite_file, monkeypatch, no_polls
+):
+    async with two_clients(sqlite_file.url) as (holder, writer):
+        await holder.fifo_queue("to delete")
+        holder._catalog._store._link._tidy_at = float("inf")
+        q = await holder.fifo_queue("q")
+        await q.size()
+        machine, time_ns = q._flow_storage.session.machine, time.time_ns
+        ticks = machine.seq
+        monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 2 * 3600 * 10**9)
+        await writer.delete("to delete")  # it has opened nothing
+
+        async def has_ticked():
+            return machine.seq > ticks
+
+        await eventually(has_ticked)

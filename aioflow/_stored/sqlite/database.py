@@ -23,7 +23,7 @@ class Database:
         """It changes when another connection commits."""
         self._clock = clock.Reading()
         self._bytes_since_looking = 0
-        self.is_disk_tight = self._is_log_stuck = False
+        self.is_disk_tight = self.is_log_stuck = False
         self._note_tightness(space.is_tight(self._path))
         self._has_new_data = self._has_unmoved_data = False
 
@@ -72,7 +72,7 @@ class Database:
             if space.is_tight(self._path):
                 raise NoRoomError  # its second try has the small cache
         if self.is_disk_tight:
-            space.require_room(self.sql, self._path, new_bytes > 0, self._is_log_stuck)
+            space.require_room(self.sql, self._path, new_bytes > 0, self.is_log_stuck)
 
     def _note_tightness(self, is_tight: bool) -> None:
         if is_tight != self.is_disk_tight:
@@ -104,14 +104,14 @@ class Database:
     def rest(self) -> None:
         """Call this now and then. Once new data stops coming, it is moved out of the log."""
         self._note_tightness(space.is_tight(self._path))
-        if self._has_unmoved_data and not self._has_new_data:
+        if self.is_log_stuck or (self._has_unmoved_data and not self._has_new_data):
             self.move_log_into_file()
         self._has_unmoved_data, self._has_new_data = self._has_new_data, False
 
     def move_log_into_file(self, and_empty_it: bool = False) -> None:
         with contextlib.suppress(sqlite3.Error, OSError):  # the data is safe in the log
             [(_, pages, moved)] = self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            self._is_log_stuck = moved < pages  # a reader still needs the file as it was
-            may_give_room_back = self.is_disk_tight and not self._is_log_stuck
+            self.is_log_stuck = moved < pages  # a reader still needs the file as it was
+            may_give_room_back = self.is_disk_tight and not self.is_log_stuck
             if and_empty_it or (may_give_room_back and space.has_long_log(self._path)):
                 self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

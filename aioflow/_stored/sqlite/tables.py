@@ -146,6 +146,7 @@ def tidy(database: Database) -> bool:
     expired = [key for (key,) in sql.execute(statement, (long_ago, _FEW_ROWS)).fetchall()]
     drop_chunks(database, expired)
     is_sparse = pragma(sql, "freelist_count") > max(2 * _SPARE_PAGES, pragma(sql, "page_count") / 2)
-    if is_sparse:
+    returns_pages = is_sparse and not database.is_log_stuck  # or the log would only grow
+    if returns_pages:
         database.return_free_pages(_SPARE_PAGES)
-    return is_sparse or bool(expired)
+    return returns_pages or bool(expired)

@@ -172,6 +172,9 @@ class Worker:
         wake_ups = [(client_of(channel), message) for channel, message in published]
         self._wake_ups.note(database, wake_ups)
         database.check_room(new_bytes)
+        if not database.seconds_since_long_pause():  # see `Link.prepare_for_a_client`
+            self._wake_ups.open()
+            self._wake_ups.wake_everyone()
         try:
             database.commit()
         except Exception as error:
@@ -180,8 +183,6 @@ class Worker:
             raise
         for job in jobs:
             job.error = None
-        if not database.seconds_since_long_pause():  # see `Link.prepare_for_a_client`
-            self._wake_ups.wake_everyone()
         return wake_ups
 
     def _claim(self) -> list[Job]:
