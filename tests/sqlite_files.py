@@ -1,4 +1,4 @@
-"""A SQLite file, as another program sees it."""
+"""A SQLite file, as another program sees it, and the way to a client's own link to it."""
 
 import contextlib
 import fnmatch
@@ -6,6 +6,10 @@ import sqlite3
 from urllib.parse import quote
 
 KEYED_TABLES = "hashes", "sorted_sets", "lists", "chunks", "uploads"
+
+
+def link_of(backend):
+    return backend._catalog._store._link
 
 
 class SqliteFile:

@@ -128,6 +128,10 @@ class Connection(Protocol):
         """With `only_due`, the scores are times, and it stops at the present."""
 
 
+Runs = Sequence[tuple[Connection, bytes, Sequence[object]]]
+"""Each is the way to an object, its prefix, and a script's arguments."""
+
+
 class Store(Protocol):
     async def start(self) -> None: ...
 
@@ -144,9 +148,7 @@ class Store(Protocol):
     async def sweep(self, container: str) -> None:
         """Delete the keys of the objects that no longer exist."""
 
-    def run_blocking(
-        self, script: str, runs: Sequence[tuple[Connection, bytes, Sequence[object]]]
-    ) -> None:
+    def run_blocking(self, script: str, runs: Runs) -> None:
         """From one other thread, try once to run a script with each prefix and its arguments."""
 
     def close_blocking(self) -> None:

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import pytest
 import sqlite_programs as programs
 from helpers import cancel, drain, eventually, turns, until, waiting
+from sqlite_files import link_of
 from sqlite_programs import output_of
 
 import aioflow
@@ -90,7 +91,7 @@ async def test_a_relative_path_stays_where_it_was(tmp_path, monkeypatch):
 async def test_it_syncs_as_the_url_says(sqlite_file, option, level):
     async with aioflow.connect(sqlite_file.url + option) as backend:
         both = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
-        found = await backend._catalog._store._link.read(lambda d: d.sql.execute(both).fetchall())
+        found = await link_of(backend).read(lambda d: d.sql.execute(both).fetchall())
     assert found == [("wal", level)]
 
 
@@ -234,7 +235,7 @@ async def test_a_commit_that_fails_in_doubt_never_writes_twice(
 
     async with aioflow.connect(sqlite_file.url) as backend:
         q = await backend.fifo_queue("q")
-        backend._catalog._store._link._tidy_at = float("inf")  # it would use up a failure
+        link_of(backend)._tidy_at = float("inf")  # it would use up a failure
         await q.size()
         monkeypatch.setattr(Database, "commit", fail)
         if failures == 1:

@@ -6,15 +6,12 @@ import sys
 import numpy as np
 import pytest
 from helpers import drain, eventually
+from sqlite_files import link_of
 
 import aioflow
 from aioflow._stored.sqlite import link, tables
 
 pytestmark = pytest.mark.real_time
-
-
-def link_of(backend):
-    return backend._catalog._store._link
 
 
 async def steps_of_sqlite(backend, calls):

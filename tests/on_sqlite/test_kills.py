@@ -14,6 +14,7 @@ import signal
 import pytest
 import sqlite_programs as programs
 from helpers import drain, eventually, until
+from sqlite_files import link_of
 from sqlite_programs import LEASE_MS, output_of, running
 
 import aioflow
@@ -102,7 +103,7 @@ async def test_a_process_that_is_stopped_with_the_lock_takes_nobody_for_dead(
             with pytest.raises(aioflow.BackendError, match="a process that was stopped") as caught:
                 await q.enqueue("refused")
             assert type(caught.value) is aioflow.BackendError
-            with backend._catalog._store._link._file.in_use:  # the other one ticks many times first
+            with link_of(backend)._file.in_use:  # the other one ticks many times first
                 stopped.send_signal(signal.SIGCONT)
                 assert await stopped.stdout.readline() == b"done\n"
         assert await drain(q) == []

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from helpers import drain, eventually, until, waiting
+from sqlite_files import link_of
 
 import aioflow
 from aioflow._stored.sqlite import clock, file, link, wake_ups
@@ -158,7 +159,7 @@ async def test_the_first_writer_after_a_long_pause_wakes_everyone(
 ):
     async with two_clients(sqlite_file.url) as (holder, writer):
         await holder.fifo_queue("to delete")
-        holder._catalog._store._link._tidy_at = float("inf")
+        link_of(holder)._tidy_at = float("inf")
         q = await holder.fifo_queue("q")
         await q.size()
         machine, time_ns = q._flow_storage.session.machine, time.time_ns

@@ -11,10 +11,9 @@ from aioflow._stored.redis.jobs import Route
 from aioflow._stored.redis.network import Network
 from aioflow._stored.redis.replies import Action, Refusal
 from aioflow._stored.redis.ticker import RedisTicker, run_script, store_chunks
-from aioflow._stored.store import Chunk, Connection, Store, TickSource
+from aioflow._stored.store import Chunk, Connection, Runs, Store, TickSource
 
 _PAGE = 1000
-_Runs = Sequence[tuple[Connection, bytes, Sequence[object]]]
 
 
 class RedisConnection(Route, Connection):
@@ -162,7 +161,7 @@ class RedisStore(Store):
 
     # From another thread
 
-    def run_blocking(self, script: str, runs: _Runs) -> None:
+    def run_blocking(self, script: str, runs: Runs) -> None:
         by_node: dict[Address, dict[bytes, Sequence[object]]] = {}
         for connection, prefix, args in runs:
             assert isinstance(connection, RedisConnection)

@@ -83,9 +83,8 @@ class Database:
     def return_free_pages(self, most: int) -> None:
         """The file shrinks when the log is next moved into it."""
         self._has_new_data = True
-        for _ in range(
-            min(most, space.pages_to_move(self._path))
-        ):  # Python's sqlite3 may stop this statement after one page
+        pages = min(most, space.pages_to_move(self._path))
+        for _ in range(pages):  # Python's sqlite3 may stop this statement after one page
             self.sql.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
     def commit(self) -> None:

@@ -15,9 +15,7 @@ from aioflow._stored.sqlite.schema import KEYED_TABLES
 from aioflow._stored.sqlite.tables import Row
 from aioflow._stored.sqlite.ticker import SqliteTicker
 from aioflow._stored.sqlite.worker import Job
-from aioflow._stored.store import Chunk, Connection, Store, TickSource
-
-_Runs = Sequence[tuple[Connection, bytes, Sequence[object]]]
+from aioflow._stored.store import Chunk, Connection, Runs, Store, TickSource
 
 
 def _run(database: Database, script: str, prefix: bytes, args: Sequence[object]) -> Any:
@@ -104,7 +102,7 @@ class _BlockingRuns(Job):
 
     writes = True
 
-    def __init__(self, script: str, runs: _Runs) -> None:
+    def __init__(self, script: str, runs: Runs) -> None:
         self._script, self._runs = script, runs
 
     def work(self, database: Database) -> None:
@@ -141,7 +139,7 @@ class SqliteStore(Store):
 
     # From another thread
 
-    def run_blocking(self, script: str, runs: _Runs) -> None:
+    def run_blocking(self, script: str, runs: Runs) -> None:
         self.close_blocking()
         if runs:
             self._blocking_runs = _BlockingRuns(script, runs)
