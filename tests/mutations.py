@@ -226,7 +226,7 @@ MUTATIONS = {
         "tests/on_redis/test_large_objects.py",
     ),
     "SQLite: a connection is carried over a fork": (
-        "_stored/sqlite/file.py",
+        "_sqlite/holding.py",
         "            file.close_database()\n\n    def in_parent",
         "\n    def in_parent",
         "tests/on_sqlite/test_kills.py",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from aioflow._base.errors import BackendError, InvalidArgumentError
+from aioflow._sqlite.location import Location
 from aioflow._stored.home import Home
 from aioflow._stored.sqlite import location
 from aioflow._stored.store import Store
@@ -32,7 +33,7 @@ def store_maker(url: Url, wait: float = 0, may_create: bool = True) -> Callable[
     return partial(RedisStore, url, wait)
 
 
-def _sqlite(where: location.Location, wait: float, may_create: bool) -> Callable[[Home], Store]:
+def _sqlite(where: Location, wait: float, may_create: bool) -> Callable[[Home], Store]:
     try:
         import msgpack  # noqa: F401
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, strategies as st
 from servers import Server
 
+from aioflow._sqlite.opening import prepare
 from aioflow._stored import scripts
 from aioflow._stored.sqlite import interpreter, location, schema, tables
 from aioflow._stored.sqlite.database import Database
@@ -43,7 +44,7 @@ class Script:
 
     def __init__(self, path):
         where = location.from_path(str(path), "OFF")
-        schema.prepare(where, may_create=True)
+        prepare(where, schema.LAYOUT, may_create=True)
         self.databases = [Database(where), Database(where)]
 
     def __call__(self, source, *arguments, connection=0, commits=True):

@@ -5,10 +5,11 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
+from aioflow._sqlite.errors import NoRoomError
+from aioflow._sqlite.location import Location
+from aioflow._sqlite.opening import open_prepared, pragma
 from aioflow._stored.sqlite import clock, schema, space
-from aioflow._stored.sqlite.errors import NoRoomError
 from aioflow._stored.sqlite.interpreter import Interpreter
-from aioflow._stored.sqlite.location import Location
 
 _BYTES_BETWEEN_LOOKS = 1 << 14
 """New data between two looks at the disk's free space."""
@@ -17,7 +18,7 @@ _BYTES_BETWEEN_LOOKS = 1 << 14
 class Database:
     def __init__(self, location: Location) -> None:
         self._path = location.path
-        self.sql = schema.open_prepared(location)
+        self.sql = open_prepared(location, schema.LAYOUT)
         self._interpreter = Interpreter(self.sql)
         self._data_version: int | None = None
         """It changes when another connection commits."""
@@ -35,7 +36,7 @@ class Database:
     def begin(self, long_pause: float = float("inf")) -> None:
         """Take the write lock. Note a pause if nobody has written for so many seconds."""
         self.sql.execute("BEGIN IMMEDIATE")
-        version = schema.pragma(self.sql, "data_version")
+        version = pragma(self.sql, "data_version")
         if version != self._data_version:
             self._interpreter.forget()
             self._clock, self._data_version = self._stored_clock(), version

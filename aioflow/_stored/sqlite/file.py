@@ -1,20 +1,12 @@
-"""One client's hold on the file: opening it, taking turns to write, and letting go for a fork.
+"""One client's hold on the file: opening it, and taking turns to write."""
 
-SQLite notes in memory which locks its process holds. A forked child inherits the notes but not the
-locks, and its own connections then lose committed writes. So no connection is open during a fork.
-"""
-
-import contextlib
 import os
 import sys
-import threading
-import weakref
 
-from aioflow._base.errors import BackendError
-from aioflow._stored.sqlite import schema
+from aioflow._sqlite.holding import HeldFile
+from aioflow._sqlite.location import Location
 from aioflow._stored.sqlite.database import Database
-from aioflow._stored.sqlite.location import Location
-from aioflow._workers.forks import after_fork, around_fork
+from aioflow._stored.sqlite.schema import LAYOUT
 
 if sys.platform != "win32":
     import fcntl
@@ -22,49 +14,28 @@ if sys.platform != "win32":
 HAS_FLOCK = sys.platform != "win32"
 
 
-class File:
+class File(HeldFile):
+    """`in_use` is not held while waiting for a turn."""
+
     def __init__(self, location: Location, may_create: bool) -> None:
-        self._location, self._may_create = location, may_create
-        self.in_use = threading.RLock()
-        """Held for any use of `database`, but not while waiting for a turn."""
         self._database: Database | None = None
-        self._identity: os.stat_result | None = None
         self._turns: int | None = None
         """A descriptor of SQLite's log, which SQLite itself never locks."""
-        with _forks.lock:
-            _forks.files.add(self)
+        super().__init__(location, LAYOUT, may_create)
 
     def database(self) -> Database:
         if self._database is None:
-            if self._identity is None:
-                schema.prepare(self._location, self._may_create)
-                self._identity = os.stat(self._location.path)
-            self.require_in_place()
-            self._database = Database(self._location)
+            self.prepare()
+            self._database = Database(self.location)
             if HAS_FLOCK:
-                self.close_turns()
-                self._turns = os.open(self._location.path + "-wal", os.O_RDONLY)
+                self.close_lock()
+                self._turns = os.open(self.location.path + "-wal", os.O_RDONLY)
         return self._database
-
-    def require_in_place(self) -> None:
-        """SQLite would go on writing to a file that has no name any more."""
-        if not self._is_in_place():
-            self.close_database()
-            raise BackendError(
-                f"{self._location.name} was moved, deleted or replaced while it was open"
-            )
-
-    def _is_in_place(self) -> bool:
-        assert self._identity is not None
-        try:
-            return os.path.samestat(self._identity, os.stat(self._location.path))
-        except OSError as error:  # a process that has given up its rights cannot tell
-            return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
     def close_database(self) -> None:
         database, self._database = self._database, None
         if database is not None:
-            if not self._is_in_place():  # SQLite would leave its log to the next file of this name
+            if not self.is_in_place():  # SQLite would leave its log to the next file of this name
                 database.move_log_into_file(and_empty_it=True)
             database.sql.close()
 
@@ -79,36 +50,7 @@ class File:
         if self._turns is not None:
             fcntl.flock(self._turns, fcntl.LOCK_UN)
 
-    def close_turns(self) -> None:
+    def close_lock(self) -> None:
         descriptor, self._turns = self._turns, None
         if descriptor is not None:
             os.close(descriptor)
-
-
-class _Forks:
-    def __init__(self) -> None:
-        self.files: weakref.WeakSet[File] = weakref.WeakSet()
-        self.lock = threading.RLock()
-        self._held: dict[int, contextlib.ExitStack] = {}
-        """By thread, since several may fork at once."""
-
-    def before(self) -> None:
-        held = self._held[threading.get_ident()] = contextlib.ExitStack()
-        held.enter_context(self.lock)
-        for file in self.files:
-            held.enter_context(file.in_use)
-            file.close_database()
-
-    def in_parent(self) -> None:
-        self._held.pop(threading.get_ident()).close()
-
-    def in_child(self) -> None:
-        """Its copy of a descriptor would keep a killed parent's turn from ending."""
-        for file in self.files:
-            file.close_turns()
-        self.files, self.lock, self._held = weakref.WeakSet(), threading.RLock(), {}
-
-
-_forks = _Forks()
-around_fork(_forks.before, _forks.in_parent)
-after_fork(_forks.in_child)

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Generic, TypeVar
 
+from lupa.lua54 import LuaError
+
 from aioflow._base.errors import BackendError
+from aioflow._sqlite import errors
+from aioflow._sqlite.location import Location
 from aioflow._stored.home import Home
-from aioflow._stored.sqlite import errors, tables
+from aioflow._stored.sqlite import tables
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.file import File
-from aioflow._stored.sqlite.location import Location
 from aioflow._stored.sqlite.wake_ups import EVERY_CLIENT, WakeUp, WakeUps
 from aioflow._stored.sqlite.worker import Job, Worker
 from aioflow._workers.calls import call_on_the_loop, resolve
@@ -98,11 +101,18 @@ class Link:
                 try:
                     job.finish()
                 except Exception as error:  # the other jobs must still be answered
-                    job.abort(errors.explained(self.name, error))
+                    job.abort(self.explained(error))
         self._deliver(wake_ups)
 
     def why_overdue(self, is_recalled: bool) -> BackendError:
         return errors.locked(self.name) if is_recalled else BackendError(f"{self.name} is silent")
+
+    def explained(self, error: BaseException) -> BackendError:
+        if isinstance(error, LuaError):
+            return BackendError(
+                f"a script failed in {self.name}, perhaps on a corrupt record: {error!s:.200}"
+            )
+        return errors.explained(self.name, error)
 
     def was_away(self) -> bool:
         return self.worker.seconds_since_long_write() < self.home.grace
@@ -254,7 +264,7 @@ class Request(WatchedJob, Generic[T]):
 
     def finish(self) -> None:
         if self.error is not None:
-            self.abort(errors.explained(self._link.name, self.error))
+            self.abort(self._link.explained(self.error))
         elif not self._future.done():
             self._future.set_result(self.result)
 

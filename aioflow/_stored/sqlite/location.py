@@ -1,32 +1,21 @@
 """What a `sqlite:` URL or a path says."""
 
-import os
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._sqlite.location import Location, real_path
 
 _START = "sqlite:///"
 _OPTIONS = {"": "FULL", "synchronous=full": "FULL", "synchronous=normal": "NORMAL"}
 
 
-class Location(NamedTuple):
-    path: str
-    """Absolute and without links, so that every process finds the same files beside it."""
-    synchronous: str
-
-    @property
-    def name(self) -> str:
-        return f"the SQLite file {self.path!r}"
-
-
 def from_path(path: str, synchronous: str = "FULL") -> Location:
-    if path in ("", ":memory:") or "\0" in path:
+    if (real := real_path(path)) is None:
         raise InvalidArgumentError(
             f"url must name a file; got {brief(path)}. For objects in memory, give no url"
         )
-    return Location(os.path.realpath(os.path.expanduser(path)), synchronous)
+    return Location(real, synchronous)
 
 
 def from_url(url: str) -> Location:

@@ -11,8 +11,8 @@ import shutil
 import sqlite3
 import sys
 
-from aioflow._stored.sqlite.errors import NoRoomError
-from aioflow._stored.sqlite.schema import pragma
+from aioflow._sqlite.errors import NoRoomError
+from aioflow._sqlite.opening import pragma
 
 if sys.platform != "win32":
     import resource

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from aioflow._base.errors import BackendError
+from aioflow._sqlite import errors
+from aioflow._sqlite.location import Location
 from aioflow._stored import keys
 from aioflow._stored.home import Home
-from aioflow._stored.sqlite import errors, tables
+from aioflow._stored.sqlite import tables
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.link import Link, Request
-from aioflow._stored.sqlite.location import Location
 from aioflow._stored.sqlite.schema import KEYED_TABLES
 from aioflow._stored.sqlite.tables import Row
 from aioflow._stored.sqlite.ticker import SqliteTicker

@@ -4,9 +4,10 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
+from aioflow._sqlite.opening import pragma
 from aioflow._stored import keys
 from aioflow._stored.sqlite.database import Database
-from aioflow._stored.sqlite.schema import KEYED_TABLES, pragma
+from aioflow._stored.sqlite.schema import KEYED_TABLES
 from aioflow._stored.store import UNADOPTED_MS, Chunk
 
 Row = tuple[Any, ...]

@@ -3,7 +3,8 @@
 from contextvars import Context
 
 from aioflow._base.errors import BackendError
-from aioflow._stored.sqlite import errors, tables
+from aioflow._sqlite import errors
+from aioflow._stored.sqlite import tables
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.link import Link, WatchedJob
 from aioflow._stored.sqlite.wake_ups import client_of
@@ -65,7 +66,7 @@ class SqliteTicker(WatchedJob):
             self._send()
         else:
             self._disk_is_full = False
-            self._source.refused(errors.explained(self._link.name, error))
+            self._source.refused(self._link.explained(error))
 
     def overdue(self) -> None:
         """A tick that is recalled gives its calls back, so they can time out or be cancelled."""

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aioflow._stored.sqlite import errors
+from aioflow._sqlite import errors
+from aioflow._sqlite.switching import quick_switching
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.file import File
-from aioflow._stored.sqlite.switching import quick_switching
 from aioflow._stored.sqlite.wake_ups import WakeUp, WakeUps, client_of
 from aioflow._workers.threads import Thread
 
@@ -86,7 +86,7 @@ class Worker:
             try:
                 with self._file.in_use:
                     self._wake_ups.close()
-                    self._file.close_turns()
+                    self._file.close_lock()
                     self._file.close_database()
             finally:
                 when_stopped()

@@ -2,8 +2,6 @@
 
 import sqlite3
 
-from lupa.lua54 import LuaError
-
 from aioflow._base.errors import BackendError
 
 _FAILED_WRITES = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE
@@ -53,8 +51,4 @@ def explained(name: str, error: BaseException) -> BackendError:
         return BackendError(f"{name} is corrupt: {error}")
     if isinstance(error, sqlite3.Error | OSError):
         return BackendError(f"{name} cannot be used: {error}")
-    if isinstance(error, LuaError):
-        return BackendError(
-            f"a script failed in {name}, perhaps on a corrupt record: {error!s:.200}"
-        )
     return BackendError(f"a call on {name} failed: {error!r:.200}")

@@ -1,0 +1,1 @@
+"""What the SQLite store and checkpoints share. It needs the standard library alone."""

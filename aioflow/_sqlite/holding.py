@@ -1,0 +1,85 @@
+"""A hold on an open file: noticing that it was replaced, and letting go of it for a fork.
+
+SQLite notes in memory which locks its process holds. A forked child inherits the notes but not the
+locks, and its own connections then lose committed writes. So no connection is open during a fork.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+
+from aioflow._base.errors import BackendError
+from aioflow._sqlite.location import Location
+from aioflow._sqlite.opening import Layout, prepare
+from aioflow._workers.forks import after_fork, around_fork
+
+
+class HeldFile:
+    """A subclass keeps the connection. It calls `prepare` whenever it has to open one."""
+
+    def __init__(self, location: Location, layout: Layout, may_create: bool) -> None:
+        self.location, self._layout, self._may_create = location, layout, may_create
+        self.in_use = threading.RLock()
+        """Held for any use of the connection."""
+        self._identity: os.stat_result | None = None
+        with _forks.lock:
+            _forks.files.add(self)
+
+    def close_database(self) -> None:
+        """Close the connection, if there is one."""
+        raise NotImplementedError
+
+    def close_lock(self) -> None:
+        """Close the descriptor on which it takes a lock of its own, if there is one."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        if self._identity is None:
+            prepare(self.location, self._layout, self._may_create)
+            self._identity = os.stat(self.location.path)
+        self.require_in_place()
+
+    def require_in_place(self) -> None:
+        """SQLite would go on writing to a file that has no name any more."""
+        if not self.is_in_place():
+            self.close_database()
+            raise BackendError(
+                f"{self.location.name} was moved, deleted or replaced while it was open"
+            )
+
+    def is_in_place(self) -> bool:
+        assert self._identity is not None
+        try:
+            return os.path.samestat(self._identity, os.stat(self.location.path))
+        except OSError as error:  # a process that has given up its rights cannot tell
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+
+
+class _Forks:
+    def __init__(self) -> None:
+        self.files: weakref.WeakSet[HeldFile] = weakref.WeakSet()
+        self.lock = threading.RLock()
+        self._held: dict[int, contextlib.ExitStack] = {}
+        """By thread, since several may fork at once."""
+
+    def before(self) -> None:
+        held = self._held[threading.get_ident()] = contextlib.ExitStack()
+        held.enter_context(self.lock)
+        for file in self.files:
+            held.enter_context(file.in_use)
+            file.close_database()
+
+    def in_parent(self) -> None:
+        self._held.pop(threading.get_ident()).close()
+
+    def in_child(self) -> None:
+        """Its copy of a descriptor would keep a killed parent's lock from ending."""
+        for file in self.files:
+            file.close_lock()
+        self.files, self.lock, self._held = weakref.WeakSet(), threading.RLock(), {}
+
+
+_forks = _Forks()
+around_fork(_forks.before, _forks.in_parent)
+after_fork(_forks.in_child)
