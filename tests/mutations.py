@@ -65,7 +65,7 @@ MUTATIONS = {
     ),
     "threads: a call that was given up is not counted": (
         "_workers/thread_worker.py",
-        "self.abandon(shift), call",
+        "self.abandon(running), call",
         "self.timeout_error(), call",
         "tests/workers/test_rules.py",
     ),
@@ -131,7 +131,7 @@ MUTATIONS = {
     ),
     "ledger: a flat_map's results do not hold their element": (
         "_flow/pipeline/flattening.py",
-        "self.ledger.share(item.loans)",
+        "self.ledger.share(item.loans, len(values))",
         "pass",
         "tests/flow/test_pipeline_model.py",
     ),

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import os
 import random
+import threading
 import time
 
 VARIABLE = contextvars.ContextVar("variable")
@@ -53,6 +54,28 @@ class Fault(Exception):
     pass
 
 
+class Resource:
+    """It notes when it is entered and left, and can be used only between, and where it was made."""
+
+    def __init__(self, journal, topic):
+        self.journal, self.topic = journal, topic
+        self.place, self.is_open = (os.getpid(), threading.get_ident()), False
+
+    def use(self):
+        assert self.is_open
+        assert self.place == (os.getpid(), threading.get_ident())
+
+    def __enter__(self):
+        self.is_open = True
+        self.journal.note(self.topic, "entered")
+        return self
+
+    def __exit__(self, *_):
+        self.use()
+        self.is_open = False
+        self.journal.note(self.topic, "left")
+
+
 class Plan:
     """What one random step does with each value."""
 
@@ -87,28 +110,52 @@ class Plan:
         finally:
             self.journal.note(self.number, ("end", value))
 
+    def setup(self, is_async):
+        def plain():
+            return Resource(self.journal, f"setup {self.number}")
+
+        @contextlib.asynccontextmanager
+        async def on_the_loop():
+            import asyncio
+
+            await asyncio.sleep(0.001)
+            with plain() as resource:
+                yield resource
+                await asyncio.sleep(0.001)
+
+        return on_the_loop if is_async and self.seed < 0.7 else plain
+
     def function(self, kind, is_async):
+        """It takes a value, or a resource and a value."""
+
+        def value_of(arguments):
+            for resource in arguments[:-1]:
+                resource.use()
+            return arguments[-1]
+
         def result(value):
             if kind == "flat_map":
                 values = self.spread(value)
                 return values if value[0] % 2 else (each for each in values)
             return self.keeps(value) if kind == "filter" else value
 
-        def plain(value):
+        def plain(*arguments):
+            value = value_of(arguments)
             with self._call(value):
                 time.sleep(self._rng(value, "time").choice([0, 0, 0, 0.0003]))
             return result(value)
 
-        async def on_the_loop(value):
+        async def on_the_loop(*arguments):
             import asyncio
 
+            value = value_of(arguments)
             seconds = self._rng(value, "time").choice([0, 0, 0.001, 0.003])
             with self._call(value):
                 await asyncio.sleep(1e6 if self.fault(value) == "hang" else seconds)
             return result(value)
 
-        async def generator(value):
-            for each in await on_the_loop(value):
+        async def generator(*arguments):
+            for each in await on_the_loop(*arguments):
                 yield each
 
         if not is_async:

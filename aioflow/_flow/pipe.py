@@ -9,7 +9,7 @@ from aioflow._flow.pipeline.borrowing import counts_attempts, origin_of
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.run import start_run
-from aioflow._flow.pipeline.source import SourceOptions, check_source
+from aioflow._flow.pipeline.source import SourceOptions, check_source, source_stage
 from aioflow._flow.pipeline.steps import CallStep
 from aioflow._flow.select import Merge
 from aioflow._objects.front import storage_of
@@ -73,9 +73,9 @@ async def pipe(
     origin = origin_of(source)
     upstream = [origin] if close_source and _is_ours_alone(origin) else []
 
-    consumer = start_run(source, options, [step], TaskConsumer)
+    consumer = start_run(lambda engine: source_stage(engine, source, options), [step], TaskConsumer)
     try:
-        await Delivery(consumer, sink, bears_a_plain_close=True).run()
+        await Delivery(consumer, source, sink, bears_a_plain_close=True).run()
     except BaseException as error:
         consumer.leave(error)
         # Passing the first cause on gives every stage of a chain the same one.

@@ -4,8 +4,9 @@ A *front* is the object that users hold. Its methods check their arguments, and 
 its *storage*. Most try a call that need not wait, and otherwise give an operation to a driver.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -45,6 +46,11 @@ class Storage(Protocol[S]):
     async def begin_writer(self, of: int) -> None: ...
 
     async def finish_writer(self, name: str | None) -> None: ...
+
+
+writers_sources: ContextVar[Sequence[Storage[Any]]] = ContextVar("writers_sources", default=())
+"""What the run that is writing reads from. A write to one of these must not wait for room, which
+only that run could make. It is a context variable so that it passes through a user's `enqueue`."""
 
 
 class Front(Generic[S]):

@@ -43,6 +43,8 @@ def locked(name: str) -> BackendError:
 def explained(name: str, error: BaseException) -> BackendError:
     if isinstance(error, BackendError):
         return BackendError(str(error))
+    if is_busy(error):
+        return locked(name)
     if is_full(error):
         return BackendError(f"{full(name)}. If this was a batch, a smaller one may fit")
     if _code(error) == sqlite3.SQLITE_NOTADB:

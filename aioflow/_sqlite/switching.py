@@ -1,8 +1,8 @@
 """Getting the GIL back quickly during a transaction.
 
 sqlite3 and lupa let go of the GIL at each step. Beside a thread that computes in Python, getting it
-back takes a whole switch interval, 5 ms by default. A store's tick would hold the file's lock for 30
-times as long or more, and hold up every other process. So the interval is short for that time.
+back takes a whole switch interval, 5 ms by default. A store's tick would hold the file's lock for
+30 times as long or more, and hold up every other process. So the interval is short for that time.
 """
 
 import sys

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from aioflow._workers.calls import Function, resolve
+from aioflow._workers.resources import TakesResource
 from aioflow._workers.worker import Worker, WorkerSettings
 
 
@@ -12,7 +14,7 @@ class BranchWorker(Worker):
     """The first error comes out at once, and interrupts the others. `recover` waits for them."""
 
     def __init__(
-        self, settings: WorkerSettings, members: dict[Any, tuple[Worker, Function]]
+        self, settings: WorkerSettings, members: dict[Any, tuple[Worker, Function | TakesResource]]
     ) -> None:
         super().__init__(settings)
         self._members = members
@@ -24,7 +26,7 @@ class BranchWorker(Worker):
         errors: list[BaseException] = []
         is_decided, left = self.loop.create_future(), len(results)
 
-        async def call(key: Any, worker: Worker, fn: Function) -> None:
+        async def call(key: Any, worker: Worker, fn: Function | TakesResource) -> None:
             nonlocal left
             worker.is_timeout_fatal = self.is_timeout_fatal
             try:
@@ -75,6 +77,9 @@ class BranchWorker(Worker):
         super().open_gate()
         for worker in self._workers:
             worker.open_gate()
+
+    def take_abandoned(self) -> list[Future[Any]]:
+        return [running for worker in self._workers for running in worker.take_abandoned()]
 
     def stop(self) -> None:
         super().stop()

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from aioflow._workers.resources import TakesResource
+
 Function = Callable[[Any], Any]
 _TURNS_TO_GATHER = 3
 _LINGER_SECONDS = 0.001
@@ -108,7 +110,7 @@ class Backlog:
 
     def __init__(
         self,
-        fn: Function,
+        fn: Function | TakesResource,
         doorbell: Bell | None = None,
         *,
         awaits: bool = True,

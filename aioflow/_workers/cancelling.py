@@ -136,7 +136,7 @@ async def run_uncancelled(awaitable: Awaitable[T], context: Context) -> T:
     return await canceller.run(awaitable, context)
 
 
-async def wait_until_done(tasks: Collection[asyncio.Task[Any]]) -> asyncio.CancelledError | None:
+async def wait_until_done(tasks: Collection[asyncio.Future[Any]]) -> asyncio.CancelledError | None:
     """Wait for tasks, whatever happens. Return any cancellation, for the caller to raise."""
     cancellation = None
     with anyio.CancelScope(shield=True):

@@ -46,7 +46,7 @@ class ExecutorWorker(Worker):
             self._wanted = wanted = object()
             behind_the_gate = partial(self._call_behind_the_gate, wanted)
             make = behind_the_gate if is_in_this_process else call_in_own_context
-            future = self._executor.submit(make, backlog.fn, call.value)
+            future = self._executor.submit(make, self.bound(backlog.fn), call.value)
         except Exception as error:
             call.error = error
             return
@@ -96,7 +96,6 @@ class ExecutorWorker(Worker):
         if future.cancel():
             return self.timeout_error()
         error = self.abandon(future)
-        future.add_done_callback(self.settings.abandoned.running.discard)
         future.add_done_callback(_discard_result)
         return error
 

@@ -47,8 +47,8 @@ def call_in_own_context(fn: Callable[[Any], Any], argument: Any) -> Any:
     return contextvars.copy_context().run(fn, argument)
 
 
-def call_for_truth(fn: Callable[[Any], Any], argument: Any) -> bool | Awaitable[bool]:
-    result = fn(argument)
+def call_for_truth(fn: Callable[..., Any], *values: Any) -> bool | Awaitable[bool]:
+    result = fn(*values)
     return _awaited_truth(result) if is_awaitable(result) else bool(result)
 
 
@@ -79,8 +79,8 @@ def _never_runs(what: object) -> InvalidArgumentError:
     )
 
 
-def call_for_a_list(fn: Callable[[Any], Any], argument: Any) -> list[Any]:
-    return list(iterable("what fn gave", fn(argument), "fn must give an iterable"))
+def call_for_a_list(fn: Callable[..., Any], *values: Any) -> list[Any]:
+    return list(iterable("what fn gave", fn(*values), "fn must give an iterable"))
 
 
 def iterable(what: str, value: Any, complaint: str) -> Iterable[Any]:

@@ -1,6 +1,7 @@
 """The one place that decides where a function runs."""
 
 import dataclasses
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Literal
 
@@ -8,6 +9,7 @@ from aioflow._base import arguments
 from aioflow._base.extras import library
 from aioflow._workers.calls import Function
 from aioflow._workers.executor_worker import ExecutorWorker
+from aioflow._workers.resources import TakesResource
 from aioflow._workers.thread_worker import ThreadWorker
 from aioflow._workers.worker import Worker, WorkerSettings
 
@@ -18,12 +20,12 @@ def needs_the_loop(fn: Function) -> bool:
     return arguments.is_async(fn) or arguments.is_async_generator(fn)
 
 
-def check_sendable(label: str, fn: Function) -> None:
+def check_sendable(label: str, fn: Function, setup: Callable[[], object] | None) -> None:
     """Refuse a function that no process could be given."""
     library("cloudpickle", "process")
-    from aioflow._workers.process.worker import pickled_function
+    from aioflow._workers.process.worker import pickled_functions
 
-    pickled_function(label, fn)
+    pickled_functions(label, fn, setup)
 
 
 class Pool:
@@ -44,7 +46,7 @@ class Pool:
         self.settings, self._where, self._run = settings, where, run
         self._made = 0
 
-    def make_worker(self, fn: Function, on_the_loop: bool) -> Worker:
+    def make_worker(self, fn: Function | TakesResource, on_the_loop: bool) -> Worker:
         """Return a worker for `fn`. With `on_the_loop`, it is async, or wraps what is."""
         number, self._made = self._made, self._made + 1
         if isinstance(self._where, Executor):

@@ -9,14 +9,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import anyio
 
 from aioflow._workers.anyio_threads import as_anyios
-from aioflow._workers.calls import Backlog, Call, call_on_the_loop, resolve
+from aioflow._workers.calls import Backlog, Call, Function, call_on_the_loop, resolve
 from aioflow._workers.forks import after_fork
 from aioflow._workers.functions import discard, is_awaitable
+from aioflow._workers.resources import Resource
 from aioflow._workers.threads import Thread, ThreadCache
 from aioflow._workers.worker import GRACE_SECONDS, Alarm, Worker, WorkerSettings
 
@@ -27,8 +29,8 @@ _QUICK_SECONDS = 5e-6
 
 
 class _Shift:
-    def __init__(self, backlog: Backlog) -> None:
-        self.backlog = backlog
+    def __init__(self, backlog: Backlog, fn: Function) -> None:
+        self.backlog, self.fn = backlog, fn
         self.running: dict[Call, float] = {}
         """The present call, and when it began. The side that pops it decides its outcome."""
         self.handed_back: Call | None = None
@@ -37,6 +39,8 @@ class _Shift:
 
 class ThreadWorker(Worker):
     """A thread whose call timed out is left to finish it, and a new one takes its place."""
+
+    _resource: Resource | None
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
@@ -56,16 +60,46 @@ class ThreadWorker(Worker):
 
     def _usable_thread(self) -> Thread:
         if self._thread is not None and self._is_thread_given_up:
-            self._thread.stop()
+            self._stop_thread(self._thread)
             self._thread, self._is_thread_given_up = None, False
         if self._thread is None:
             shares, label = self.settings.shares_threads, self.settings.label
             self._thread = _shared_threads.take() if shares else Thread(f"aioflow {label}")
         return self._thread
 
+    def _stop_thread(self, thread: Thread) -> None:
+        if self._resource is not None:
+            self.clean_up(self._resource.close)
+            self._resource = None
+        thread.stop()
+
+    async def get_ready(self) -> None:
+        assert self.settings.setup is not None
+        thread = self._usable_thread()
+        self._resource = Resource(self.settings.setup.make, self.settings.context.copy())
+        self.end_setup(await self._run_untimed(thread, self._resource.open, interruptible=True))
+
+    async def _run_untimed(
+        self, thread: Thread, step: Callable[[], None], *, interruptible: bool
+    ) -> BaseException | None:
+        """Take a step in the thread, and return what it raised."""
+        ended = self.loop.create_future()
+        errors: list[BaseException] = []
+
+        def job() -> None:
+            try:
+                step()
+            except BaseException as error:
+                errors.append(error)
+            call_on_the_loop(self.loop, resolve, ended)
+
+        thread.post(job)
+        await self.wait_outside(ended, interruptible=interruptible)
+        return errors.pop() if errors else None
+
     async def work(self, backlog: Backlog) -> Call | None:
         await self.recover()
-        shift = _Shift(backlog)
+        shift = _Shift(backlog, self.bound(backlog.fn))
         run_shift = partial(self._run_shift, shift)
         scope = anyio.CancelScope() if self.settings.allows_from_thread else None
         self._usable_thread().post(run_shift if scope is None else as_anyios(run_shift, scope))
@@ -113,9 +147,10 @@ class ThreadWorker(Worker):
         self.gate.shut(self)
         self.stopwatch.seconds += seconds
         assert self._thread is not None
-        self._is_thread_given_up = True
-        call.error, shift.handed_back = self.abandon(shift), call
-        self._thread.post(partial(self.settings.abandoned.running.discard, shift))
+        self._is_thread_given_up, self.is_ready = True, self._resource is None
+        running: Future[None] = Future()
+        call.error, shift.handed_back = self.abandon(running), call
+        self._thread.post(partial(running.set_result, None))
         self._end_shift(shift)
 
     def clean_up(self, step: Callable[[], object]) -> None:
@@ -131,22 +166,34 @@ class ThreadWorker(Worker):
     async def close(self) -> None:
         await super().close()
         self._shift_alarm.cancel()
-        thread, is_busy = self._thread, self._shift is not None
+        thread = self._thread
         if thread is None:
             return
-        woken, has_ended = self.loop.create_future(), threading.Event()
-        thread.post(has_ended.set)
-        thread.post(partial(call_on_the_loop, self.loop, resolve, woken))
-        thread.stop()
+        try:
+            is_idle = await self._wait_until_idle(thread)
+            if is_idle and self._resource is not None:
+                error = await self._run_untimed(thread, self._resource.close, interruptible=False)
+                if error is not None:
+                    self.report_failed_exit(error)
+        finally:
+            self._stop_thread(thread)
+        if is_idle:
+            thread.join()
+
+    async def _wait_until_idle(self, thread: Thread) -> bool:
+        """Give what the thread is doing its time of grace. Return whether that was enough."""
+        is_busy = self._shift is not None
         if self._is_thread_given_up or (is_busy and not self.settings.waits_for_threads):
-            return
+            return False
+        woken, is_idle = self.loop.create_future(), threading.Event()
+        thread.post(is_idle.set)
+        thread.post(partial(call_on_the_loop, self.loop, resolve, woken))
         grace = self.loop.call_later(GRACE_SECONDS, resolve, woken)
         try:
             await self.wait_outside(woken, interruptible=False)
         finally:
             grace.cancel()
-        if has_ended.is_set():
-            thread.join()
+        return is_idle.is_set()
 
     # In the thread
 
@@ -173,7 +220,7 @@ class ThreadWorker(Worker):
         result = error = None
         shift.running[call] = began = time.perf_counter()
         try:
-            result = context.run(shift.backlog.fn, call.value)
+            result = context.run(shift.fn, call.value)
             must_await = shift.backlog.awaits and is_awaitable(result)
         except BaseException as failure:
             error, must_await = failure, False

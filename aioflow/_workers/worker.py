@@ -8,30 +8,27 @@ result or raises its error, and `call` makes one more call, such as a retry.
 import asyncio
 import logging
 import types
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future
 from contextvars import Context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from aioflow._base.errors import DeadlineExceededError, ResourceExhaustedError
+from aioflow._base.exceptions import add_note
 from aioflow._workers.calls import Backlog, Call, Function, Gate
 from aioflow._workers.cancelling import Canceller, awaited
 from aioflow._workers.functions import as_the_cause, is_awaitable
+from aioflow._workers.loop_resource import LoopResource
+from aioflow._workers.outside import hold_virtual_time
+from aioflow._workers.resources import Resource, Setup, TakesResource
 
 T = TypeVar("T")
 GRACE_SECONDS = 1.0
 """How long the end of a run waits for a thread's call, or for a process to exit."""
 MOST_ABANDONED = 1000
 _CLOCK_RESOLUTION = 1e-6
-
-_workers: weakref.WeakValueDictionary[int, "Worker"] = weakref.WeakValueDictionary()
-
-
-def is_waiting_outside(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether a thread or a process is at work for this loop. Virtual time then stands still."""
-    workers = [reference() for reference in _workers.valuerefs()]
-    return any(each and each.loop is loop and each.is_waiting_outside() for each in workers)
 
 
 class Stopped(BaseException):
@@ -41,7 +38,7 @@ class Stopped(BaseException):
 class CannotWork(BaseException):
     """Carries an error that is no call's fault past the retries and `on_error`."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
@@ -54,7 +51,7 @@ class Abandoned:
     """The calls that a timeout gave up, in threads that nothing can stop."""
 
     total = 0
-    running: set[object] = field(default_factory=set)
+    running: set[Future[Any]] = field(default_factory=set)
     has_warned = False
 
 
@@ -73,6 +70,7 @@ class WorkerSettings:
     """Whether nothing will close its workers, which then give their threads back in `rest`."""
     allows_from_thread: bool = False
     """Whether a plain function may call `anyio.from_thread`."""
+    setup: Setup | None = None
     gate: Gate = field(default_factory=Gate)
     abandoned: Abandoned = field(default_factory=Abandoned)
 
@@ -114,6 +112,10 @@ class Worker:
         self.is_stopped = False
         self.is_timeout_fatal = False
         """Whether a timeout of its present call would end the run."""
+        self.is_ready = settings.setup is None
+        """Whether it has all that a call needs, such as its process and its resource."""
+        self._resource: Resource | LoopResource | None = None
+        self._last_abandoned: Future[Any] | None = None
         self._canceller = Canceller()
         self._alarm = Alarm(self.loop, self._check_deadline)
         self._deadline: float | None = None
@@ -152,8 +154,40 @@ class Worker:
         step()
 
     async def close(self) -> None:
-        """End its thread or process. Nothing cancels this."""
+        """Leave its resource, and end its thread or process. Nothing cancels this."""
         self._alarm.cancel()
+        if isinstance(self._resource, LoopResource):
+            resource, self._resource = self._resource, None
+            await resource.close()
+
+    # Its resource
+
+    async def get_ready(self) -> None:
+        """Set `is_ready`, or raise `CannotWork`."""
+        assert self.settings.setup is not None
+        setup = self.settings.setup._replace(on_failure=self.report_failed_exit)
+        name = f"{self.settings.label} setup"
+        self._resource = resource = LoopResource(setup, self.settings.context.copy(), name)
+        self.end_setup(await self.wait_for_ours(resource.opened()))
+
+    def end_setup(self, error: BaseException | None) -> None:
+        if error is not None:
+            error = _unlike_an_end(error)
+            add_note(error, f"In the setup of pipeline {self.settings.label}")
+            raise CannotWork(error)
+        self.is_ready = True
+
+    def report_failed_exit(self, error: BaseException) -> None:
+        assert self.settings.setup is not None
+        error = _unlike_an_end(error)
+        add_note(error, f"In leaving the setup of pipeline {self.settings.label}")
+        self.settings.setup.on_failure(error)
+
+    def bound(self, fn: Function | TakesResource) -> Function:
+        if isinstance(fn, TakesResource):
+            assert self._resource is not None
+            return partial(fn.fn, self._resource.value)
+        return fn
 
     # Between calls
 
@@ -166,19 +200,23 @@ class Worker:
 
     async def prepare(self) -> None:
         """Wait until it may start a call. That does not count against the timeout."""
-        if self.gate.shut_by:
-            self.open_gate()
-            await self.wait_for_ours(self.gate.wait())
-        if self._canceller.is_due:
-            raise Stopped
-        if len(self.settings.abandoned.running) >= MOST_ABANDONED:
-            raise CannotWork(ResourceExhaustedError(self._abandoned_text()))
+        while True:
+            if self.gate.shut_by:
+                self.open_gate()
+                await self.wait_for_ours(self.gate.wait())
+            if self._canceller.is_due:
+                raise Stopped
+            if len(self.settings.abandoned.running) >= MOST_ABANDONED:
+                raise CannotWork(ResourceExhaustedError(self._abandoned_text()))
+            if self.is_ready:
+                return
+            await self.get_ready()
 
     # Calls
 
     async def call(
         self,
-        fn: Function,
+        fn: Function | TakesResource,
         argument: Any,
         *,
         context: Context | None = None,
@@ -215,7 +253,7 @@ class Worker:
     @types.coroutine
     def _make_calls(self, backlog: Backlog) -> Generator[Any, None, None]:
         waiting, done, doorbell = backlog.waiting, backlog.done, backlog.doorbell
-        fn, awaits, pools_context = backlog.fn, backlog.awaits, self.settings.context
+        fn, awaits, pools_context = self.bound(backlog.fn), backlog.awaits, self.settings.context
         shut_by, canceller, stopwatch = self.gate.shut_by, self._canceller, self.stopwatch
         timeout, now = self.settings.timeout, self.loop.time
         began, context = now(), None
@@ -306,7 +344,7 @@ class Worker:
     async def wait_outside(self, future: asyncio.Future[None], *, interruptible: bool) -> None:
         """Wait for a thread or a process."""
         self._awaited_outside = future
-        _workers.setdefault(id(self), self)
+        hold_virtual_time(self)
         await (self.wait_for_ours(future) if interruptible else future)
 
     def is_waiting_outside(self) -> bool:
@@ -329,14 +367,13 @@ class Worker:
         milliseconds = (self.settings.timeout or 0) * 1000
         return DeadlineExceededError(f"{self.settings.label} timed out after {milliseconds:g} ms")
 
-    def abandon(self, running: object) -> BaseException:
-        """Count a call that runs on past its timeout, and return the error for it.
-
-        Whoever sees it end removes `running` from `settings.abandoned.running`.
-        """
+    def abandon(self, running: Future[Any]) -> BaseException:
+        """Count a call that runs on past its timeout, and return the error for it."""
         abandoned = self.settings.abandoned
         abandoned.total += 1
         abandoned.running.add(running)
+        running.add_done_callback(abandoned.running.discard)
+        self._last_abandoned = running
         count, text = len(abandoned.running), self._abandoned_text()
         if count >= MOST_ABANDONED:
             return CannotWork(ResourceExhaustedError(text))
@@ -345,6 +382,11 @@ class Worker:
             cure = 'give the function a timeout of its own, or use executor="process"'
             logging.getLogger("aioflow").warning("%s; %s", text, cure)
         return self.timeout_error()
+
+    def take_abandoned(self) -> list[Future[Any]]:
+        """Return what a timeout has left running of its last try."""
+        running, self._last_abandoned = self._last_abandoned, None
+        return [] if running is None else [running]
 
     def _abandoned_text(self) -> str:
         label, count = self.settings.label, len(self.settings.abandoned.running)
@@ -355,6 +397,10 @@ def _take_error(call: Call) -> BaseException:
     """Hand it over, so that its traceback forms no cycle through the call."""
     error, call.error = call.error, None
     assert error is not None
-    if isinstance(error, StopIteration | asyncio.CancelledError):  # they would look like an end
+    return _unlike_an_end(error)
+
+
+def _unlike_an_end(error: BaseException) -> BaseException:
+    if isinstance(error, StopIteration | asyncio.CancelledError):
         return as_the_cause(error)
     return error

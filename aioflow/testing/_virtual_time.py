@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from aioflow._base.errors import FlowError
-from aioflow._workers.worker import is_waiting_outside
+from aioflow._workers.outside import is_waiting_outside
 from aioflow.testing._diagnosis import describe_death, describe_tasks
 
 T = TypeVar("T")

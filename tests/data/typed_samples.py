@@ -1,6 +1,8 @@
 """mypy checks this, and nothing runs it. Each `ignore` marks an error that it must find."""
 
-from collections.abc import Iterator
+import contextlib
+import pathlib
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, assert_type
 
 import aioflow
@@ -126,3 +128,53 @@ async def pipelines(urls: aioflow.FIFOQueue[str, list[str]]) -> None:
         assert_type(await anext(run), list[int])
     assert_type((await lengths.run()).steps[0].done, int)
     pages.map(fetch)  # type: ignore[arg-type]
+
+
+class Embedder:
+    def embed(self, texts: list[str]) -> list[float]:
+        return []
+
+    async def ask(self, text: str) -> int:
+        return 0
+
+    def pieces(self, text: str) -> Iterator[bytes]:
+        yield b""
+
+
+async def load() -> Embedder:
+    return Embedder()
+
+
+@contextlib.contextmanager
+def opened() -> Iterator[Embedder]:
+    yield Embedder()
+
+
+@contextlib.asynccontextmanager
+async def connected() -> AsyncIterator[Embedder]:
+    yield Embedder()
+
+
+async def long_jobs(paths: list[pathlib.Path]) -> None:
+    files = aioflow.Pipeline(paths, checkpoint="done.db", checkpoint_key=lambda path: path.name)
+    texts = files.map(pathlib.Path.read_text, serial_by=lambda path: path.parent)
+    batches = texts.batch(8, weight=len, max_batch_weight=99, key=lambda text: text[0])
+    assert_type(batches.map(Embedder.embed, setup=Embedder).unbatch(), aioflow.Pipeline[float])
+    assert_type(batches.map(Embedder.embed, setup=opened), aioflow.Pipeline[list[float]])
+    assert_type(texts.map(Embedder.ask, setup=connected), aioflow.Pipeline[int])
+    assert_type(texts.map(Embedder.ask, setup=load, retry_on=OSError), aioflow.Pipeline[int])
+    assert_type(texts.flat_map(Embedder.pieces, setup=Embedder), aioflow.Pipeline[bytes])
+    assert_type(texts.filter(Embedder.ask, setup=connected), aioflow.Pipeline[str])
+    assert_type(
+        texts.map(lambda m, text: (m, text), setup=Embedder), aioflow.Pipeline[tuple[Embedder, str]]
+    )
+    assert_type(texts.map(lambda m, text: [m], setup=opened), aioflow.Pipeline[list[Embedder]])
+    assert_type(
+        texts.flat_map(lambda m, text: m.pieces(text), setup=opened), aioflow.Pipeline[bytes]
+    )
+    await texts.run(aioflow.Topic[str]())
+    texts.map(Embedder.embed, setup=Embedder)  # type: ignore[arg-type]
+    texts.map(Embedder.ask, setup=int)  # type: ignore[arg-type]
+    texts.map(Embedder.ask)  # type: ignore[arg-type]
+    texts.map(len, serial_by=Embedder.embed)  # type: ignore[arg-type]
+    aioflow.Pipeline(paths, checkpoint="done.db", checkpoint_key=lambda path: 0.5)  # type: ignore[arg-type, return-value]

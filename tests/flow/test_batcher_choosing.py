@@ -12,8 +12,8 @@ from helpers import now, start
 
 import aioflow
 from aioflow import Batcher
-from aioflow._flow.batcher.choosing import Limits
-from aioflow._flow.batcher.lanes import Lanes
+from aioflow._flow.batching.choosing import Limits
+from aioflow._flow.batching.lanes import Lanes
 
 pytestmark = pytest.mark.virtual_time
 

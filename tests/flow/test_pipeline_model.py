@@ -14,16 +14,34 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from plans import Fault, Plan, as_array, from_array
 
 import aioflow
-from aioflow import FIFOQueue, Pipeline
+from aioflow import FIFOQueue, Pipeline, Topic
 from aioflow.testing import run as run_in_virtual_time
 
 SEEDS = int(os.environ.get("AIOFLOW_MODEL_SEEDS", 400))
 SOURCES = "list", "generator", "async generator", "indexed", "queue", "queue", "merge"
 ENDINGS = "complete", "complete", "complete", "break", "raise", "cancel", "drain"
+MOST_WEIGHT = 6
+
+
+def key_of(value):
+    return value[0] % 3
+
+
+def weight_of(value):
+    return MOST_WEIGHT + 1 if sum(value) % 11 == 10 else sum(value) % 4
+
+
+def is_even(error):
+    return isinstance(error, Fault) and error.args[1][0] % 2 == 0
+
+
+def servers_word(error):
+    return 2 if is_even(error) else None
 
 
 @dataclasses.dataclass
@@ -36,7 +54,20 @@ class Step:
 
     @property
     def keeps_order(self):
-        return self.kind != "shuffle" and self.options.get("ordered", True)
+        is_by_key = "key" in self.options
+        return self.kind != "shuffle" and self.options.get("ordered", True) and not is_by_key
+
+    @property
+    def most_workers(self):
+        return self.options.get("max_workers") or self.options["workers"]
+
+    def retries(self, value):
+        """How often a failed try of this value may be repeated."""
+        retry_on = self.options["retry_on"]
+        error = (TimeoutError if self.plan.fault(value) == "hang" else Fault)(0, value)
+        is_class = isinstance(retry_on, type | None)
+        accepts = isinstance(error, retry_on or Exception) if is_class else retry_on(error)
+        return self.options["retries"] if accepts else 0
 
 
 def random_step(rng, number, places, journal):
@@ -50,14 +81,32 @@ def random_step(rng, number, places, journal):
         "timeout_ms": rng.choice([None, 60_000]),
         "rate_per_s": rng.choice([None, None, None, 2000]),
         "on_error": rng.choice(["skip", "skip", Fault, "handler", "raise"]),
+        "retry_on": rng.choice([None, None, Fault, KeyError, is_even]),
+        "retry_after_ms": rng.choice([None, 1, servers_word]),
+        "serial_by": rng.choice([None, None, key_of]),
     }
+    if options["retry_on"] and rng.random() < 0.5:
+        options["max_workers"] = options["workers"] + rng.choice([0, 2])
     has_timeouts = where == "async" and options["timeout_ms"] and options["on_error"] is not Fault
     faults = ["always", *["flaky"] * (where != "process"), *["hang"] * bool(has_timeouts)]
     rate = rng.choice([0, 0.02] if options["on_error"] == "raise" else [0, 0.2])
     plan = Plan(number, rng.random(), rate, faults, journal)
     if kind in ("shuffle", "batch"):
-        return Step(kind, plan, {}, size=rng.choice([1, 3, 8]))
+        options = random_batch_options(rng) if kind == "batch" else {}
+        return Step(kind, plan, options, size=rng.choice([1, 3, 8]))
+    if kind != "branch" and where != "executor" and rng.random() < 0.4:
+        options["setup"] = plan.setup(is_async=where == "async")
     return Step(kind, plan, options, where)
+
+
+def random_batch_options(rng):
+    options = {"linger_ms": rng.choice([None, None, 0, 2])}
+    if rng.random() < 0.4:
+        options["key"] = key_of
+    if rng.random() < 0.4:
+        on_error = rng.choice(["skip", aioflow.ResourceExhaustedError, "handler"])
+        options |= {"weight": weight_of, "max_batch_weight": MOST_WEIGHT, "on_error": on_error}
+    return options
 
 
 # The model
@@ -84,9 +133,12 @@ def model(elements, steps):
 
 
 def model_of_one(step, value, expected):
+    if "weight" in step.options and weight_of(value) > MOST_WEIGHT:
+        expected.failures[-1].append(value)
+        return []
     if step.kind in ("shuffle", "batch"):
         return [value]
-    plan, tries = step.plan, step.options["retries"] + 1
+    plan, tries = step.plan, step.retries(value) + 1
     bad_tries = {None: 0, "flaky": 1}.get(plan.fault(value), tries)
     expected.calls[-1] += [value] * min(bad_tries + 1, tries)
     if bad_tries >= tries:
@@ -129,6 +181,15 @@ class Case:
         self.queues, self.generators, self.handled, self.got = [], [], [], []
         self.error = self.report = None
         self.was_cut_short = False
+        self.batches = collections.defaultdict(list)
+        self.until_empty = self.kind == "queue" and rng.random() < 0.5
+        can_have_a_sink = self.ending == "complete" and not self.source_fails
+        self.has_a_topic = can_have_a_sink and not is_plain and rng.random() < 0.3
+        self.checkpoint, self.done_before = None, []
+        if self.kind not in ("queue", "merge") and rng.random() < 0.5:
+            self.checkpoint, share = journal.path + ".db", rng.choice([0, 0.3, 0.9])
+            self.done_before = [element for element in self.elements if rng.random() < share]
+            list(Pipeline(self.done_before, checkpoint=self.checkpoint))
 
     def source(self):
         def values():
@@ -150,7 +211,7 @@ class Case:
             self.queues = [FIFOQueue(thread_safe=self.is_plain) for _ in range(count)]
             for element in self.elements:
                 self.queues[element % count].enqueue_nowait(element)
-            for queue in self.queues:
+            for queue in () if self.until_empty else self.queues:
                 queue.close_nowait()
             return self.queues[0] if count == 1 else aioflow.merge(*self.queues)
         makers = {"generator": values, "async generator": async_values}
@@ -159,32 +220,43 @@ class Case:
     def pipeline(self, executor):
         source = self.elements if self.kind == "list" else self.source()
         first = (lambda pair: (pair[1],)) if self.kind == "merge" else lambda element: (element,)
-        pipeline = Pipeline(source).map(first, executor="inline")
+        pipeline = Pipeline(source, checkpoint=self.checkpoint).map(first, executor="inline")
         for step in self.steps:
             pipeline = self.add(pipeline, step, executor)
         return pipeline
 
     def add(self, pipeline, step, executor):
         if step.kind == "shuffle":
-            return pipeline.shuffle(step.size)
-        if step.kind == "batch":
-            batches = pipeline.batch(step.size, linger_ms=self.rng.choice([None, 0, 2]))
-            return batches.flat_map(lambda rows: rows[: step.size], executor="inline")
-        where = {"async": None, "thread": None, "executor": executor}.get(step.where, step.where)
-        options = {**step.options, "executor": where, "name": f"step {step.plan.number}"}
-        if options["on_error"] == "handler":
+            return pipeline.shuffle(step.size, self.rng.choice([None, np.random.default_rng(0)]))
+        options = dict(step.options)
+        if options.get("on_error") == "handler":
             options["on_error"] = lambda value, _: self.handled.append((step.plan.number, value))
+        if step.kind == "batch":
+            return self.add_batch(pipeline.batch(step.size, **options), step)
+        where = {"async": None, "thread": None, "executor": executor}.get(step.where, step.where)
+        options |= {"executor": where, "name": f"step {step.plan.number}"}
         fn = step.plan.function(step.kind, is_async=step.where == "async")
         if step.where == "process" and step.kind == "map":  # large enough for shared memory
             if callable(handler := options["on_error"]) and handler is not Fault:
                 options["on_error"] = lambda array, error: handler(from_array(array), error)
+            if options["serial_by"]:
+                options["serial_by"] = lambda array: key_of(from_array(array))
             arrays = pipeline.map(as_array, executor="inline")
-            arrays = arrays.map(lambda array: as_array(fn(from_array(array))), **options)
+            arrays = arrays.map(lambda *a: as_array(fn(*a[:-1], from_array(a[-1]))), **options)
             return arrays.map(from_array, executor="inline")
         if step.kind == "branch":
             both = pipeline.branch({"own": fn, "other": len}, **options)
             return both.map(lambda results: results["own"], executor="inline")
         return getattr(pipeline, step.kind)(fn, **options)
+
+    def add_batch(self, batches, step):
+        def noted(rows):
+            self.batches[step.plan.number].append(rows)
+            return rows
+
+        if self.rng.random() < 0.5:
+            return batches.flat_map(noted, executor="inline")
+        return batches.map(noted, executor="inline").unbatch()
 
     def take(self, value, run):
         """Return whether to go on."""
@@ -205,7 +277,7 @@ class Case:
             self.error = error
 
     def run_plainly(self, pipeline):
-        with self.noting_the_error(), pipeline.open() as run:
+        with self.noting_the_error(), pipeline.open(until_empty=self.until_empty) as run:
             self.report = run.report
             for value in run:
                 if not self.take(value, run):
@@ -214,14 +286,28 @@ class Case:
     async def run(self, pipeline):
         async def consume():
             with self.noting_the_error():
-                async with pipeline.open() as run:
+                async with pipeline.open(until_empty=self.until_empty) as run:
                     self.report = run.report
                     async for value in run:
                         await asyncio.sleep(self.rng.choice([0, 0, 0.002]))
                         if not self.take(value, run):
                             break
 
-        task = asyncio.create_task(consume())
+        async def publish():
+            topic = Topic()
+            subscription = topic.subscribe(capacity=2)
+            reader = asyncio.create_task(read(subscription))
+            with self.noting_the_error():
+                report = await pipeline.run(topic, until_empty=self.until_empty)
+                self.report = lambda: report
+            await topic.close()
+            await reader
+
+        async def read(subscription):
+            async for value in subscription:
+                self.got.append(value)
+
+        task = asyncio.create_task(publish() if self.has_a_topic else consume())
         if self.ending == "cancel":
             await asyncio.sleep(self.rng.choice([0, 0.001, 0.01]))
             for _ in range(self.rng.randrange(1, 30)):
@@ -253,26 +339,84 @@ def check_results(case, expected, is_whole):
         assert isinstance(case.error, aioflow.DeadlineExceededError)
 
 
+def most_at_once(events):
+    return max(
+        itertools.accumulate(1 if event == "start" else -1 for event, _ in events), default=0
+    )
+
+
+def check_calls(case, step, calls, is_in_order, is_whole):
+    options, events = step.options, case.journal.read(step.plan.number)
+    made = [value for event, value in events if event == "start"]
+    assert is_within(made, calls)
+    assert most_at_once(events) <= step.most_workers
+    if is_whole:
+        assert len(made) == len(calls) == len(events) / 2
+    if options["serial_by"]:
+        for key in range(3):
+            assert most_at_once([event for event in events if key_of(event[1]) == key]) <= 1
+            got, wanted = ([v for v in values if key_of(v) == key] for values in (made, calls))
+            assert not is_in_order or got == wanted[: len(got)]
+    elif is_in_order and step.most_workers == 1:
+        assert made == calls[: len(made)]
+    lives = collections.Counter(case.journal.read(f"setup {step.plan.number}"))
+    assert lives["entered"] == lives["left"] <= step.most_workers
+    assert lives or not made or "setup" not in options
+
+
+def check_batches(case, step):
+    """Unless something flushes them, each key's batches are as full as they can be."""
+    options, batches = step.options, case.batches[step.plan.number]
+    weigh, key = options.get("weight", lambda _: 0), options.get("key", lambda _: None)
+    last = {}
+    for batch in batches:
+        assert 1 <= len(batch) <= step.size
+        assert sum(map(weigh, batch)) <= MOST_WEIGHT
+        [its_key] = set(map(key, batch))
+        if its_key in last and options["linger_ms"] is None and not case.queues:
+            weight = sum(map(weigh, last[its_key]))
+            is_heavy = weight == MOST_WEIGHT or weight + weigh(batch[0]) > MOST_WEIGHT
+            assert len(last[its_key]) == step.size or is_heavy
+        last[its_key] = batch
+
+
 def check_effects(case, expected, is_whole):
     is_in_order = case.kind != "merge"
     rows = {row.name: row for row in case.report().steps} if case.report else {}
     for step, calls, failures in zip(case.steps, expected.calls, expected.failures, strict=True):
-        number, options = step.plan.number, step.options
-        events = case.journal.read(number)
-        made = [value for event, value in events if event == "start"]
-        assert is_within(made, calls)
-        running = itertools.accumulate(1 if event == "start" else -1 for event, _ in events)
-        assert max(running, default=0) <= options.get("workers", 1)
-        if is_in_order and options.get("workers") == 1:
-            assert made == calls[: len(made)]
-        if is_whole and options:
-            assert len(made) == len(calls) == len(events) / 2
+        number = step.plan.number
+        if step.kind == "batch":
+            check_batches(case, step)
+        elif step.kind != "shuffle":
+            check_calls(case, step, calls, is_in_order, is_whole)
+        if is_whole and "workers" in step.options:
             row = rows[f"step {number}"]
             counts = len(set(calls)) - len(failures), len(failures), len(calls) - len(set(calls))
             assert (row.done, row.failed, row.retried) == counts
+            assert 1 <= row.workers <= step.most_workers
+        if is_whole:
             handled = sorted(value for each, value in case.handled if each == number)
-            assert handled == (sorted(failures) if options["on_error"] == "handler" else [])
+            assert handled == sorted(failures if step.options.get("on_error") == "handler" else [])
         is_in_order = is_in_order and step.keeps_order
+
+
+def check_records(case, expected, is_whole):
+    left = set(Pipeline(case.elements, checkpoint=case.checkpoint))
+    assert not left & set(case.done_before)
+    assert {value[0] for value in set(expected.results) - set(case.got)} <= left
+    failed = {value[0] for failures in expected.failures for value in failures}
+    assert failed <= left
+    if is_whole:
+        assert case.report().resumed == len(case.done_before)
+        assert left <= sharing_a_batch(case, failed)
+
+
+def sharing_a_batch(case, elements):
+    """Add those whose fate is tied to theirs, since a row stands for its whole batch."""
+    batches = [{value[0] for value in rows} for each in case.batches.values() for rows in each]
+    while more := [batch for batch in batches if batch & elements and batch - elements]:
+        elements = elements.union(*more)
+    return elements
 
 
 def check_leftovers(case, expected, is_whole):
@@ -280,6 +424,7 @@ def check_leftovers(case, expected, is_whole):
     left = []
     for queue in case.queues:
         statistics = queue.statistics_nowait()
+        assert statistics.closed != case.until_empty
         assert (statistics.leased, statistics.waiting_readers) == (0, 0)
         elements = [queue.dequeue_nowait() for _ in range(statistics.size)]
         assert elements == sorted(set(elements))
@@ -299,15 +444,18 @@ def compare(seed, places, journal, run):
     if run is not run_in_virtual_time:  # nobody waits a minute for a timeout
         for step in case.steps:
             step.plan.faults = [fault for fault in step.plan.faults if fault != "hang"]
-            step.options = step.options and {**step.options, "retries": step.options["retries"] % 2}
+            if "retries" in step.options:
+                step.options["retries"] %= 2
     with ThreadPoolExecutor(8) as executor:
         pipeline = case.pipeline(executor)
         case.run_plainly(pipeline) if run is None else run(case.run(pipeline))
-    expected = model(case.elements, case.steps)
+    expected = model(sorted(set(case.elements) - set(case.done_before)), case.steps)
     is_whole = not case.was_cut_short and not expected.fatal
     check_results(case, expected, is_whole)
     check_effects(case, expected, is_whole)
     check_leftovers(case, expected, is_whole)
+    if case.checkpoint:
+        check_records(case, expected, is_whole)
     assert set(threading.enumerate()) <= threads
 
 

@@ -1,19 +1,20 @@
 """A batcher without its block: its checked settings, its requests, and running `fn` on them."""
 
-import math
 from collections.abc import Callable, Hashable
 from contextvars import Context
 from typing import Any, TypedDict
 
 from aioflow._base import arguments
-from aioflow._base.errors import InvalidArgumentError, ResourceExhaustedError
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.names import Names
 from aioflow._elements.schema import Schema
-from aioflow._flow.batcher.choosing import Limits
 from aioflow._flow.batcher.requests import Request, Requests
-from aioflow._flow.batcher.results import is_the_batchs_own, split, with_own_errors
+from aioflow._flow.batcher.results import is_the_batchs_own, with_own_errors
 from aioflow._flow.batcher.streams import StreamRequest, run_streams
 from aioflow._flow.batcher.workers import Workers
+from aioflow._flow.batching.choosing import Limits
+from aioflow._flow.batching.criteria import Criteria
+from aioflow._flow.batching.splitting import split
 from aioflow._waiting.task_driver import TaskDriver
 from aioflow._waiting.tracking import track
 from aioflow._workers.functions import for_one_result
@@ -60,20 +61,10 @@ class Setup:
         self.is_async = arguments.is_async(fn) or arguments.is_async_generator(fn)
         if self.streams and isolate_errors:
             raise InvalidArgumentError("isolate_errors would run a generator's steps twice")
-        arguments.callback("weight", weight)
-        arguments.callback("key", key)
-        if (weight is None) != (max_batch_weight is None):
-            raise InvalidArgumentError("weight and max_batch_weight need each other")
-        budget = (
-            math.inf
-            if max_batch_weight is None
-            else arguments.amount("max_batch_weight", max_batch_weight)
-        )
-        if not budget:
-            raise InvalidArgumentError("max_batch_weight must be more than 0")
+        self.criteria = Criteria(weight, max_batch_weight, key)
         self.limits = Limits(
             max_batch_size=arguments.count("max_batch_size", max_batch_size, least=1),
-            max_batch_weight=budget,
+            max_batch_weight=self.criteria.max_batch_weight,
             linger=arguments.duration("linger_ms", linger_ms),
             capacity=arguments.limit("capacity", capacity),
             concurrency=arguments.count("concurrency", concurrency, least=1),
@@ -81,7 +72,7 @@ class Setup:
         )
         self.schema = Schema(self.names.label, dtypes, shapes, ragged=True)
         self.schema.require_shapes("with None for the dimensions to pad")
-        self.weight, self.key, self.isolate_errors = weight, key, isolate_errors
+        self.isolate_errors = isolate_errors
 
 
 class Engine:
@@ -93,7 +84,7 @@ class Engine:
         self.requests = Requests(setup.names, setup.limits)
         self.driver = TaskDriver()
         self.takes_bare_values = not (
-            setup.schema.typed or setup.weight or setup.key or setup.streams
+            setup.schema.typed or setup.criteria.is_any_given or setup.streams
         )
         """Whether a request at the default priority needs no look at its value."""
         track(self.requests)
@@ -124,16 +115,9 @@ class Engine:
             raise InvalidArgumentError(f"{label}: fn {cure}")
         request = (StreamRequest if streams else Request)(self.requests, setup.schema.own(value))
         request.priority = arguments.real("priority", priority)
-        if setup.key is not None:
-            request.key = setup.key(request.value)
-            arguments.key(label, request.key)
-        if setup.weight is not None:
-            request.weight = arguments.amount(f"{label}: a weight", setup.weight(request.value))
-            if request.weight > setup.limits.max_batch_weight or request.weight == math.inf:
-                raise ResourceExhaustedError(
-                    f"{label}: a value of weight {request.weight:g} can never fit "
-                    f"max_batch_weight={setup.limits.max_batch_weight:g}"
-                )
+        if setup.criteria.is_any_given:
+            request.key = setup.criteria.key_of(label, request.value)
+            request.weight = setup.criteria.weight_of(label, request.value)
         return request
 
     def _stack(self, batch: list[Request]) -> Any:
@@ -145,7 +129,7 @@ class Engine:
     async def _compute(self, worker: Worker, batch: list[Request]) -> None:
         try:
             output = await worker.call(self._fn, self._stack(batch))
-            results = split(self.requests.label, output, len(batch))
+            results = split(f"{self.requests.label}: fn", output, len(batch))
         except BaseException as error:
             if not is_the_batchs_own(error):
                 raise

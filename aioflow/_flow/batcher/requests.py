@@ -16,8 +16,8 @@ from aioflow._base.closing import Closure
 from aioflow._base.errors import ClosedError, OverloadedError
 from aioflow._base.names import Names
 from aioflow._base.statistics import BatcherStatistics
-from aioflow._flow.batcher.choosing import Limits
-from aioflow._flow.batcher.lanes import Lanes
+from aioflow._flow.batching.choosing import Limits
+from aioflow._flow.batching.lanes import Lanes
 from aioflow._waiting.line import Line
 from aioflow._waiting.measuring import observers
 from aioflow._waiting.rules import Rules, Waiter

@@ -1,69 +1,14 @@
-"""Turning what `fn` returns or raises into an answer for each caller that is that caller's own."""
+"""Turning what `fn` raises or returns as an error into one that is each caller's own."""
 
 import asyncio
 import copy
 import threading
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from aioflow._base.arguments import brief, is_table
-from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.exceptions import attributes_of, rebuild, set_attributes
 from aioflow._workers.functions import ordinary
 from aioflow._workers.worker import Stopped
-
-
-def split(label: str, output: Any, rows: int) -> list[Any]:
-    """Return one result, or exception, for each row."""
-    if type(output) is not list:
-        if is_table(output):
-            output = _columns(label, output)
-        if isinstance(output, tuple | Mapping) and output:
-            parts = output.values() if isinstance(output, Mapping) else output
-            columns = [split(label, part, rows) for part in parts]
-            return [_row(output, cells) for cells in zip(*columns, strict=True)]
-        if hasattr(output, "__array__") and np.ndim(output):
-            output = _cells(output)
-    if not isinstance(output, list) or len(output) != rows:
-        got = f"{len(output)} results" if isinstance(output, list) else brief(output)
-        raise InvalidArgumentError(
-            f"{label}: fn returned {got} for a batch of {rows}; it must return a list, an array "
-            "or a data frame with one result per row, or a tuple or dict of those"
-        )
-    if any(issubclass(kind, np.ndarray | np.void) for kind in set(map(type, output))):
-        return [cell.copy() if _is_view(cell) else cell for cell in output]
-    return output
-
-
-def _columns(label: str, table: Any) -> dict[Any, Any]:
-    """As one array, a table's columns would all be converted to one dtype."""
-    names = list(table.column_names if hasattr(type(table), "column_names") else table.columns)
-    if len(set(names)) < len(names):
-        raise InvalidArgumentError(f"{label}: fn returned columns with equal names: {brief(names)}")
-    return {name: table[name] for name in names}
-
-
-def _row(output: Any, cells: tuple[Any, ...]) -> Any:
-    for cell in cells:
-        if isinstance(cell, BaseException):
-            return cell
-    if isinstance(output, Mapping):
-        return dict(zip(output, cells, strict=True))
-    return getattr(output, "_make", tuple)(cells)
-
-
-def _cells(column: Any) -> list[Any]:
-    to_list = getattr(column, "to_list", None) or getattr(column, "to_pylist", None)
-    if to_list is not None and not isinstance(getattr(column, "dtype", None), np.dtype):
-        return list(to_list())  # as an array, nullable integers would become floats
-    return list(np.asanyarray(column))
-
-
-def _is_view(cell: Any) -> bool:
-    return isinstance(cell, np.ndarray | np.void) and cell.base is not None
 
 
 def is_the_batchs_own(error: BaseException) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, Final
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError, OverloadedError
 from aioflow._base.variables import Out
 from aioflow._flow.batcher.requests import Request, Requests
-from aioflow._flow.batcher.results import is_the_batchs_own, split, with_own_errors
+from aioflow._flow.batcher.results import is_the_batchs_own, with_own_errors
+from aioflow._flow.batching.splitting import split
 from aioflow._memory.queue.api import FIFOQueue
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.tracking import untracked
@@ -107,7 +108,8 @@ async def run_streams(
             await reader.read_one()
             if not (steps := reader.collect()):
                 break
-            _deliver(requests, batch, split(requests.label, steps[0], len(batch)), listeners)
+            rows = split(f"{requests.label}: fn", steps[0], len(batch))
+            _deliver(requests, batch, rows, listeners)
             if listeners:  # so that they keep up with a generator that never waits
                 await worker.wait_for_ours(asyncio.sleep(0))
     except Stopped:

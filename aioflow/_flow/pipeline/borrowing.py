@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -27,6 +28,12 @@ def can_borrow_from(source: object) -> bool:
     return storage_of(origin_of(source), BorrowableStorage) is not None
 
 
+def lenders_of(source: object) -> list[Any]:
+    """Return the objects that a run of this source borrows from."""
+    sources = source.sources if isinstance(source, Merge) else [source]
+    return [origin_of(each) for each in sources if can_borrow_from(each)]
+
+
 def counts_attempts(source: object) -> bool:
     if isinstance(source, Merge):
         return all(map(counts_attempts, source.sources))
@@ -43,10 +50,14 @@ def _borrow_op(source: Borrowable[Any, Any], terms: LoanTerms) -> Operation[list
 class Borrower:
     """With `flushes`, it gives `FLUSH` when the source waits for what the run holds."""
 
-    def __init__(self, source: object, ledger: Ledger, *, flushes: bool, delays_end: bool) -> None:
+    def __init__(
+        self, source: object, ledger: Ledger, *, flushes: bool, delays_end: bool, until_empty: bool
+    ) -> None:
         self._origin, self._ledger, self._flushes = origin_of(source), ledger, flushes
         self.lenders = [self._origin]
         terms = source.terms if isinstance(source, Reads) else LoanTerms()
+        if until_empty and terms.linger in (None, math.inf):  # a last batch might never fill
+            terms = terms._replace(linger=0)
         self._terms = terms._replace(delays_end=delays_end)
         self._holds_items = False
         """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""

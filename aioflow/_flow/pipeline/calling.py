@@ -3,35 +3,44 @@
 `fill` adds an item to the window and to the backlog. A worker takes it and makes the call. If that
 simply succeeds, the item comes back through `backlog.done`. If not, the worker's task sees it
 through: it awaits the result, tries again, or applies `on_error`. Then the window lets it go on.
+
+With `serial_by` or `max_workers`, a dispatcher stands before the backlog, and takes each item back
+after each try.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Hashable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import cast
 
-from aioflow._base.errors import DeadlineExceededError
+from aioflow._base import arguments
+from aioflow._flow.pipeline.dispatching import NO_KEY, Dispatcher
 from aioflow._flow.pipeline.engine import Engine
+from aioflow._flow.pipeline.failures import apply_on_error
 from aioflow._flow.pipeline.item import END, Item, Marker
-from aioflow._flow.pipeline.pacing import Pace, back_offs
+from aioflow._flow.pipeline.pacing import Hold, Pace
 from aioflow._flow.pipeline.report import Tally
+from aioflow._flow.pipeline.retrying import Decision, Retries
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep, as_called
+from aioflow._flow.pipeline.tuning import Tuner
 from aioflow._flow.pipeline.window import OrderedWindow, UnorderedWindow
 from aioflow._workers.branch_worker import BranchWorker
 from aioflow._workers.calls import Backlog
-from aioflow._workers.functions import as_the_cause, is_awaitable
+from aioflow._workers.functions import ordinary
 from aioflow._workers.pool import Pool, needs_the_loop
+from aioflow._workers.resources import Setup
 from aioflow._workers.worker import Stopped, Worker, WorkerSettings
 
-T = TypeVar("T")
+_FINISHED = Decision()
 
 
 class CallStage(Stage):
     def __init__(self, engine: Engine, step: CallStep, upstream: Stage) -> None:
-        self._most_workers = min(step.workers, step.window)
-        super().__init__(engine, Tally(step.name, self._most_workers, len(step.functions)))
+        workers = min(step.workers, step.window)
+        self._most_workers = min(step.max_workers or workers, step.window)
+        super().__init__(engine, Tally(step.name, workers, len(step.functions)))
         self.step, self._input = step, upstream.ready
         settings = WorkerSettings(
             self.label,
@@ -40,6 +49,7 @@ class CallStage(Stage):
             timeout=step.timeout,
             waits_for_threads=step.waits_for_threads,
             allows_from_thread=step.allows_from_thread,
+            setup=None if step.setup is None else Setup(step.setup, engine.fail_at_any_time),
             abandoned=self.tally.abandoned,
         )
         self._pool = Pool(settings, step.executor, len(step.functions), run=step.runs.next())
@@ -48,10 +58,18 @@ class CallStage(Stage):
             as_called(step, next(iter(step.functions.values()))), engine.doorbell
         )
         self.window = (OrderedWindow if step.ordered else UnorderedWindow)(self.window_output())
-        self._pace = Pace(step.interval)
-        self._starts_at_once = step.kind in ("map", "filter") and not step.interval
+        self._pace, self._hold = Pace(step.interval), Hold(self._pool.settings.gate)
+        self.retries = Retries(step)
+        self._tuner = Tuner(workers, self._most_workers) if step.max_workers else None
+        self._dispatcher: Dispatcher | None = None
+        if step.serial_by is not None or step.max_workers:
+            keeps_workers = step.kind == "flat_map" and step.ordered
+            self._dispatcher = Dispatcher(self._start_dispatched, workers, keeps_workers)
+        self._key_errors: dict[Item, Exception] = {}
+        self._starts_at_once = step.kind in ("map", "filter") and not (
+            step.interval or self._dispatcher
+        )
         """Whether a worker may go from one first try to the next without its task."""
-        self._raises_timeouts = step.raises(DeadlineExceededError)
         self._unfinished = 0
         self._has_input_ended = False
 
@@ -80,9 +98,32 @@ class CallStage(Stage):
     def _start(self, items: list[Item]) -> None:
         self._unfinished += len(items)
         self.window.add(items)
+        if self._dispatcher is None:
+            self._give_to_workers(items, self._most_workers)
+        else:
+            for item in items:
+                self._dispatcher.add(item, self._key_of(item))
+
+    def _key_of(self, item: Item) -> Hashable:
+        """If that fails, a worker applies `on_error`."""
+        if self.step.serial_by is None:
+            return NO_KEY
+        try:
+            key = self.step.serial_by(item.value)
+            arguments.key(f"{self.label}: serial_by", key)
+        except Exception as error:
+            self._key_errors[item] = ordinary(error)
+            return NO_KEY
+        return key
+
+    def _start_dispatched(self, item: Item) -> None:
+        assert self._dispatcher is not None
+        self._give_to_workers([item], most_workers=len(self._dispatcher.active))
+
+    def _give_to_workers(self, items: list[Item], most_workers: int) -> None:
         self.backlog.waiting.extend(items)
         without_a_worker = min(len(items), self.backlog.wake_workers())
-        for _ in range(min(without_a_worker, self._most_workers - len(self._workers))):
+        for _ in range(min(without_a_worker, most_workers - len(self._workers))):
             self._add_worker()
 
     def _add_marker(self, marker: Item) -> None:
@@ -110,6 +151,8 @@ class CallStage(Stage):
     def finish(self, items: list[Item]) -> None:
         self._unfinished -= len(items)
         self.window.finish(items)
+        if self.retries.failures:
+            self.retries.forget(items)
         if self._has_input_ended and not self._unfinished:
             self._stop_workers()
 
@@ -134,9 +177,11 @@ class CallStage(Stage):
         self.engine.employ(worker, partial(self._work, worker))
 
     async def _work(self, worker: Worker) -> None:
-        backlog = self.backlog
+        backlog, is_timeout_fatal = self.backlog, self.retries.is_timeout_fatal(failures=0)
         while await backlog.wait():
-            worker.is_timeout_fatal = self._raises_timeouts and not self.step.retries
+            worker.is_timeout_fatal = is_timeout_fatal
+            if self._hold.is_on:
+                await worker.pause(worker.gate.wait())
             await worker.prepare()
             if self._starts_at_once:
                 item = cast(Item | None, await worker.work(backlog))
@@ -148,80 +193,90 @@ class CallStage(Stage):
             worker.open_gate()
 
     async def _see_through(self, worker: Worker, item: Item) -> None:
-        try:
-            await self.handle(worker, item)
-        except Exception as error:
-            await self._apply_on_error(worker, item, error)
-            self.drop(item)
+        is_under_way = self._starts_at_once
+        while True:
+            decision = await self._try(worker, item, is_under_way)
+            worker.open_gate()
+            if decision.pause is None or self._dispatcher is not None:
+                break
+            await worker.pause(asyncio.sleep(decision.pause))
+            await worker.recover()
+            is_under_way = False
         self.engine.doorbell.ring()
         await worker.recover()
+        if self._dispatcher is not None:
+            if decision.pause is None:
+                self._dispatcher.finish(item, decision.servers_wait, worker.take_abandoned())
+            else:
+                self._dispatcher.retry(item, decision.pause, worker.take_abandoned())
 
-    async def handle(self, worker: Worker, item: Item) -> None:
+    async def _try(self, worker: Worker, item: Item, is_under_way: bool) -> Decision:
+        """Make one try. Unless another is to follow, finish with the item."""
+        if self._key_errors and item in self._key_errors:
+            await self._give_up(worker, item, self._key_errors.pop(item))
+            return _FINISHED
+        if not is_under_way:
+            await self._wait_to_start(worker, item)
+        tuner = self._tuner
+        cuts = 0 if tuner is None else tuner.begin()
+        try:
+            await self.handle(worker, item, is_under_way)
+        except Exception as error:
+            decision = self._decide(item, error)
+            if tuner is not None:
+                tuner.fail(cuts, decision.is_transient)
+                self._follow(tuner)
+            if decision.pause is None:
+                await self._give_up(worker, item, error)
+            return decision
+        if tuner is not None:
+            tuner.succeed(self._dispatcher is not None and self._dispatcher.do_items_wait)
+            self._follow(tuner)
+        return _FINISHED
+
+    async def _wait_to_start(self, worker: Worker, item: Item) -> None:
+        await worker.prepare()
+        while self.step.interval:
+            await worker.pause(self._pace.wait())
+            if not self._hold.is_on:  # else all that have passed would start at its end together
+                break
+            await worker.pause(worker.gate.wait())
+        failures = self.retries.failures.get(item, 0)
+        worker.is_timeout_fatal = self.retries.is_timeout_fatal(failures)
+        self.tally.retried += failures > 0
+
+    async def handle(self, worker: Worker, item: Item, is_under_way: bool) -> None:
         """Get an item's result, and pass it on."""
-        if isinstance(worker, BranchWorker):
-            call = partial(worker.call_all, item.value)
+        if is_under_way:
+            item.result = await worker.finish(item)
+        elif isinstance(worker, BranchWorker):
+            item.result = await worker.call_all(item.value)
         else:
-            call = partial(worker.call, self.backlog.fn, item.value)
-        under_way = worker.finish(item) if self._starts_at_once else None
-        item.result = await self.with_retries(worker, call, under_way)
+            item.result = await worker.call(self.backlog.fn, item.value)
         self.backlog.done.append(item)
 
-    async def with_retries(
-        self,
-        worker: Worker,
-        try_: Callable[[], Awaitable[T]],
-        under_way: Awaitable[T] | None = None,
-    ) -> T:
-        """Return the result of the first try that succeeds. One may be `under_way` already."""
-        pauses, retries_left = back_offs(), self.step.retries
-        while True:
-            try:
-                if under_way is not None:
-                    return await under_way
-                await worker.prepare()
-                if self.step.interval:
-                    await worker.pause(self._pace.wait())
-                return await try_()
-            except Exception:
-                if self.engine.is_ending() or not retries_left:
-                    raise
-            under_way, retries_left = None, retries_left - 1
-            worker.is_timeout_fatal = self._raises_timeouts and not retries_left
-            worker.open_gate()
-            await worker.pause(asyncio.sleep(next(pauses)))
-            await worker.recover()
-            self.tally.retried += 1
-
-    async def _apply_on_error(self, worker: Worker, item: Item, error: Exception) -> None:
-        """Return if the run goes on without this item."""
+    def _decide(self, item: Item, error: Exception) -> Decision:
         if self.engine.is_ending():
             raise Stopped
-        self.tally.failed += 1
-        policy = self.step.on_error
         try:
-            if self.step.raises(type(error)):
-                raise error
-            if callable(policy):
-                await self._call_handler(worker, partial(policy, item.value, error))
-        except Exception as fatal:
-            if not self.engine.is_ending():
-                self.blame(item, fatal)
+            decision = self.engine.context.copy().run(self.retries.decide, item, error)
+        except (Exception, asyncio.CancelledError) as fault:
+            self.tally.failed += 1
+            self.blame(item, ordinary(fault))
             raise Stopped from None
-        worker.open_gate()
-        if policy == "release":
-            self.ledger.put_back(item.loans, error)
-        else:
-            self.ledger.acknowledge(item.loans)
+        if decision.servers_wait and self.step.serial_by is None:
+            self._hold.extend(decision.servers_wait)
+        return decision
 
-    async def _call_handler(self, worker: Worker, handler: Callable[[], Any]) -> None:
-        context = self.engine.context.copy()
-        try:
-            outcome = context.run(handler)
-        except (StopIteration, asyncio.CancelledError) as error:
-            raise as_the_cause(error) from error
-        if is_awaitable(outcome):
-            worker.open_gate()
-            await worker.wait_for(outcome, context)
+    def _follow(self, tuner: Tuner) -> None:
+        assert self._dispatcher is not None
+        if tuner.workers != self._dispatcher.workers:
+            self._dispatcher.workers = tuner.workers
+            self.tally.set_workers(tuner.workers, self.engine.seconds())
+
+    async def _give_up(self, worker: Worker, item: Item, error: Exception) -> None:
+        await apply_on_error(self, self.step.on_error, worker, item, error)
+        self.drop(item)
 
     def blame(self, item: Item, error: Exception) -> None:
         if self.step.notes_errors:
@@ -241,6 +296,9 @@ class CallStage(Stage):
 
     def _stop_workers(self) -> None:
         self._pool.halt()
+        self._hold.halt()
+        if self._dispatcher is not None:
+            self._dispatcher.halt()
         self.backlog.close()
         for worker in self._workers:
             worker.stop()

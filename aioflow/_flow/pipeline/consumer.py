@@ -6,6 +6,7 @@ ends cleanly. Only then are the elements behind it acknowledged.
 
 import asyncio
 import contextlib
+import logging
 import queue
 import time
 from collections import deque
@@ -37,6 +38,7 @@ class Consumer:
         self._stopwatch = self.tally.new_stopwatch()
         self._in_hand: Item | None = None
         self._handed_at = 0.0
+        self._has_raised_failure = False
 
     def look(self) -> None:
         raise NotImplementedError
@@ -69,9 +71,20 @@ class Consumer:
             self.engine.ledger.put_back(item.loans, error)
         self.engine.stop()
 
+    def report_unheard(self, error: BaseException | None) -> None:
+        """At the very end, raise what has yet to come out. If `error` is in the way, log it."""
+        heard = error, (self.engine.failure if self._has_raised_failure else None)
+        unheard = [each for each in self.engine.unheard if all(each is not h for h in heard)]
+        first = unheard.pop(0) if unheard and error is None else None
+        for each in unheard:
+            logging.getLogger("aioflow").error("a pipeline's clean-up failed", exc_info=each)
+        if first is not None:
+            raise first
+
     def _raise_what_ended_it(self) -> None:
         """Return only if the run has ended cleanly."""
         if self.engine.failure is not None:
+            self._has_raised_failure = True
             raise self.engine.failure
         if self.source.error is not None and not self.engine.is_halted:
             raise self.source.error

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextvars
-from typing import Protocol
+from typing import Any, Protocol
 
 from aioflow._base import arguments
 from aioflow._base.closing import Closure
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._flow.pipeline.borrowing import lenders_of
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.item import END
 from aioflow._objects.blocking import runner_of
-from aioflow._objects.front import is_replaced, storage_of
+from aioflow._objects.front import is_replaced, storage_of, writers_sources
 from aioflow._objects.queue import ORIGINAL_ENQUEUE, WritesInBulk
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.cancelling import Canceller
@@ -19,26 +20,43 @@ from aioflow._workers.portal import running_loop
 _MOST_AT_ONCE = 1000
 
 
-class Sink(Protocol):
-    async def enqueue(self, value: object, /) -> None: ...
+class _Queue(Protocol):
+    async def enqueue(self, value: Any, /) -> None: ...
+
+
+class _Topic(Protocol):
+    async def publish(self, value: Any, /) -> None: ...
+
+
+Sink = _Queue | _Topic
 
 
 def check_sink(sink: object) -> None:
-    if sink is not None and not hasattr(sink, "enqueue"):
-        raise InvalidArgumentError(f"sink must be a queue or None; got {arguments.brief(sink)}")
+    if sink is not None and not (hasattr(sink, "enqueue") or hasattr(sink, "publish")):
+        raise InvalidArgumentError(
+            f"sink must be a queue, a topic or None; got {arguments.brief(sink)}"
+        )
     if runner_of(sink):
-        raise InvalidArgumentError(f"sink must be the async queue; got {arguments.brief(sink)}")
+        raise InvalidArgumentError(
+            f"sink must be the async queue or topic; got {arguments.brief(sink)}"
+        )
 
 
 class Delivery:
     """With `bears_a_plain_close`, that ends the run only once there is something more to write."""
 
     def __init__(
-        self, consumer: TaskConsumer, sink: Sink | None, *, bears_a_plain_close: bool = False
+        self,
+        consumer: TaskConsumer,
+        source: object,
+        sink: Sink | None,
+        *,
+        bears_a_plain_close: bool = False,
     ) -> None:
         self._consumer, self._engine, self._sink = consumer, consumer.engine, sink
         self._bears_a_plain_close = bears_a_plain_close
         self._storage = storage_of(sink)
+        self._sources = [lender._flow_storage for lender in lenders_of(source)]
         self._closure = Closure("") if self._storage is None else self._storage.closure
         self._being_written = 0
 
@@ -64,17 +82,20 @@ class Delivery:
                 raise
         finally:
             self._closure.watchers.remove(self._check_sink)
+            self._sources.clear()  # a task that a write has started may keep the context
         if engine.failure is not None:
             raise engine.failure
 
     async def _write_all(self) -> None:
-        sink = self._sink
+        sink: Any = self._sink
+        writers_sources.set(self._sources)
         if isinstance(self._storage, WritesInBulk) and not is_replaced(sink, ORIGINAL_ENQUEUE):
             return await self._write_in_bulk(self._storage)
+        is_queue = hasattr(sink, "enqueue")
         while (item := await self._consumer.next()) is not END:
             if sink is not None:
                 self._being_written = 1
-                await sink.enqueue(item.value)
+                await (sink.enqueue(item.value) if is_queue else sink.publish(item.value))
                 self._being_written = 0
 
     async def _write_in_bulk(self, sink: WritesInBulk) -> None:

@@ -60,17 +60,19 @@ class Engine:
         self.doorbell = Doorbell(self._move_items)
         self.stages: list[StageLike] = []
         self.failure: BaseException | None = None
+        self.unheard: list[BaseException] = []
+        """The errors of `fail_at_any_time` that have yet to come out."""
         self.is_halted = False
         self.watchers: list[Callable[[], None]] = []
         """Called when items have moved, and when the run has halted."""
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
         self._halted = self.loop.create_future()
         self._began = self.loop.time()
         self._ended: float | None = None
 
     def start(self) -> None:
         self._witness = asyncio.Task(self._watch(), loop=self.loop, name="pipeline")
-        self._tasks.append(self._witness)
+        self._tasks.add(self._witness)
         self.doorbell.ring()
 
     def _move_items(self) -> None:
@@ -117,15 +119,20 @@ class Engine:
                 self.fail(error)
             await worker.close()
 
-        self._tasks.append(worker.start(guarded(), f"pipeline {worker.settings.label}"))
+        task = worker.start(guarded(), f"pipeline {worker.settings.label}")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def tallies(self) -> list[Tally]:
         return [*(stage.tally for stage in self.stages), self.consumer.tally]
 
+    def seconds(self) -> float:
+        return (self.loop.time() if self._ended is None else self._ended) - self._began
+
     def report(self) -> Report:
-        seconds = (self.loop.time() if self._ended is None else self._ended) - self._began
+        seconds = self.seconds()
         source, *steps, consumer = (tally.report(seconds) for tally in self.tallies())
-        return Report(tuple(steps), source, consumer, seconds)
+        return Report(tuple(steps), source, consumer, seconds, resumed=self.stages[0].tally.resumed)
 
     # The end
 
@@ -146,6 +153,11 @@ class Engine:
         if not self.is_halted:
             self.failure = _for_the_consumer(error)
             self.halt()
+
+    def fail_at_any_time(self, error: BaseException) -> None:
+        """As `fail`, for an error that must come out even if the run has ended already."""
+        self.unheard.append(error)
+        self.fail(error)
 
     def halt(self) -> None:
         """Stop every worker, and wake the consumer."""

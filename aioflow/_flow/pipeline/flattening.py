@@ -6,7 +6,6 @@ comes here first: an item's results, and then the item itself, which only frees 
 
 from collections import deque
 from collections.abc import AsyncIterable, Sequence
-from functools import partial
 from typing import Any
 
 from aioflow._flow.pipeline.calling import CallStage
@@ -88,8 +87,7 @@ class FlatMapStage(CallStage):
             self._give(item, values)
 
     def _give(self, item: Item, values: Sequence[Any]) -> None:
-        for _ in values if item.loans else ():
-            self.ledger.share(item.loans)
+        self.ledger.share(item.loans, len(values))
         self.window.give(item, [_Result(value, item) for value in values])
 
     def _pass_on(self) -> None:
@@ -106,10 +104,12 @@ class FlatMapStage(CallStage):
 
     # In a worker's task
 
-    async def handle(self, worker: Worker, item: Item) -> None:
+    async def handle(self, worker: Worker, item: Item, is_under_way: bool) -> None:
         """Only the way to the first result is retried, so that no result comes twice."""
-        results = await self.with_retries(worker, partial(self._begin, worker, item))
+        results = await self._begin(worker, item)
+        item.loans = self.ledger.bundle(item.loans)
         if isinstance(results, Reader):
+            self.retries.allow_no_more(item)
             await self._read(item, results)
         else:
             self._give(item, results)

@@ -1,15 +1,25 @@
 """What travels through a run: items, and the markers between them."""
 
-from typing import Any
+from typing import Protocol
 
-from aioflow._waiting.seam import Loan
 from aioflow._workers.calls import Call
 
-Loans = tuple[Loan[Any], ...]
+
+class RunsLoan(Protocol):
+    """What the steps need of a `Loan`. An element that a checkpoint is to record is one too."""
+
+    @property
+    def failed_before(self) -> bool: ...
+
+    def acknowledge(self) -> object: ...
+    def put_back(self, failure: Exception | None = None) -> None: ...
+
+
+Loans = tuple[RunsLoan, ...]
 
 
 class Item(Call):
-    """A value, and the borrowed elements that it was made from. An iterable lends none.
+    """A value, and the borrowed elements that it was made from. A bare iterable lends none.
 
     It is also what a step gives its workers to call, and a `map` then replaces its value.
     """

@@ -1,19 +1,8 @@
-"""When a step's tries may start: its rate limit, and the pauses before retries."""
+"""When a step's tries may start: its rate limit, and the time that a server has asked for."""
 
 import asyncio
-import random
-from collections.abc import Iterator
 
-_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.1, 10.0
-_jitter = random.Random()  # not the global one, which a user may have seeded
-
-
-def back_offs() -> Iterator[float]:
-    """Yield the pause before each retry, in seconds."""
-    longest = _FIRST_BACK_OFF
-    while True:
-        yield longest * _jitter.uniform(0.5, 1)
-        longest = min(2 * longest, _LONGEST_BACK_OFF)
+from aioflow._workers.calls import Gate
 
 
 class Pace:
@@ -31,3 +20,32 @@ class Pace:
             # A timer that is a little late must not lower the rate, nor a pause allow a burst.
             late = now() - self._next_start
             self._next_start += self._interval + (late if late > 0.002 else 0)
+
+
+class Hold:
+    """Keeps a step's gate shut for a time, so that no try starts in any thread or process."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._loop = gate, asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._until = 0.0
+
+    @property
+    def is_on(self) -> bool:
+        return self._timer is not None
+
+    def extend(self, seconds: float) -> None:
+        until = self._loop.time() + seconds
+        if self._timer is None or until > self._until:
+            self.halt()
+            self._gate.shut(self)
+            self._timer, self._until = self._loop.call_at(until, self._end), until
+
+    def _end(self) -> None:
+        self._timer = None
+        self._gate.open(self)
+
+    def halt(self) -> None:
+        """Leave the gate as it is."""
+        if self._timer is not None:
+            self._timer.cancel()

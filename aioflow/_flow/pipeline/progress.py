@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,35 +14,35 @@ from aioflow._workers.reader import NEVER_BLOCK
 _REFRESH_SECONDS = 0.2
 
 
-def _totals(source: Any, steps: Sequence[Step]) -> list[int | None]:
-    """Say how many items each stage will get, as far as that is known."""
-    total = None
+def _length(source: Any) -> int | None:
     if type(source) in NEVER_BLOCK:
         with contextlib.suppress(OverflowError):
-            total = len(source)
-    totals = [total]
-    for step in steps:
-        totals.append(total)
-        one_for_one = isinstance(step, ShuffleStep) or (
-            isinstance(step, CallStep)
-            and step.kind in ("map", "branch")
-            and step.on_error == "raise"
-        )
-        total = total if one_for_one else None
-    return [*totals, total]
+            return len(source)
+    return None
+
+
+def _stages_that_count_elements(steps: Sequence[Step]) -> int:
+    """Say how many stages, from the source on, get one item for each of its elements."""
+    return 2 + len(list(itertools.takewhile(_is_one_for_one, steps)))
+
+
+def _is_one_for_one(step: Step) -> bool:
+    if isinstance(step, CallStep):
+        return step.kind in ("map", "branch") and step.on_error == "raise"
+    return isinstance(step, ShuffleStep)
 
 
 class Progress:
     def __init__(self, source: object, steps: Sequence[Step]) -> None:
         tqdm = library("tqdm.auto", "progress").tqdm
         self._make_bar = type("Bar", (tqdm,), {"monitor_interval": 0})  # that would be a thread
-        self._totals = _totals(source, steps)
+        self._total, self._counting_elements = _length(source), _stages_that_count_elements(steps)
 
     def start(self, tallies: Sequence[Tally]) -> None:
-        self._bars = [
-            (tally, self._make_bar(desc=tally.name, total=total, position=place))
-            for place, (tally, total) in enumerate(zip(tallies, self._totals, strict=True))
-        ]
+        self._bars = []
+        for place, tally in enumerate(tallies):
+            total = self._total if place < self._counting_elements else None
+            self._bars.append((tally, self._make_bar(desc=tally.name, total=total, position=place)))
         self._tick()
 
     def _tick(self) -> None:
@@ -49,13 +50,25 @@ class Progress:
         self._timer = asyncio.get_running_loop().call_later(_REFRESH_SECONDS, self._tick)
 
     def _update(self) -> None:
-        for tally, bar in self._bars:
-            if not bar.disable and bar.n != tally.done + tally.failed:
-                bar.set_postfix_str(f"{tally.failed} failed" if tally.failed else "", refresh=False)
-                bar.update(tally.done + tally.failed - bar.n)  # which redraws as tqdm is set to
+        resumed = self._bars[0][0].resumed
+        for place, (tally, bar) in enumerate(self._bars):
+            if not bar.disable:
+                _show(bar, tally, resumed if place < self._counting_elements else 0)
 
     def close(self) -> None:
         self._timer.cancel()
         self._update()
         for _, bar in self._bars:
             bar.close()
+
+
+def _show(bar: Any, tally: Tally, resumed: int) -> None:
+    """What was passed over counts as tqdm's `initial`, so that it is no part of the rate."""
+    if bar.n == resumed + tally.done + tally.failed:
+        return
+    newly_resumed, bar.initial = resumed - bar.initial, resumed
+    bar.n += newly_resumed
+    bar.last_print_n += newly_resumed
+    notes = {"passed over": resumed, "failed": tally.failed}
+    bar.set_postfix_str(", ".join(f"{n} {what}" for what, n in notes.items() if n), refresh=False)
+    bar.update(resumed + tally.done + tally.failed - bar.n)  # which redraws as tqdm is set to

@@ -23,6 +23,8 @@ class StepReport:
     """The share of the run, from 0 to 1, that its workers spent on items."""
     abandoned: int = field(default=0, kw_only=True)
     """Calls that `timeout_ms` gave up, and left to finish in their threads."""
+    workers: int = field(default=1, kw_only=True)
+    """How many calls it may make at once. Under `max_workers`, that is the present number."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Report:
     """The row for the loop or the sink that takes the results."""
     seconds: float
     """How long the run has taken."""
+    resumed: int = field(default=0, kw_only=True)
+    """Elements that were passed over, because the checkpoint has them as done."""
 
     @property
     def bottleneck(self) -> str:
@@ -51,6 +55,8 @@ class Report:
             f"{row.name:{width}} {row.done:10,} {row.failed:8,} {row.retried:8,} {row.busy:5.0%}"
             for row in rows
         ]
+        if self.resumed:
+            lines.append(f"{self.resumed:,} passed over, as done in earlier runs")
         return "\n".join([*lines, f"{self.seconds:.2f} s; the bottleneck is {self.bottleneck}"])
 
 
@@ -68,11 +74,20 @@ class Tally:
 
     def __init__(self, name: str, workers: int = 1, functions: int = 1) -> None:
         self.name, self.names = name, Names("PipelineStep", name)
-        self.done = self.failed = self.retried = 0
+        self.done = self.failed = self.retried = self.resumed = 0
         self.abandoned = Abandoned()
         self.stopwatches: list[list[Stopwatch]] = [[] for _ in range(functions)]
         """For each of the functions that run side by side, those of its workers."""
         self._workers = workers
+        self._changed_at = self._earlier_worker_seconds = 0.0
+
+    def set_workers(self, workers: int, seconds: float) -> None:
+        """Note that their number has changed, so far into the run."""
+        self._earlier_worker_seconds = self._worker_seconds(seconds)
+        self._workers, self._changed_at = workers, seconds
+
+    def _worker_seconds(self, seconds: float) -> float:
+        return self._earlier_worker_seconds + self._workers * (seconds - self._changed_at)
 
     def new_stopwatch(self) -> Stopwatch:
         self.stopwatches[0].append(stopwatch := Stopwatch())
@@ -83,6 +98,13 @@ class Tally:
         return _Series(self.done, self.failed, self.retried, busy)
 
     def report(self, seconds: float) -> StepReport:
-        share = self.statistics().busy_seconds / self._workers / seconds if seconds else 0.0
+        available = self._worker_seconds(seconds)
+        share = self.statistics().busy_seconds / available if available > 0 else 0.0
         counts = self.done, self.failed, self.retried
-        return StepReport(self.name, *counts, min(share, 1.0), abandoned=self.abandoned.total)
+        return StepReport(
+            self.name,
+            *counts,
+            min(share, 1.0),
+            abandoned=self.abandoned.total,
+            workers=self._workers,
+        )

@@ -1,21 +1,31 @@
 """`open`: the block around a run, in its async and its plain form."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
+from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._flow.pipeline.batching import ChoosingBatchStage, CountingBatchStage, UnbatchStage
 from aioflow._flow.pipeline.borrowing import origin_of
 from aioflow._flow.pipeline.calling import CallStage
 from aioflow._flow.pipeline.consumer import TaskConsumer, ThreadConsumer
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.flattening import FlatMapStage
-from aioflow._flow.pipeline.grouping import BatchStage, ShuffleStage
 from aioflow._flow.pipeline.item import END
 from aioflow._flow.pipeline.progress import Progress
 from aioflow._flow.pipeline.report import Report
+from aioflow._flow.pipeline.resuming import CheckpointSettings, ResumingSource
+from aioflow._flow.pipeline.shuffling import ShuffleStage
 from aioflow._flow.pipeline.source import Source, SourceOptions, source_stage
 from aioflow._flow.pipeline.stage import Stage
-from aioflow._flow.pipeline.steps import BatchStep, CallStep, ShuffleStep, Step
+from aioflow._flow.pipeline.steps import (
+    BatchStep,
+    ShuffleStep,
+    Step,
+    UnbatchStep,
+    label_of,
+    releases,
+)
 from aioflow._flow.select import Merge
 from aioflow._objects.blocking import unblocked
 from aioflow._objects.front import storage_of
@@ -24,16 +34,19 @@ from aioflow._workers.blocks import LoopBlock, PlainWith, PrivateLoopBlock
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.portal import Portal, PrivateLoop
 
+if TYPE_CHECKING:
+    from aioflow._flow.checkpoint.checkpoint import Checkpoint
+
 T = TypeVar("T", covariant=True)
 C = TypeVar("C", TaskConsumer, ThreadConsumer)
 
 
 def start_run(
-    source: object, options: SourceOptions, steps: Sequence[Step], consumer: type[C]
+    make_source: Callable[[Engine], Source], steps: Sequence[Step], consumer: type[C]
 ) -> C:
     """Put a run together, start it, and return its consumer."""
     engine = Engine()
-    first = source_stage(engine, source, options)
+    first = make_source(engine)
     stages: list[Stage] = [first]
     for step in steps:
         stages.append(_stage(engine, step, stages[-1]))
@@ -47,8 +60,11 @@ def start_run(
 def _stage(engine: Engine, step: Step, upstream: Stage) -> Stage:
     if isinstance(step, ShuffleStep):
         return ShuffleStage(engine, step, upstream)
+    if isinstance(step, UnbatchStep):
+        return UnbatchStage(engine, step, upstream)
     if isinstance(step, BatchStep):
-        return BatchStage(engine, step, upstream)
+        kind = ChoosingBatchStage if step.criteria.is_any_given else CountingBatchStage
+        return kind(engine, step, upstream)
     return (FlatMapStage if step.kind == "flat_map" else CallStage)(engine, step, upstream)
 
 
@@ -105,17 +121,41 @@ class BlockingRun(_Controls, Iterator[T]):
         return value
 
 
+class Plan(NamedTuple):
+    """All that a run is made of."""
+
+    source: object
+    steps: Sequence[Step]
+    checkpoint: CheckpointSettings | None
+    shows_progress: bool
+    until_empty: bool
+
+
 class _Running(Generic[C]):
     """The async block around a run."""
 
     consumer: C
 
-    def __init__(self, start: Callable[[], C], progress: Progress | None) -> None:
-        self._start: Callable[[], C] = start
-        self._progress = progress
+    def __init__(self, plan: Plan, consumer: type[C], is_in_another_thread: bool) -> None:
+        self._plan = plan
+        self._consumer_type: type[C] = consumer
+        self._options = SourceOptions(
+            flushes=any(isinstance(step, ShuffleStep | BatchStep) for step in plan.steps),
+            is_in_another_thread=is_in_another_thread,
+            until_empty=plan.until_empty,
+        )
+        self._progress = Progress(plan.source, plan.steps) if plan.shows_progress else None
+        self._checkpoint: Checkpoint | None = None
 
     async def __aenter__(self) -> C:
-        self.consumer = self._start()
+        try:
+            if self._plan.checkpoint is not None:
+                self._checkpoint = self._plan.checkpoint.new_checkpoint()
+                await self._checkpoint.open()
+            self.consumer = start_run(self._make_source, self._plan.steps, self._consumer_type)
+        except BaseException:
+            await self._close_checkpoint()
+            raise
         tallies = self.consumer.engine.tallies()
         for tally in tallies[1:-1]:
             measure(tally)
@@ -128,13 +168,34 @@ class _Running(Generic[C]):
                 raise
         return self.consumer
 
+    def _make_source(self, engine: Engine) -> Source:
+        source, settings = self._plan.source, self._plan.checkpoint
+        if self._checkpoint is None or settings is None:
+            return source_stage(engine, source, self._options)
+        return ResumingSource(engine, source, self._options, self._checkpoint, settings.key)
+
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            await self._end(error)
+        except BaseException as interruption:
+            self.consumer.report_unheard(interruption)
+            raise
+        self.consumer.report_unheard(error)
+
+    async def _end(self, error: BaseException | None) -> None:
         try:
             self.consumer.leave(error)
             if self._progress is not None:
                 self._progress.close()
         finally:
-            await self.consumer.engine.close()
+            try:
+                await self.consumer.engine.close()
+            finally:
+                await self._close_checkpoint()
+
+    async def _close_checkpoint(self) -> None:
+        if self._checkpoint is not None:
+            await self._checkpoint.close()
 
 
 class Opening(PlainWith, Generic[T]):
@@ -142,21 +203,19 @@ class Opening(PlainWith, Generic[T]):
 
     consumer: TaskConsumer
 
-    def __init__(self, source: object, steps: Sequence[Step], progress: bool) -> None:
-        self._source, self._home = unblocked(source)
-        self._steps, self._shows_progress = steps, progress
+    def __init__(self, plan: Plan) -> None:
+        self.source, self._home = unblocked(plan.source)
+        self._plan = plan._replace(source=self.source)
         self._is_used = False
         self.needs_a_plain_with = self._home is not None
+        if plan.until_empty:
+            _require_an_end(self.source, plan.steps)
 
     def _running(self, consumer: type[C], is_in_another_thread: bool) -> _Running[C]:
         if self._is_used:
             raise RuntimeError("open() is for one block: call it again")
         self._is_used = True
-        source, steps = self._source, self._steps
-        keeps_items = not all(isinstance(step, CallStep) for step in steps)
-        options = SourceOptions(flushes=keeps_items, is_in_another_thread=is_in_another_thread)
-        progress = Progress(source, steps) if self._shows_progress else None
-        return _Running(lambda: start_run(source, options, steps, consumer), progress)
+        return _Running(self._plan, consumer, is_in_another_thread)
 
     async def __aenter__(self) -> Run[T]:
         if self.needs_a_plain_with:
@@ -172,10 +231,9 @@ class Opening(PlainWith, Generic[T]):
 
     def __enter__(self) -> BlockingRun[T]:
         if self._home is None:
-            _require_thread_safe(origin_of(self._source))
-            releases = any(getattr(step, "on_error", None) == "release" for step in self._steps)
-            if releases and isinstance(self._source, Merge):  # then it must borrow from them all
-                for source in self._source.sources:
+            _require_thread_safe(origin_of(self.source))
+            if isinstance(self.source, Merge) and any(map(releases, self._plan.steps)):
+                for source in self.source.sources:  # it must then borrow from them all
                     _require_thread_safe(source)
         running = self._running(ThreadConsumer, is_in_another_thread=self._home is None)
         if self._home is None:
@@ -186,6 +244,27 @@ class Opening(PlainWith, Generic[T]):
         self._block = block
         consumer = block.enter()
         return BlockingRun(consumer.engine, consumer, block.portal)
+
+
+def _require_an_end(source: object, steps: Sequence[Step]) -> None:
+    """Refuse `until_empty` where the source might never be empty, or data would be cut."""
+    queue = origin_of(source)
+    storage = storage_of(queue)
+    if storage is None or not hasattr(queue, "join"):
+        raise InvalidArgumentError(
+            f"until_empty needs a source that has join(), as a queue does; got {brief(source)}"
+        )
+    if storage.settings.shared.get("min_after_dequeue") and not storage.closure.closed:
+        raise InvalidArgumentError(
+            f"until_empty would never end: {storage.settings.label} keeps min_after_dequeue "
+            "elements until it is closed"
+        )
+    for step in steps:
+        if isinstance(step, BatchStep) and step.drop_remainder:
+            raise InvalidArgumentError(
+                f"{label_of(step.name)}: until_empty passes on a partial batch whenever the "
+                "source runs dry, and drop_remainder would drop them all"
+            )
 
 
 def _require_thread_safe(origin: object) -> None:

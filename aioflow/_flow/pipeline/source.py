@@ -1,23 +1,27 @@
 """The first stage of a run: it borrows where it can, and iterates over anything else."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-from aioflow._base.errors import OutOfRangeError
+from aioflow._base.errors import BrokenError, OutOfRangeError
+from aioflow._flow.pipeline.batching import BatchStage
 from aioflow._flow.pipeline.borrowing import Borrower, MergedBorrower, can_borrow_from
 from aioflow._flow.pipeline.engine import Engine
-from aioflow._flow.pipeline.grouping import BatchStage
 from aioflow._flow.pipeline.item import END, ISOLATE, Item, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.select import Merge
+from aioflow._objects.queue import AnyQueue
+from aioflow._waiting.seam import Loan
 from aioflow._workers.calls import resolve
 from aioflow._workers.functions import iterable
 from aioflow._workers.pool import Pool
 from aioflow._workers.reader import NEVER_BLOCK, Reader
-from aioflow._workers.worker import Stopped, WorkerSettings
+from aioflow._workers.worker import Stopped, Worker, WorkerSettings
 
 _READ_AHEAD, _BORROW_AHEAD = 16, 2
 _LEAST_TIME_ALONE = 10.0
@@ -42,6 +46,7 @@ class SourceOptions:
     """
     is_in_another_thread: bool = False
     """Whether the run's loop is not the one that its objects may belong to."""
+    until_empty: bool = False
 
     # What `pipe` does in its own way
 
@@ -80,11 +85,11 @@ class Source(Stage):
         except BaseException as error:
             if self.engine.is_ending():
                 raise
-            self.error = error
+            self.error = error if self.error is None else self.error
         finally:
             self.collect()
             self._has_ended = True
-            self.ready.append(END)
+            self.end()
             self.engine.doorbell.ring()
             if self._options.closes_generator:
                 await self._reader.close()
@@ -95,8 +100,11 @@ class Source(Stage):
             room = min(room, most - (self.tally.done - self.engine.consumer.tally.done))
         return room
 
+    def _wanted(self) -> int:
+        return self._room(_READ_AHEAD) - self._unanswered
+
     def fill(self) -> None:
-        if not self._has_ended and (wanted := self._room(_READ_AHEAD) - self._unanswered) > 0:
+        if not self._has_ended and (wanted := self._wanted()) > 0:
             self._unanswered += wanted
             self._reader.ask(wanted)
             self.collect()
@@ -109,6 +117,10 @@ class Source(Stage):
     def pass_on(self, values: list[Any]) -> None:
         self.ready.extend([Item(value) for value in values])
         self.tally.done += len(values)
+
+    def end(self) -> None:
+        """Hear that the last value was given to `pass_on`."""
+        self.ready.append(END)
 
     def drain(self) -> None:
         """Read no more, and pass on what was read."""
@@ -127,6 +139,19 @@ class BorrowingSource(Source):
         self, engine: Engine, borrower: Borrower | MergedBorrower, options: SourceOptions
     ) -> None:
         super().__init__(engine, self._borrow(borrower), replace(options, closes_generator=True))
+        self._joiner = Worker(WorkerSettings("source", engine.context))
+        if options.until_empty:
+            [queue] = borrower.lenders
+            engine.employ(self._joiner, partial(self._end_once_empty, queue))
+
+    async def _end_once_empty(self, queue: AnyQueue) -> None:
+        with contextlib.suppress(BrokenError):  # the reads end with that, after what is left
+            await self._joiner.wait_for_ours(queue.join())
+            self.drain()
+
+    def halt(self) -> None:
+        super().halt()
+        self._joiner.stop()
 
     def _wanted(self) -> int:
         room = self.first_step.room() if self.first_step else 0
@@ -157,7 +182,7 @@ class BorrowingSource(Source):
                 items = await borrower.next(max(1, self._wanted()))
             except OutOfRangeError:
                 return
-            loan = items[0].loans[0] if items and items[0].loans else None
+            loan = cast("Loan[Any]", items[0].loans[0]) if items and items[0].loans else None
             if loan is None or loan.time_alone is None:
                 has_timed_out = False
                 yield items
@@ -198,5 +223,7 @@ def source_stage(engine: Engine, source: object, options: SourceOptions) -> Sour
         )
         return BorrowingSource(engine, merged, options)
     if can_borrow_from(source):
-        return BorrowingSource(engine, Borrower(source, ledger, **how), options)
+        return BorrowingSource(
+            engine, Borrower(source, ledger, until_empty=options.until_empty, **how), options
+        )
     return Source(engine, source, options)

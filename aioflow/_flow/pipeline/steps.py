@@ -1,31 +1,39 @@
-"""The steps of a pipeline as descriptions, with their settings checked."""
+"""The steps of a pipeline as descriptions."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
-from aioflow._base import arguments
+import numpy as np
+
 from aioflow._base.arguments import brief
-from aioflow._base.errors import InvalidArgumentError
 from aioflow._elements.schema import Schema
+from aioflow._flow.batching.criteria import Criteria
 from aioflow._workers.calls import Function
 from aioflow._workers.functions import call_for_a_list, call_for_truth
-from aioflow._workers.pool import Where, check_sendable, needs_the_loop
+from aioflow._workers.pool import Where
+from aioflow._workers.resources import TakesResource
 
+T = TypeVar("T")
 Kind = Literal["map", "filter", "flat_map", "branch"]
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 OnError = Literal["raise", "skip", "release"] | Errors | Callable[[Any, Exception], object]
+RetryOn = Errors | Callable[[Any], object] | None
+RetryAfter = Callable[[Any], float | None] | float | None
+Seed: TypeAlias = "int | np.random.Generator | None"  # numpy imports its `random` on first use
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[T], total=False):
     workers: int
+    max_workers: int | None
+    serial_by: Callable[[T], Hashable] | None
     ordered: bool
     window: int | None
     executor: Where
     retries: int
+    retry_on: RetryOn
+    retry_after_ms: RetryAfter
     timeout_ms: float | None
     rate_per_s: float | None
     on_error: OnError
@@ -56,7 +64,15 @@ class CallStep:
     interval: float = 0
     """The least time between two starts."""
     on_error: OnError = "raise"
-    """Exception classes are always in a tuple here."""
+    """Exception classes are always in a tuple, here and in `retry_on`."""
+    setup: Callable[[], object] | None = None
+    retry_on: tuple[type[BaseException], ...] | Callable[[Exception], object] = (Exception,)
+    retry_pause: float | None = None
+    """`retry_after_ms` if that is a number, in seconds."""
+    retry_after: Callable[[Exception], object] | None = None
+    """`retry_after_ms` if that is a function."""
+    serial_by: Callable[[Any], Hashable] | None = None
+    max_workers: int | None = None
     runs: RunCounter = field(default_factory=RunCounter)
 
     # What `pipe` does in its own way
@@ -68,17 +84,12 @@ class CallStep:
     waits_for_threads: bool = True
     allows_from_thread: bool = False
 
-    def raises(self, kind: type[BaseException]) -> bool:
-        """Whether such an error ends the run, with no handler to ask."""
-        policy = self.on_error
-        return not issubclass(kind, policy) if isinstance(policy, tuple) else policy == "raise"
-
 
 @dataclass(frozen=True)
 class ShuffleStep:
     name: str
     size: int
-    seed: int | None
+    seed: Seed
 
 
 @dataclass(frozen=True)
@@ -88,129 +99,31 @@ class BatchStep:
     linger: float | None
     schema: Schema
     drop_remainder: bool
+    criteria: Criteria
+    on_error: OnError
 
 
-Step = CallStep | ShuffleStep | BatchStep
+@dataclass(frozen=True)
+class UnbatchStep:
+    name: str
+
+
+Step = CallStep | ShuffleStep | BatchStep | UnbatchStep
+
+
+def releases(step: Step) -> bool:
+    return isinstance(step, CallStep | BatchStep) and step.on_error == "release"
 
 
 def label_of(name: str) -> str:
     return f"step {brief(name)}"
 
 
-def default_name(fn: object) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__))
-
-
-def call_step(name: str, kind: Kind, functions: dict[Any, Function], options: Options) -> CallStep:
-    label = label_of(name)
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"{label}: {kind}() has no option {min(unknown)!r}")
-    workers = arguments.count(f"{label}: workers", options.get("workers", 1), least=1)
-    window, timeout_ms = options.get("window"), options.get("timeout_ms")
-    try:
-        timeout = arguments.timeout(timeout_ms)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{label}: {error}") from None
-    executor = _executor(label, options.get("executor"))
-    for fn in functions.values():
-        _check_function(label, kind, fn, executor)
-    return CallStep(
-        name,
-        kind,
-        functions,
-        workers,
-        4 * workers if window is None else arguments.count(f"{label}: window", window, least=1),
-        bool(options.get("ordered", True)),
-        executor,
-        arguments.count(f"{label}: retries", options.get("retries", 0)),
-        timeout,
-        _interval(label, options.get("rate_per_s")),
-        _on_error(label, options.get("on_error", "raise")),
-    )
-
-
-def _executor(label: str, executor: object) -> Any:
-    words = None, "inline", "process"
-    if isinstance(executor, Executor) or (isinstance(executor, str | None) and executor in words):
-        return executor
-    raise InvalidArgumentError(
-        f"{label}: executor must be an Executor or in {words}; got {brief(executor)}"
-    )
-
-
-def _on_error(label: str, policy: object) -> Any:
-    words = "raise", "skip", "release"
-    classes = policy if isinstance(policy, tuple) else (policy,)
-    if all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
-        return classes
-    if callable(policy) or (isinstance(policy, str) and policy in words):
-        return policy
-    raise InvalidArgumentError(
-        f"{label}: on_error must be a function, an exception class, a tuple of those classes, "
-        f"or in {words}; got {brief(policy)}"
-    )
-
-
-def _interval(label: str, rate: object) -> float:
-    per_second = math.inf if rate is None else arguments.amount(f"{label}: rate_per_s", rate)
-    if not per_second:
-        raise InvalidArgumentError(f"{label}: rate_per_s must be above 0, or None for no limit")
-    return 1 / per_second
-
-
-def _check_function(label: str, kind: Kind, fn: Function, executor: Where) -> None:
-    if not callable(fn):
-        raise InvalidArgumentError(f"{label}: fn must be callable; got {brief(fn)}")
-    if kind != "flat_map" and arguments.is_async_generator(fn):
-        raise InvalidArgumentError(f"{label}: an async generator needs flat_map, not {kind}")
-    if executor in (None, "inline"):
-        return
-    if needs_the_loop(fn):
-        raise InvalidArgumentError(f"{label}: an async function runs on the loop, in no executor")
-    if executor == "process":
-        check_sendable(label, fn)
-
-
-def as_called(step: CallStep, fn: Function) -> Function:
+def as_called(step: CallStep, fn: Function) -> Function | TakesResource:
     """Return what a step's workers call for a user's function."""
+    called: Callable[..., Any] = fn
     if step.kind == "filter":
-        return functools.partial(call_for_truth, fn)
-    if step.kind == "flat_map" and step.executor not in (None, "inline"):
-        return functools.partial(call_for_a_list, fn)
-    return fn
-
-
-def branches(functions: object) -> dict[Any, Function]:
-    if not isinstance(functions, Mapping) or not functions:
-        raise InvalidArgumentError(
-            f"branch() takes a dict of one or more functions; got {brief(functions)}"
-        )
-    return dict(functions)
-
-
-def shuffle_step(name: str, buffer_size: int, seed: int | None) -> ShuffleStep:
-    label = label_of(name)
-    size = arguments.count(f"{label}: buffer_size", buffer_size, least=1)
-    return ShuffleStep(
-        name, size, None if seed is None else arguments.integer(f"{label}: seed", seed)
-    )
-
-
-def batch_step(
-    name: str, n: int, linger_ms: float | None, dtypes: object, shapes: object, drop_remainder: bool
-) -> BatchStep:
-    label = label_of(name)
-    size = arguments.count(f"{label}: n", n, least=1)
-    linger = math.inf if linger_ms is None else arguments.duration(f"{label}: linger_ms", linger_ms)
-    if drop_remainder and linger_ms is not None:
-        raise InvalidArgumentError(
-            f"{label}: linger_ms makes short batches, and drop_remainder would drop them all"
-        )
-    schema = Schema(label, dtypes, shapes, ragged=True)
-    if schema.typed:
-        schema.require_shapes(cure="")
-    return BatchStep(
-        name, size, None if linger == math.inf else linger, schema, bool(drop_remainder)
-    )
+        called = functools.partial(call_for_truth, fn)
+    elif step.kind == "flat_map" and step.executor not in (None, "inline"):
+        called = functools.partial(call_for_a_list, fn)
+    return called if step.setup is None else TakesResource(called)

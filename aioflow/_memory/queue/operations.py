@@ -53,6 +53,13 @@ class Enqueue(_Writing):
         self.rules.put(self.row)
 
 
+class EnqueueOverCapacity(Enqueue):
+    __slots__ = ()
+
+    def enlist(self, caller: Caller) -> None:
+        self.enlist_over_capacity(caller)
+
+
 class EnqueueMany(_Writing):
     """A batch that is larger than the capacity streams: it is driven again until it is `done`."""
 

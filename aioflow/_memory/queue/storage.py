@@ -11,9 +11,11 @@ from aioflow._memory.queue.operations import (
     DequeueMany,
     Enqueue,
     EnqueueMany,
+    EnqueueOverCapacity,
     Join,
 )
 from aioflow._memory.queue.retries import RetryRules
+from aioflow._objects.front import writers_sources
 from aioflow._objects.queue import AnyQueue, QueueStorage, Rows, ThreadSteps
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Poll
@@ -46,7 +48,7 @@ class MemoryQueue(RetryRules, QueueStorage):
         return self.buffer.check_many(values)
 
     def enqueue_op(self, row: Rows) -> Enqueue:
-        write = Enqueue()
+        write = EnqueueOverCapacity() if self in writers_sources.get() else Enqueue()
         write.rules, write.line, write.row = self, self.writers, row
         write.want, write.error = 1, None
         return write

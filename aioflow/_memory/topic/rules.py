@@ -13,9 +13,11 @@ from aioflow._base.statistics import Statistics
 from aioflow._memory.queue.dropping import DroppingQueue
 from aioflow._memory.queue.storage import MemoryQueue
 from aioflow._memory.storage import MemoryStorage
+from aioflow._objects.front import writers_sources
 from aioflow._objects.topic import TopicSettings, TopicStorage
 from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.rules import Rules, Waiter
+from aioflow._waiting.seam import Caller
 
 
 class SubscriptionRules(MemoryQueue):
@@ -103,7 +105,8 @@ class TopicRules(MemoryStorage[Statistics], TopicStorage):
         return schema.pack([component.read_only(cell) for component, cell in cells])
 
     def publish_op(self, shared: object) -> "Publish":
-        return Publish(self, shared)
+        feeds_its_writer = any(source in self._subscriptions for source in writers_sources.get())
+        return (PublishOverCapacity if feeds_its_writer else Publish)(self, shared)
 
     def try_publish(self, shared: object) -> bool:
         if self.closure.closed:
@@ -185,3 +188,8 @@ class Publish(Waiter[None]):
     def move(self) -> None:
         self.rules.put(self.value)
         self.rules.settle()
+
+
+class PublishOverCapacity(Publish):
+    def enlist(self, caller: Caller) -> None:
+        self.enlist_over_capacity(caller)

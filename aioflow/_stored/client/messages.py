@@ -55,6 +55,8 @@ class Request(TypedDict, total=False):
     rows: int
     some: bool
     """Write the rows that fit, one piece each, or else wait to write the first."""
+    over_capacity: bool
+    """Write them all at once, whatever the room and whoever waits."""
     # Reads of a number of rows
     want: int
     least: int

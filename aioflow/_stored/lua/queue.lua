@@ -83,7 +83,7 @@ end
 
 function ops.enqueue(write)
   if S.closed then return fail(write, 'closed') end
-  local free = S.writers == 0 and room() or 0
+  local free = write.over_capacity and math.huge or S.writers == 0 and room() or 0
   while write.some and write.rows > math.max(1, free) do
     refer(table.remove(write.pieces), -1)
     write.rows = write.rows - 1

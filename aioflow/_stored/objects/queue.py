@@ -8,6 +8,7 @@ import msgpack
 
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.statistics import Statistics
+from aioflow._objects.front import writers_sources
 from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueStorage
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._stored.client.call import Call
@@ -80,7 +81,12 @@ class StoredQueue(StoredObject, QueueStorage):
         return positions, elements
 
     def enqueue_op(self, row: Payload) -> Call:
-        return self.write("enqueue()", {"op": "enqueue", "rows": 1}, row)
+        return self._enqueue({"op": "enqueue", "rows": 1}, row)
+
+    def _enqueue(self, request: Request, payload: Payload) -> Call:
+        if self in writers_sources.get():
+            request["over_capacity"] = True
+        return self.write("enqueue()", request, payload)
 
     def enqueue_many_op(self, rows: Payload, count: int) -> Call:
         write = self.write(f"enqueue_many({count} rows)", {"op": "enqueue", "rows": count}, rows)
@@ -101,7 +107,7 @@ class StoredQueue(StoredObject, QueueStorage):
                     break
                 pieces.append((1, parts))
         request: Request = {"op": "enqueue", "rows": len(pieces), "some": True}
-        write = self.write("enqueue()", request, Payload(self.label, pieces))
+        write = self._enqueue(request, Payload(self.label, pieces))
         return await self.send(write, None) or 1
 
     def read_op(self) -> Read:

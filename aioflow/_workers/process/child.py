@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ from aioflow._workers.forks import after_fork
 from aioflow._workers.process import errors, logs, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
+from aioflow._workers.resources import Resource
 
 LOADING_SECONDS = 30.0
 """Unpickling an item may import modules. For this long, that does not count against the timeout."""
@@ -24,7 +26,8 @@ LOADING_SECONDS = 30.0
 class Installation(NamedTuple):
     """The first message."""
 
-    function: bytes
+    functions: bytes
+    """The function, and what makes its resource or None."""
     stream: tuple[int, ...]
     """Tells this process's random numbers from the others'. With zeros, they stay as they are."""
     logging: logs.LogSettings
@@ -72,15 +75,34 @@ def main(descriptor: int) -> None:
     after_fork(connection.disown)
     if (header := connection.next_header()) is None:
         return
-    setup: Installation = wire.decode(connection.body(header[1]))
-    _end_with_the_parent(setup.uses_linux)
+    installation: Installation = wire.decode(connection.body(header[1]))
+    _end_with_the_parent(installation.uses_linux)
     try:
-        fn = _install(setup, connection)
+        fn, make = _install(installation, connection)
     except BaseException as error:
         connection.send(wire.encode(wire.FAILURE, errors.pack(error)))
         return
     connection.send(wire.encode(wire.RESULT, None))
-    _serve(fn, setup, connection)
+    if make is None:
+        _serve(fn, installation, connection)
+        return
+    resource = Resource(make, contextvars.copy_context())
+    if connection.next_header() is not None and _answer(resource.open, connection):
+        _serve(functools.partial(fn.fn, resource.value), installation, connection)
+        _answer(resource.close, connection)
+        connection.next_header()  # an exit that the parent has not asked for would be a death
+
+
+def _answer(step: Callable[[], None], connection: _Connection) -> bool:
+    """Take a step that is no call, tell the parent, and return whether it went well."""
+    try:
+        step()
+        reply, went_well = wire.encode(wire.RESULT, None), True
+    except BaseException as error:
+        reply, went_well = wire.encode(wire.FAILURE, errors.pack(error)), False
+    _flush_output()
+    connection.send(reply)
+    return went_well
 
 
 def _outlive_ctrl_c() -> None:
@@ -111,21 +133,21 @@ def _end_with_the_parent(uses_linux: bool) -> None:
     threading.Thread(target=watch, name="aioflow lifeline", daemon=True).start()
 
 
-def _install(setup: Installation, connection: _Connection) -> Callable[[Any], Any]:
-    sys.argv[:] = setup.argv
-    for region in setup.regions:
+def _install(installation: Installation, connection: _Connection) -> tuple[Any, Any]:
+    sys.argv[:] = installation.argv
+    for region in installation.regions:
         os.set_inheritable(region, False)
-    fn: Callable[[Any], Any] = pickle.loads(setup.function)
-    logs.forward(setup.logging, connection.send_log)
-    if any(setup.stream):
-        reseed_generators(setup.stream)
-    return fn
+    fn, make = pickle.loads(installation.functions)
+    logs.forward(installation.logging, connection.send_log)
+    if any(installation.stream):
+        reseed_generators(installation.stream)
+    return fn, make
 
 
-def _serve(fn: Callable[[Any], Any], setup: Installation, connection: _Connection) -> None:
-    page, place, serial = Page(*setup.page), setup.place, 0
-    regions = [wire.Region(*each) for each in enumerate(setup.regions)]
-    while (header := connection.next_header()) is not None:
+def _serve(fn: Callable[[Any], Any], installation: Installation, connection: _Connection) -> None:
+    page, place, serial = Page(*installation.page), installation.place, 0
+    regions = [wire.Region(*each) for each in enumerate(installation.regions)]
+    while (header := connection.next_header()) is not None and header[0] == wire.CALL:
         _, size, number, buffers, _ = header
         serial += 1
         page.set_status(place, serial, time.monotonic() + LOADING_SECONDS)

@@ -18,7 +18,7 @@ HEADER_SIZE = _HEADER.size
 _LARGE_BUFFER = 1 << 16
 
 
-INSTALL, CALL, RESULT, FAILURE, NOT_STARTED, LOG = range(6)
+INSTALL, SET_UP, CALL, TEAR_DOWN, RESULT, FAILURE, NOT_STARTED, LOG = range(8)
 """The kinds of message. A call is not started if the gate is shut."""
 
 Header = tuple[int, int, int, int, float]
@@ -27,6 +27,11 @@ Header = tuple[int, int, int, int, float]
 The body has the sizes of those buffers, and then the pickle.
 """
 read_header = _HEADER.unpack_from
+
+
+def request(kind: int) -> bytes:
+    """Return a message that has no body."""
+    return _HEADER.pack(kind, 0, 0, 0, 0)
 
 
 def encode(kind: int, value: Any, region: "Region | None" = None, seconds: float = 0) -> bytes:

@@ -10,6 +10,7 @@ import math
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 
 from aioflow._base.errors import InvalidArgumentError
@@ -20,7 +21,8 @@ from aioflow._workers.process.child import LOADING_SECONDS, Installation
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.pickling import dumps
 from aioflow._workers.process.recycling import Recycler
-from aioflow._workers.worker import Alarm, CannotWork, Worker, WorkerSettings
+from aioflow._workers.resources import TakesResource
+from aioflow._workers.worker import GRACE_SECONDS, Alarm, CannotWork, Worker, WorkerSettings
 
 _SHORT_SECONDS = 0.02
 """Beyond this a trip to the loop hardly counts, and a call should not wait behind another."""
@@ -43,9 +45,11 @@ class TerminatedWorkerError(BrokenProcessPool):
     """A worker's process died in the middle of a call."""
 
 
-def pickled_function(label: str, fn: Function) -> bytes:
+def pickled_functions(
+    label: str, fn: Function | TakesResource, setup: Callable[[], object] | None
+) -> bytes:
     try:
-        return dumps(fn)
+        return dumps((fn, setup))
     except Exception as error:
         raise _cannot_send(label, error) from error
 
@@ -54,6 +58,10 @@ def _cannot_send(label: str, error: BaseException) -> InvalidArgumentError:
     refusal = InvalidArgumentError(f"{label}: its function cannot be sent to a process: {error!r}")
     refusal.__cause__ = error
     return refusal
+
+
+def _not_an_exit(error: BaseException) -> BaseException:
+    return as_the_cause(error) if isinstance(error, SystemExit) else error
 
 
 class SharedGate(Gate):
@@ -98,14 +106,18 @@ class ProcessWorker(Worker):
     """The one that was freed last is used first, so that most stay empty."""
 
     def __init__(
-        self, settings: WorkerSettings, fn: Function, place: int, stream: tuple[int, ...]
+        self,
+        settings: WorkerSettings,
+        fn: Function | TakesResource,
+        place: int,
+        stream: tuple[int, ...],
     ) -> None:
         super().__init__(settings)
         self._fn, self._place, self._stream = fn, place, stream
         self._process: launch.Process | None = None
         self._replacements = 0
         self._recycler = Recycler()
-        self._is_usable = self._is_in_a_shift = False
+        self.is_ready = self._is_in_a_shift = False
         self._woken: asyncio.Future[None] = self.loop.create_future()
         self._call_alarm = Alarm(self.loop, self._check_call)
         self._start_afresh()
@@ -120,8 +132,11 @@ class ProcessWorker(Worker):
         self._free_since = 0.0
         self._timed_out: Call | None = None
         self._most_sent, self._longest_lately = 1, 0.0
-        self._is_loading = True
-        self._load_error: BaseException | None = None
+        self._awaits_answer = False
+        """To a message that is no call."""
+        self._refusal: BaseException | None = None
+        self._has_resource = False
+        """Whether the process was told to set up, and lives."""
 
     async def _sleep(self, *, interruptible: bool) -> None:
         self._woken = self.loop.create_future()
@@ -129,25 +144,29 @@ class ProcessWorker(Worker):
 
     # Its process
 
-    async def prepare(self) -> None:
-        await super().prepare()
-        if self._is_usable:
-            return
+    async def get_ready(self) -> None:
         try:
             for _ in range(_MOST_STARTS):
                 await self._end_process()
                 process = await self._start_process()
-                if self._is_usable:
+                if not process.has_ended:
                     break
             else:
                 raise _cannot_send(self.settings.label, self._death(process))
         except Exception as error:
             raise CannotWork(error) from error
-        await super().prepare()
+        if self.settings.setup is None:
+            self.is_ready = True
+            return
+        self._has_resource = True
+        failure = await self._ask(process, wire.request(wire.SET_UP), interruptible=True)
+        if failure is None and process.has_ended:
+            failure = self._death(process)
+        self.end_setup(failure)
 
     async def _start_process(self) -> launch.Process:
-        label = self.settings.label
-        function = pickled_function(label, self._fn)
+        label, setup = self.settings.label, self.settings.setup
+        functions = pickled_functions(label, self._fn, None if setup is None else setup.make)
         self._start_afresh()
         self._page = page = self.gate.page()
         page.set_status(self._place, 0, 0)
@@ -156,7 +175,7 @@ class ProcessWorker(Worker):
         )
         self._free_regions = [*process.regions] or [None] * launch.MOST_SENT
         installation = Installation(
-            function,
+            functions,
             (*self._stream, self._replacements),
             logs.settings_here(),
             list(sys.argv),
@@ -167,22 +186,47 @@ class ProcessWorker(Worker):
         )
         self._replacements += 1
         await process.connect()
-        process.send(wire.encode(wire.INSTALL, installation))
-        while self._is_loading and not process.has_ended:
-            await self._sleep(interruptible=True)
-        if self._load_error is not None:
-            raise _cannot_send(label, self._load_error)
+        await self._ask(process, wire.encode(wire.INSTALL, installation), interruptible=True)
+        if self._refusal is not None:
+            raise _cannot_send(label, self._refusal)
         return process
+
+    async def _ask(
+        self, process: launch.Process, message: bytes, *, interruptible: bool
+    ) -> BaseException | None:
+        """Send a message that is no call. Return the error that it led to, which may be a death."""
+        self._awaits_answer = True
+        process.send(message)
+        while self._awaits_answer and not process.has_ended:
+            await self._sleep(interruptible=interruptible)
+        if self._refusal is not None:
+            return _not_an_exit(self._refusal)
+        return self._death(process) if self._awaits_answer else None
+
+    async def _leave_resource(self, process: launch.Process) -> None:
+        """As in a thread, what is under way first gets a time of grace."""
+        grace = self.loop.call_later(GRACE_SECONDS, self._kill)
+        try:
+            while self._has_resource and (self._sent or self._awaits_answer):
+                await self._sleep(interruptible=False)
+        finally:
+            grace.cancel()
+        if self._has_resource and self._refusal is None:
+            error = await self._ask(process, wire.request(wire.TEAR_DOWN), interruptible=False)
+            if error is not None:
+                self.report_failed_exit(error)
 
     async def _end_process(self) -> None:
         process = self._process
         if process is None:
             return
-        if self._is_usable:
+        if self._has_resource:
+            await self._leave_resource(process)
+        if self.is_ready:
             process.leave()
         else:
             process.kill()
-        self._is_usable = self._is_loading = False
+        self.is_ready = self._awaits_answer = False
         while not process.has_ended:
             await self._sleep(interruptible=False)
         process.close()
@@ -207,7 +251,7 @@ class ProcessWorker(Worker):
                 await self._sleep(interruptible=True)
                 self._send_more()
         except BaseException:
-            if self._sent:
+            if self._sent and not self._has_resource:  # else `close` decides
                 self._kill()
                 self._forget_what_was_sent()
             raise
@@ -228,14 +272,14 @@ class ProcessWorker(Worker):
     def _is_shift_over(self) -> bool:
         if self._sent:
             return False
-        can_go_on = self._is_usable and not self._unfinished and not self.gate.shut_by
+        can_go_on = self.is_ready and not self._unfinished and not self.gate.shut_by
         return self._backlog.is_closed or not can_go_on
 
     def is_waiting_outside(self) -> bool:
         return bool(self._sent) if self._is_in_a_shift else super().is_waiting_outside()
 
     def _send_more(self) -> None:
-        if self._unfinished or self.gate.shut_by or not self._is_usable:
+        if self._unfinished or self.gate.shut_by or not self.is_ready:
             return
         assert self._process is not None
         backlog, sent, messages = self._backlog, self._sent, []
@@ -278,7 +322,7 @@ class ProcessWorker(Worker):
 
     def _kill(self) -> None:
         assert self._process is not None
-        self._is_usable = False
+        self.is_ready = self._has_resource = False
         self._process.kill()
 
     # What its process says
@@ -289,11 +333,10 @@ class ProcessWorker(Worker):
                 self._log(body)
             elif self._sent:
                 self._on_reply(self._sent.popleft(), header, body)
-            elif self._is_loading:
-                self._is_loading = False
+            elif self._awaits_answer:
+                self._awaits_answer = False
                 if header[0] == wire.FAILURE:
-                    self._load_error = errors.unpack(wire.decode(body))
-                self._is_usable = self._load_error is None
+                    self._refusal = errors.unpack(wire.decode(body))
         if self._is_in_a_shift:
             self._go_on()
         else:
@@ -324,8 +367,7 @@ class ProcessWorker(Worker):
             self._fail(call, ordinary(error))
             return
         if kind == wire.FAILURE:
-            failure = errors.unpack(outcome)
-            self._fail(call, as_the_cause(failure) if isinstance(failure, SystemExit) else failure)
+            self._fail(call, _not_an_exit(errors.unpack(outcome)))
             return
         call.result = outcome
         self._backlog.done.append(call)
@@ -334,7 +376,7 @@ class ProcessWorker(Worker):
 
     def _on_end(self) -> None:
         assert self._process is not None
-        self._is_usable = False
+        self.is_ready = self._has_resource = False
         started, _ = self._page.status(self._place)
         # If it never began a call, one must fail, or a process might be replaced for ever.
         last_to_fail = max(started, 1) - self._answered
@@ -351,7 +393,7 @@ class ProcessWorker(Worker):
 
     def _check_call(self) -> float | None:
         timeout = self.settings.timeout
-        if not self._sent or timeout is None or not self._is_usable:
+        if not self._sent or timeout is None or not self.is_ready:
             return None
         serial, began = status = self._page.status(self._place)
         if serial <= self._answered:  # it has yet to read the call

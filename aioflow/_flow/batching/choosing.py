@@ -20,9 +20,12 @@ class Limits:
     max_batch_weight: float
     linger: float
     """In seconds."""
-    capacity: int | None
-    concurrency: int
-    reject_when_full: bool
+
+    # A batcher's alone
+
+    capacity: int | None = None
+    concurrency: int = 1
+    reject_when_full: bool = False
 
     def due_at(self, count: int, weight: float, oldest: float) -> float:
         """Return when the requests of one key should start: at once if they fill a batch."""

@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Generic, Protocol, TypeVar
 
-from aioflow._flow.batcher.choosing import Limits, choose
+from aioflow._flow.batching.choosing import Limits, choose
 
 
 class Queued(Protocol):
@@ -127,6 +127,10 @@ class Lanes(Generic[Q]):
     def next_batch(self) -> list[Q]:
         lane = self._first(self._due)
         return choose([lane] if lane else [], self._limits)
+
+    def short_batch(self, key: Hashable) -> list[Q]:
+        """Return the next batch of a key that has requests, though it may not be due."""
+        return choose([self._lanes[key]], self._limits)
 
     def _due_at(self, lane: _Lane[Q]) -> float:
         oldest = next(iter(lane.by_age)).arrived if lane.by_age else 0.0

@@ -1,0 +1,1 @@
+"""How batches are made and taken apart, for `Batcher` and for a pipeline alike."""

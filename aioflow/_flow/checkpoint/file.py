@@ -1,0 +1,141 @@
+"""A checkpoint's tables, and the SQL on them. All of it blocks.
+
+sqlite3 lets go of the GIL for each row, and may have to wait to get it back. So one statement takes
+many keys, and a lookup gives one row.
+"""
+
+import contextlib
+import functools
+import sqlite3
+from collections.abc import Iterator, Sequence
+
+from aioflow._base.errors import BackendError
+from aioflow._flow.checkpoint.keys import StoredKey
+from aioflow._flow.checkpoint.lock import RunLock
+from aioflow._sqlite import errors
+from aioflow._sqlite.holding import HeldFile
+from aioflow._sqlite.location import Location
+from aioflow._sqlite.opening import Layout, open_prepared, require_access
+from aioflow._sqlite.switching import quick_switching
+
+_TABLES = (
+    "CREATE TABLE done (key PRIMARY KEY, run INTEGER) WITHOUT ROWID",
+    "CREATE TABLE last_run (number INTEGER)",
+    "INSERT INTO last_run VALUES (0)",
+)
+_LAYOUT = Layout(int.from_bytes(b"aioc"), 1, _TABLES, largest_to_check=256 << 20)
+_LOCKED_MILLISECONDS = 5000
+"""How long a run that has begun waits for another program's lock."""
+_MOST_KEYS = 256
+"""In one statement."""
+
+
+@functools.cache
+def _insertion(keys: int) -> str:
+    rows = ", ".join(["(?)"] * keys)
+    return (
+        f"INSERT OR IGNORE INTO done SELECT column1, ? FROM (VALUES {rows}) WHERE column1 NOTNULL"
+    )
+
+
+@functools.cache
+def _lookup(keys: int) -> str:
+    rows = ", ".join(f"({place}, ?)" for place in range(keys))
+    return (
+        f"SELECT group_concat(column1) FROM (VALUES {rows}) "
+        "CROSS JOIN done ON key = column2 WHERE run < ?"
+    )
+
+
+def _chunks(keys: Sequence[StoredKey]) -> Iterator[tuple[int, list[StoredKey | None]]]:
+    """Yield each with its start. It is padded to a power of two, so that few statements serve."""
+    for start in range(0, len(keys), _MOST_KEYS):
+        chunk = keys[start : start + _MOST_KEYS]
+        size = 1 << (len(chunk) - 1).bit_length()
+        yield start, [*chunk, *[None] * (size - len(chunk))]
+
+
+class CheckpointFile(HeldFile):
+    def __init__(self, location: Location) -> None:
+        self._lock = RunLock(location.path + "-lock")
+        self._database: sqlite3.Connection | None = None
+        self._run = 0
+        """Records of this number do not count yet."""
+        super().__init__(location, _LAYOUT, may_create=True)
+
+    def open(self) -> bool:
+        """Return whether an earlier run has recorded anything. This one has yet to write."""
+        with self._using():
+            require_access(self.location, may_create=True)
+            if not self._lock.acquire():
+                raise BackendError(f"{self.location.name} is locked: another run is using it")
+            database = self._connection()
+            with _transaction(database):
+                [(earlier,)] = database.execute("SELECT number FROM last_run").fetchall()
+            self._run = earlier + 1
+            self._wait_for_locks(database)
+        return bool(earlier)
+
+    def find(self, keys: Sequence[StoredKey]) -> set[int]:
+        """Return the places of those that an earlier run has recorded."""
+        found: set[int] = set()
+        with self._using():
+            database = self._connection()
+            for start, chunk in _chunks(keys):
+                [(places,)] = database.execute(_lookup(len(chunk)), [*chunk, self._run]).fetchall()
+                if places is not None:
+                    found.update([start + int(place) for place in places.split(",")])
+        return found
+
+    def record(self, keys: Sequence[StoredKey]) -> None:
+        with self._using():
+            database = self._connection()
+            self.require_in_place()
+            with _transaction(database):
+                database.execute("UPDATE last_run SET number = ?1 WHERE number < ?1", [self._run])
+                for _, chunk in _chunks(keys):
+                    database.execute(_insertion(len(chunk)), [self._run, *chunk])
+
+    def close(self) -> None:
+        with self._using():
+            try:
+                self.close_database()
+            finally:
+                self._lock.release()
+
+    def close_database(self) -> None:
+        database, self._database = self._database, None
+        if database is not None:
+            if not self.is_in_place():  # SQLite would leave its log to the next file of this name
+                with contextlib.suppress(sqlite3.Error):
+                    database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            database.close()
+
+    def close_lock(self) -> None:
+        self._lock.close()
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._database is None:
+            self.prepare()
+            self._database = open_prepared(self.location, _LAYOUT)
+            if self._run:
+                self._wait_for_locks(self._database)
+        return self._database
+
+    def _wait_for_locks(self, database: sqlite3.Connection) -> None:
+        database.execute(f"PRAGMA busy_timeout = {_LOCKED_MILLISECONDS}").fetchall()
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            with quick_switching, self.in_use:
+                yield
+        except Exception as error:
+            raise errors.explained(self.location.name, error) from None
+
+
+@contextlib.contextmanager
+def _transaction(database: sqlite3.Connection) -> Iterator[None]:
+    database.execute("BEGIN IMMEDIATE")
+    with database:
+        yield
