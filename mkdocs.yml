@@ -60,6 +60,7 @@ nav:
   - Guides:
       - batcher.md
       - pipeline.md
+      - long-jobs.md
       - queues.md
       - retries.md
       - composing.md

@@ -14,47 +14,18 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-import numpy as np
-import onnxruntime
 import prometheus_client
-import tokenizers
 import uvicorn
+from embedder import MAX_TOKENS, MODEL, Embedder, bucket
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
-from huggingface_hub import hf_hub_download
 from pydantic import BaseModel, Field
 
 import aioflow
 import aioflow.metrics
 
-MODEL = "Xenova/all-MiniLM-L6-v2"
-MAX_TOKENS = 256
 MAX_CHARACTERS = 10_000
-
-
-class Embedder:
-    def __init__(self, folder=None):
-        def file(name):
-            return str(folder / name) if folder else hf_hub_download(MODEL, name)
-
-        self.tokenizer = tokenizers.Tokenizer.from_file(file("tokenizer.json")).compile()
-        options = onnxruntime.SessionOptions()
-        # Spinning between runs would take the cores that the event loop needs.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.session = onnxruntime.InferenceSession(file("onnx/model.onnx"), options)
-
-    def tokenize(self, text):
-        cut = tokenizers.Truncation(MAX_TOKENS)
-        ids = self.tokenizer.encode(text, padding=None, truncation=cut).ids
-        return {"input_ids": ids, "attention_mask": np.ones(len(ids), "int64")}
-
-    def __call__(self, batch):
-        """Return the normalised mean of each row's token vectors. The padding's mask is 0."""
-        inputs = {**batch, "token_type_ids": np.zeros_like(batch["input_ids"])}
-        tokens = self.session.run(None, inputs)[0]
-        sums = np.einsum("btd,bt->bd", tokens, batch["attention_mask"].astype("float32"))
-        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 class Query(BaseModel):
@@ -78,11 +49,6 @@ async def unless_disconnected(request, call):
     if work not in done:
         raise HTTPException(499, "the client disconnected")
     return work.result()
-
-
-def bucket(row):
-    """Return the power of two that a row's length is rounded up to, which is at least 16."""
-    return max(16, 1 << (len(row["input_ids"]) - 1).bit_length())
 
 
 def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256, token_budget=1024):

@@ -40,12 +40,13 @@ if importlib.util.find_spec("uvloop"):
 
 def pytest_asyncio_loop_factories(config, item):
     """Tests run on every loop, unless they are marked as needing virtual or real time."""
-    if item.get_closest_marker("virtual_time"):
-        return {"virtual": VirtualTimeLoop}
-    if item.get_closest_marker("real_time"):
-        return {"asyncio": asyncio.new_event_loop}
-    if item.get_closest_marker("real_loops"):
-        return REAL_LOOPS
+    for marker in item.iter_markers():  # a test's own comes before its module's
+        if marker.name == "virtual_time":
+            return {"virtual": VirtualTimeLoop}
+        if marker.name == "real_time":
+            return {"asyncio": asyncio.new_event_loop}
+        if marker.name == "real_loops":
+            return REAL_LOOPS
     eager = {"eager": eager_loop} if sys.version_info >= (3, 12) else {}
     return {"virtual": VirtualTimeLoop, **REAL_LOOPS, **eager}
 

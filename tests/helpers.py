@@ -40,6 +40,11 @@ async def drain(readable):
     return [item async for item in readable]
 
 
+async def everything(pipeline, **options):
+    async with pipeline.open(**options) as run:
+        return [item async for item in run]
+
+
 async def ends(call):
     try:
         await call

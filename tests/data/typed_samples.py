@@ -168,10 +168,8 @@ async def long_jobs(paths: list[pathlib.Path]) -> None:
     assert_type(
         texts.map(lambda m, text: (m, text), setup=Embedder), aioflow.Pipeline[tuple[Embedder, str]]
     )
-    assert_type(texts.map(lambda m, text: [m], setup=opened), aioflow.Pipeline[list[Embedder]])
-    assert_type(
-        texts.flat_map(lambda m, text: m.pieces(text), setup=opened), aioflow.Pipeline[bytes]
-    )
+    assert_type(texts.map(lambda m, t: len(m.embed([t])), setup=opened), aioflow.Pipeline[int])
+    texts.map(lambda m, text: m.nothing(text), setup=opened)  # type: ignore[attr-defined]
     await texts.run(aioflow.Topic[str]())
     texts.map(Embedder.embed, setup=Embedder)  # type: ignore[arg-type]
     texts.map(Embedder.ask, setup=int)  # type: ignore[arg-type]

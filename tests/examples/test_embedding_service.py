@@ -2,38 +2,21 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import json
-import os
 import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, eventually, free_port, missing
+from helpers import ROOT, eventually, free_port
 
 pytestmark = pytest.mark.real_time
 TEXTS = [f"{'a very ' * (n % 11)}long sentence about topic {n}" for n in range(30)] + [
     "",
     "猫 " * 999,
 ]
-
-
-@pytest.fixture(scope="module")
-def folder():
-    for name in ("fastapi", "uvicorn", "onnxruntime", "tokenizers", "huggingface_hub"):
-        if not importlib.util.find_spec(name):
-            missing(f"the `service` extra is not installed (no {name})")
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    named = os.environ.get("AIOFLOW_MODEL")
-    if not named and not isinstance(cached, str):
-        missing("the model is not downloaded: run `make model`, or set AIOFLOW_MODEL to its folder")
-    return Path(named) if named else Path(cached).parent.parent
 
 
 async def send(port, path, body=None):

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import prometheus_client
 import pytest
-from helpers import FrozenError, now, start, tracing_memory, turns
+from helpers import FrozenError, everything, now, start, tracing_memory, turns
 
 import aioflow
 from aioflow import FIFOQueue, InvalidArgumentError, Pipeline
@@ -26,11 +26,6 @@ async def same(item):
 async def nap(seconds):
     await asyncio.sleep(seconds)
     return seconds
-
-
-async def everything(pipeline):
-    async with pipeline.open() as run:
-        return [item async for item in run]
 
 
 @pytest.mark.parametrize("executor", [None, "inline", "pool"])

@@ -7,18 +7,13 @@ import io
 import anyio
 import pandas as pd
 import pytest
-from helpers import drain, start
+from helpers import drain, everything, start
 
 import aioflow
 from aioflow import FIFOQueue, InvalidArgumentError, Pipeline, StagingMap, merge
 from aioflow.testing import wait_until_idle
 
 pytestmark = pytest.mark.virtual_time
-
-
-async def everything(pipeline):
-    async with pipeline.open() as run:
-        return [item async for item in run]
 
 
 async def filled(items, **settings):

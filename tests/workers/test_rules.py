@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import plans
 import pytest
+from helpers import everything
 
 import aioflow
 from aioflow import Pipeline
@@ -55,11 +56,6 @@ def place(request):
     with ThreadPoolExecutor(8) as executor:
         yield Place(request.param, executor)
     assert set(threading.enumerate()) <= before
-
-
-async def everything(pipeline):
-    async with pipeline.open() as run:
-        return [item async for item in run]
 
 
 def most_at_once(events):

@@ -51,7 +51,7 @@ class Checkpoint:
         self._thread = _WritingThread(self._write)
         self._finished: deque[StoredKey] = deque()
         self._unwritten = self._unanswered = 0
-        self._has_failed = False
+        self._has_failed = self._is_closing = False
         hold_virtual_time(self)
 
     async def open(self) -> None:
@@ -75,6 +75,7 @@ class Checkpoint:
 
     async def close(self) -> None:
         """Write what is left. A cancellation is put off until that is done."""
+        self._is_closing = True
         closed = self._in_the_thread(self._close)
         self._thread.stop()
         cancellation = await wait_until_done([closed])
@@ -110,7 +111,7 @@ class Checkpoint:
 
     def _open(self) -> bool:
         self._file = CheckpointFile(self._location)
-        return self._file.open()
+        return self._file.open(is_cancelled=lambda: self._is_closing)
 
     def _write(self) -> None:
         if self._file is None or self._has_failed or not self._finished:

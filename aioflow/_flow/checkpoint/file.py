@@ -1,5 +1,8 @@
 """A checkpoint's tables, and the SQL on them. All of it blocks.
 
+A run only appends its keys to `recent`, and the next one sorts them into `done`. Putting each into
+its place at once would write a whole page for it.
+
 sqlite3 lets go of the GIL for each row, and may have to wait to get it back. So one statement takes
 many keys, and a lookup gives one row.
 """
@@ -7,7 +10,7 @@ many keys, and a lookup gives one row.
 import contextlib
 import functools
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from aioflow._base.errors import BackendError
 from aioflow._flow.checkpoint.keys import StoredKey
@@ -18,33 +21,26 @@ from aioflow._sqlite.location import Location
 from aioflow._sqlite.opening import Layout, open_prepared, require_access
 from aioflow._sqlite.switching import quick_switching
 
-_TABLES = (
-    "CREATE TABLE done (key PRIMARY KEY, run INTEGER) WITHOUT ROWID",
-    "CREATE TABLE last_run (number INTEGER)",
-    "INSERT INTO last_run VALUES (0)",
-)
+_TABLES = "CREATE TABLE done (key PRIMARY KEY) WITHOUT ROWID", "CREATE TABLE recent (key)"
 _LAYOUT = Layout(int.from_bytes(b"aioc"), 1, _TABLES, largest_to_check=256 << 20)
 _LOCKED_MILLISECONDS = 5000
 """How long a run that has begun waits for another program's lock."""
 _MOST_KEYS = 256
 """In one statement."""
+_STEPS_BETWEEN_LOOKS = 100_000
+"""Of SQLite's machine, while it sorts: some tens of milliseconds."""
 
 
 @functools.cache
 def _insertion(keys: int) -> str:
     rows = ", ".join(["(?)"] * keys)
-    return (
-        f"INSERT OR IGNORE INTO done SELECT column1, ? FROM (VALUES {rows}) WHERE column1 NOTNULL"
-    )
+    return f"INSERT INTO recent SELECT column1 FROM (VALUES {rows}) WHERE column1 NOTNULL"
 
 
 @functools.cache
 def _lookup(keys: int) -> str:
     rows = ", ".join(f"({place}, ?)" for place in range(keys))
-    return (
-        f"SELECT group_concat(column1) FROM (VALUES {rows}) "
-        "CROSS JOIN done ON key = column2 WHERE run < ?"
-    )
+    return f"SELECT group_concat(column1) FROM (VALUES {rows}) CROSS JOIN done ON key = column2"
 
 
 def _chunks(keys: Sequence[StoredKey]) -> Iterator[tuple[int, list[StoredKey | None]]]:
@@ -59,22 +55,22 @@ class CheckpointFile(HeldFile):
     def __init__(self, location: Location) -> None:
         self._lock = RunLock(location.path + "-lock")
         self._database: sqlite3.Connection | None = None
-        self._run = 0
-        """Records of this number do not count yet."""
+        self._has_begun = False
         super().__init__(location, _LAYOUT, may_create=True)
 
-    def open(self) -> bool:
-        """Return whether an earlier run has recorded anything. This one has yet to write."""
+    def open(self, is_cancelled: Callable[[], bool]) -> bool:
+        """Return whether an earlier run has recorded anything."""
         with self._using():
             require_access(self.location, may_create=True)
             if not self._lock.acquire():
                 raise BackendError(f"{self.location.name} is locked: another run is using it")
             database = self._connection()
             with _transaction(database):
-                [(earlier,)] = database.execute("SELECT number FROM last_run").fetchall()
-            self._run = earlier + 1
+                if _has_rows(database, "recent"):
+                    _sort_in(database, is_cancelled)
+            self._has_begun = True
             self._wait_for_locks(database)
-        return bool(earlier)
+            return _has_rows(database, "done")
 
     def find(self, keys: Sequence[StoredKey]) -> set[int]:
         """Return the places of those that an earlier run has recorded."""
@@ -82,7 +78,7 @@ class CheckpointFile(HeldFile):
         with self._using():
             database = self._connection()
             for start, chunk in _chunks(keys):
-                [(places,)] = database.execute(_lookup(len(chunk)), [*chunk, self._run]).fetchall()
+                [(places,)] = database.execute(_lookup(len(chunk)), chunk).fetchall()
                 if places is not None:
                     found.update([start + int(place) for place in places.split(",")])
         return found
@@ -92,9 +88,8 @@ class CheckpointFile(HeldFile):
             database = self._connection()
             self.require_in_place()
             with _transaction(database):
-                database.execute("UPDATE last_run SET number = ?1 WHERE number < ?1", [self._run])
                 for _, chunk in _chunks(keys):
-                    database.execute(_insertion(len(chunk)), [self._run, *chunk])
+                    database.execute(_insertion(len(chunk)), chunk)
 
     def close(self) -> None:
         with self._using():
@@ -118,7 +113,7 @@ class CheckpointFile(HeldFile):
         if self._database is None:
             self.prepare()
             self._database = open_prepared(self.location, _LAYOUT)
-            if self._run:
+            if self._has_begun:
                 self._wait_for_locks(self._database)
         return self._database
 
@@ -139,3 +134,16 @@ def _transaction(database: sqlite3.Connection) -> Iterator[None]:
     database.execute("BEGIN IMMEDIATE")
     with database:
         yield
+
+
+def _has_rows(database: sqlite3.Connection, table: str) -> bool:
+    return bool(database.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall())
+
+
+def _sort_in(database: sqlite3.Connection, is_cancelled: Callable[[], bool]) -> None:
+    database.set_progress_handler(is_cancelled, _STEPS_BETWEEN_LOOKS)
+    try:
+        database.execute("INSERT OR IGNORE INTO done SELECT key FROM recent ORDER BY key")
+        database.execute("DELETE FROM recent")
+    finally:
+        database.set_progress_handler(None, 0)

@@ -16,6 +16,8 @@ _INT64 = range(-(1 << 63), 1 << 63)
 
 def stored_key(element: object, checkpoint_key: KeyFunction | None) -> StoredKey:
     key = element if checkpoint_key is None else checkpoint_key(element)
+    if type(key) is str and key.isascii():
+        return key
     if isinstance(key, str):
         return _text(key)
     if type(key) is int:

@@ -218,13 +218,13 @@ class CallStage(Stage):
         if not is_under_way:
             await self._wait_to_start(worker, item)
         tuner = self._tuner
-        cuts = 0 if tuner is None else tuner.begin()
+        wave = None if tuner is None else tuner.begin()
         try:
             await self.handle(worker, item, is_under_way)
         except Exception as error:
             decision = self._decide(item, error)
-            if tuner is not None:
-                tuner.fail(cuts, decision.is_transient)
+            if tuner is not None and wave is not None:
+                tuner.fail(wave, decision.is_transient)
                 self._follow(tuner)
             if decision.pause is None:
                 await self._give_up(worker, item, error)

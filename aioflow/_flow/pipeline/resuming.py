@@ -118,8 +118,8 @@ class ResumingSource(Source):
         if self._lookup is not None or self.engine.is_halted:
             return
         if self._keys and self._checkpoint.has_records:
-            count = len(self._keys)
-            self._lookup = self._checkpoint.find(self._keys.copy())
+            count = min(len(self._keys), self._ahead // 2)  # the other half is read meanwhile
+            self._lookup = self._checkpoint.find(self._keys[:count])
             self._lookup.add_done_callback(lambda lookup: self._hear(lookup, count))
             return
         self._sort_out(len(self._keys), done=set())

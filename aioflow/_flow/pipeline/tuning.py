@@ -6,6 +6,7 @@ look like an overload.
 """
 
 import math
+from dataclasses import dataclass
 
 _CUT = 0.9
 _SLOWER_AT_THE_CEILING = 8
@@ -13,27 +14,60 @@ _LEAST_SUCCESSES_AT_THE_CEILING = 64
 """Each step onto the ceiling costs a refusal, and with few workers a round is only a few calls."""
 
 
+@dataclass
+class Wave:
+    """Tries that began with none ending in between. The server may have seen them in any order."""
+
+    earlier_cuts: int
+    running: int = 0
+    """With all of them. By the time that a slow refusal comes, that number may be far off."""
+
+
 class Tuner:
     def __init__(self, workers: int, most: int) -> None:
         self._target, self._most = float(workers), most
-        self._running = 0
-        self._cuts = 0
+        self._running = self._cuts = self._refused_with_the_last_cut = 0
+        self._wave: Wave | None = None
         self._ceiling: int | None = None
-        """How many were running at the last cut."""
+        """How many were running for the try that led to the last cut."""
 
     @property
     def workers(self) -> int:
         return math.floor(self._target)
 
-    def begin(self) -> int:
-        """Note the start of a try, and return what `fail` needs to know of it."""
+    def begin(self) -> Wave:
         self._running += 1
-        return self._cuts
+        self._wave = self._wave or Wave(self._cuts)
+        self._wave.running = self._running
+        return self._wave
 
     def succeed(self, do_items_wait: bool) -> None:
-        self._running -= 1
+        self._end_a_try()
         if do_items_wait:
             self._target = min(self._target + self._growth(), self._most)
+
+    def fail(self, wave: Wave, is_overload: bool) -> None:
+        """A try that began before the last cut leads to no other."""
+        self._end_a_try()
+        if is_overload and wave.earlier_cuts == self._cuts:
+            self._cut(min(wave.running, self.workers))
+        elif is_overload:
+            self._refused_with_the_last_cut += 1
+
+    def _cut(self, running: int) -> None:
+        """If the last cut was not enough, what was refused with it says how far off that was.
+
+        So a limit that has dropped far costs few rounds, and yet one bad moment costs one cut.
+        """
+        if self._ceiling is not None and self.workers < self._ceiling:
+            accepted = self._ceiling - self._refused_with_the_last_cut
+            running = min(running, max(accepted, math.ceil(running / 2)))
+        self._cuts, self._ceiling, self._refused_with_the_last_cut = self._cuts + 1, running, 0
+        self._target = max(1, math.floor(_CUT * running))
+
+    def _end_a_try(self) -> None:
+        self._running -= 1
+        self._wave = None
 
     def _growth(self) -> float:
         if self._ceiling is None:
@@ -41,11 +75,3 @@ class Tuner:
         if self._ceiling - 1 <= self.workers <= self._ceiling:
             return 1 / max(_SLOWER_AT_THE_CEILING * self.workers, _LEAST_SUCCESSES_AT_THE_CEILING)
         return 1 / self.workers
-
-    def fail(self, cuts_at_its_start: int, is_overload: bool) -> None:
-        """A try that began before the last cut says nothing about the present number."""
-        if is_overload and cuts_at_its_start == self._cuts:
-            self._cuts += 1
-            self._ceiling = min(self._running, self.workers)
-            self._target = max(1, math.floor(_CUT * self._ceiling))
-        self._running -= 1
