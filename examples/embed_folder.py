@@ -24,9 +24,10 @@ SHAPES = {"file": (), "number": (), **dict.fromkeys(INPUTS, (None,))}
 
 def passages(tokenizer, path):
     words = path.read_text(encoding="utf-8-sig").split()
+    file = bytes(path).decode(errors="backslashreplace")  # a name need not be valid text
     for number, start in enumerate(range(0, len(words), WORDS_IN_A_PASSAGE)):
         text = " ".join(words[start : start + WORDS_IN_A_PASSAGE])
-        yield {"file": str(path), "number": number, **tokenizer.tokenize(text)}
+        yield {"file": file, "number": number, **tokenizer.tokenize(text)}
 
 
 def embed(model, batch):

@@ -89,7 +89,7 @@ MUTATIONS = {
     ),
     "contexts: an item's context serves the next": (
         "_workers/worker.py",
-        "context is None or context or pools_context",
+        "context is None or context or workers_context",
         "context is None",
         "tests/workers/test_rules.py",
     ),

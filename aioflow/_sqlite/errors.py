@@ -46,7 +46,7 @@ def explained(name: str, error: BaseException) -> BackendError:
     if is_busy(error):
         return locked(name)
     if is_full(error):
-        return BackendError(f"{full(name)}. If this was a batch, a smaller one may fit")
+        return full(name)
     if _code(error) == sqlite3.SQLITE_NOTADB:
         return BackendError(f"{name} is not a SQLite database, or is corrupt")
     if _code(error) & 0xFF == sqlite3.SQLITE_CORRUPT:

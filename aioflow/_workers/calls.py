@@ -45,7 +45,7 @@ class Call:
     def __init__(self, value: Any, context: contextvars.Context | None = None) -> None:
         self.value = value
         self.context = context
-        """What it runs in. By default that is a fresh copy of the pool's."""
+        """What it runs in. By default that is a fresh copy of its worker's."""
         self.error = None
         self.is_awaitable = False
 

@@ -5,7 +5,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from aioflow._workers.calls import Backlog, Call, Function, call_on_the_loop, resolve
+from aioflow._workers.calls import Backlog, Call, Function
 from aioflow._workers.functions import call_in_own_context, discard, is_awaitable
 from aioflow._workers.worker import Worker, WorkerSettings
 
@@ -82,14 +82,7 @@ class ExecutorWorker(Worker):
 
     async def _wait_until_ended(self, future: Future[Any]) -> BaseException | None:
         """Return its error, which may be the timeout."""
-        woken, until = self.loop.create_future(), self._running_until
-        future.add_done_callback(lambda _: call_on_the_loop(self.loop, resolve, woken))
-        timer = None if until is None else self.loop.call_at(until, resolve, woken)
-        try:
-            await self.wait_outside(woken, interruptible=True)
-        finally:
-            if timer is not None:
-                timer.cancel()
+        await self.wait_for_thread(future, interruptible=True, until=self._running_until)
         self._running = None
         if future.done():
             return asyncio.CancelledError() if future.cancelled() else future.exception()

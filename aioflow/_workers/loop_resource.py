@@ -30,10 +30,13 @@ class LoopResource:
         self._task = asyncio.Task(self._run(context), loop=loop, name=name)
         self._canceller.attach(self._task)
 
-    async def opened(self) -> BaseException | None:
-        """Wait for `value`. Return what was raised in its place."""
+    async def wait_for_opening(self) -> None:
         await self._opening_ended
-        return self._opening_error
+
+    def take_error(self) -> BaseException | None:
+        """Return what the opening raised in place of giving `value`, once."""
+        error, self._opening_error = self._opening_error, None
+        return error
 
     async def close(self) -> None:
         """Cancel the set-up if it is still under way. Nothing cancels the exit."""

@@ -6,11 +6,11 @@ after call from the backlog itself, in one *shift*, and its task sleeps until th
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import anyio
 
@@ -37,6 +37,38 @@ class _Shift:
         self.is_wanted = True
 
 
+class _Ending:
+    """A thread's last job, in which it leaves its resource if it has one."""
+
+    def __init__(self, thread: Thread, resource: Resource | None, label: str) -> None:
+        self.thread, self._resource, self._label = thread, resource, label
+        self.begun: Future[None] = Future()
+        """Cancel it to say that nobody will wait for the end."""
+        self.ended: Future[None] = Future()
+        thread.post(self._run)
+        thread.stop()
+
+    def _run(self) -> None:
+        if is_awaited := self.begun.set_running_or_notify_cancel():
+            self.begun.set_result(None)
+        try:
+            if self._resource is not None:
+                self._resource.close()
+        except BaseException as error:
+            if not is_awaited:
+                _log_failed_clean_up(self._label)
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(None)
+
+    def went_well(self) -> bool:
+        return self.ended.done() and self.ended.exception() is None
+
+
+def _log_failed_clean_up(label: str) -> None:
+    logging.getLogger("aioflow").exception("%s: a clean-up failed", label)
+
+
 class ThreadWorker(Worker):
     """A thread whose call timed out is left to finish it, and a new one takes its place."""
 
@@ -46,6 +78,8 @@ class ThreadWorker(Worker):
         super().__init__(settings)
         self._thread: Thread | None = None
         self._is_thread_given_up = False
+        self._endings: list[_Ending] = []
+        """Those that `close` waits for."""
         self._shift: _Shift | None = None
         self._shift_ended: asyncio.Future[None] | None = None
         self._shift_alarm = Alarm(self.loop, self._check_shift)
@@ -59,43 +93,42 @@ class ThreadWorker(Worker):
                 thread.stop()
 
     def _usable_thread(self) -> Thread:
-        if self._thread is not None and self._is_thread_given_up:
-            self._stop_thread(self._thread)
-            self._thread, self._is_thread_given_up = None, False
+        if self._is_thread_given_up:
+            self._stop_thread(is_awaited=self._resource is not None)
         if self._thread is None:
             shares, label = self.settings.shares_threads, self.settings.label
             self._thread = _shared_threads.take() if shares else Thread(f"aioflow {label}")
         return self._thread
 
-    def _stop_thread(self, thread: Thread) -> None:
-        if self._resource is not None:
-            self.clean_up(self._resource.close)
-            self._resource = None
-        thread.stop()
+    def _stop_thread(self, is_awaited: bool) -> None:
+        assert self._thread is not None
+        ending = _Ending(self._thread, self._resource, self.settings.label)
+        self._endings = [each for each in self._endings if not each.went_well()]
+        if is_awaited:
+            self._endings.append(ending)
+        self._thread, self._resource, self._is_thread_given_up = None, None, False
 
     async def get_ready(self) -> None:
         assert self.settings.setup is not None
-        thread = self._usable_thread()
-        self._resource = Resource(self.settings.setup.make, self.settings.context.copy())
-        self.end_setup(await self._run_untimed(thread, self._resource.open, interruptible=True))
-
-    async def _run_untimed(
-        self, thread: Thread, step: Callable[[], None], *, interruptible: bool
-    ) -> BaseException | None:
-        """Take a step in the thread, and return what it raised."""
-        ended = self.loop.create_future()
-        errors: list[BaseException] = []
+        thread, opened = self._usable_thread(), Future[None]()
+        self.context = self.settings.context.copy()
+        self._resource = resource = Resource(self.settings.setup.make, self.context)
 
         def job() -> None:
             try:
-                step()
+                resource.open()
             except BaseException as error:
-                errors.append(error)
-            call_on_the_loop(self.loop, resolve, ended)
+                opened.set_exception(error)
+            else:
+                opened.set_result(None)
 
         thread.post(job)
-        await self.wait_outside(ended, interruptible=interruptible)
-        return errors.pop() if errors else None
+        try:
+            await self.wait_for_thread(opened, interruptible=True)
+        except BaseException:
+            opened.add_done_callback(lambda _: self.log_unwanted_setup(opened.exception()))
+            raise
+        self.end_setup(opened.exception())
 
     async def work(self, backlog: Backlog) -> Call | None:
         await self.recover()
@@ -153,12 +186,20 @@ class ThreadWorker(Worker):
         self._thread.post(partial(running.set_result, None))
         self._end_shift(shift)
 
+    def take_abandoned(self) -> list[Future[Any]]:
+        """The call may have left a generator, which its thread has been told to close since."""
+        if not super().take_abandoned() or self._thread is None:
+            return []
+        idle: Future[None] = Future()
+        self._thread.post(partial(idle.set_result, None))
+        return [idle]
+
     def clean_up(self, step: Callable[[], object]) -> None:
         def job() -> None:
             try:
                 step()
             except BaseException:
-                logging.getLogger("aioflow").exception("%s: a clean-up failed", self.settings.label)
+                _log_failed_clean_up(self.settings.label)
 
         if self._thread is not None:
             self._thread.post(job)
@@ -166,34 +207,29 @@ class ThreadWorker(Worker):
     async def close(self) -> None:
         await super().close()
         self._shift_alarm.cancel()
-        thread = self._thread
-        if thread is None:
-            return
+        if self._thread is not None:
+            is_left_running = self._is_thread_given_up or (
+                self._shift is not None and not self.settings.waits_for_threads
+            )
+            self._stop_thread(is_awaited=self._resource is not None or not is_left_running)
+        endings, self._endings = self._endings, []
+        grace_ends = self.loop.time() + GRACE_SECONDS
         try:
-            is_idle = await self._wait_until_idle(thread)
-            if is_idle and self._resource is not None:
-                error = await self._run_untimed(thread, self._resource.close, interruptible=False)
-                if error is not None:
-                    self.report_failed_exit(error)
+            for ending in endings:
+                await self._see_to_the_end(ending, grace_ends)
         finally:
-            self._stop_thread(thread)
-        if is_idle:
-            thread.join()
+            for ending in endings:
+                ending.begun.cancel()
 
-    async def _wait_until_idle(self, thread: Thread) -> bool:
-        """Give what the thread is doing its time of grace. Return whether that was enough."""
-        is_busy = self._shift is not None
-        if self._is_thread_given_up or (is_busy and not self.settings.waits_for_threads):
-            return False
-        woken, is_idle = self.loop.create_future(), threading.Event()
-        thread.post(is_idle.set)
-        thread.post(partial(call_on_the_loop, self.loop, resolve, woken))
-        grace = self.loop.call_later(GRACE_SECONDS, resolve, woken)
-        try:
-            await self.wait_outside(woken, interruptible=False)
-        finally:
-            grace.cancel()
-        return is_idle.is_set()
+    async def _see_to_the_end(self, ending: _Ending, grace_ends: float) -> None:
+        """What the thread is doing has a time of grace. Leaving its resource has no limit."""
+        await self.wait_for_thread(ending.begun, interruptible=False, until=grace_ends)
+        if ending.begun.cancel():
+            return
+        await self.wait_for_thread(ending.ended, interruptible=False)
+        ending.thread.join()
+        if (error := ending.ended.exception()) is not None:
+            self.report_failed_exit(error)
 
     # In the thread
 
@@ -216,7 +252,7 @@ class ThreadWorker(Worker):
 
     def _make(self, call: Call, shift: _Shift) -> bool:
         """Return whether it simply succeeded."""
-        context = self.settings.context.copy() if call.context is None else call.context
+        context = self.context.copy() if call.context is None else call.context
         result = error = None
         shift.running[call] = began = time.perf_counter()
         try:

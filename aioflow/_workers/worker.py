@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from aioflow._base.errors import DeadlineExceededError, ResourceExhaustedError
 from aioflow._base.exceptions import add_note
-from aioflow._workers.calls import Backlog, Call, Function, Gate
+from aioflow._workers.calls import Backlog, Call, Function, Gate, call_on_the_loop, resolve
 from aioflow._workers.cancelling import Canceller, awaited
 from aioflow._workers.functions import as_the_cause, is_awaitable
 from aioflow._workers.loop_resource import LoopResource
@@ -61,7 +61,7 @@ class WorkerSettings:
 
     label: str
     context: Context
-    """Each call runs in a copy of this."""
+    """The variables that calls start with."""
     workers: int = 1
     timeout: float | None = None
     waits_for_threads: bool = True
@@ -107,6 +107,8 @@ class Worker:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings, self.gate = settings, settings.gate
+        self.context = settings.context
+        """Each call runs in a copy of this. It has what `setup` has set."""
         self.stopwatch = Stopwatch()
         self.loop = asyncio.get_running_loop()
         self.is_stopped = False
@@ -159,6 +161,7 @@ class Worker:
         if isinstance(self._resource, LoopResource):
             resource, self._resource = self._resource, None
             await resource.close()
+            self.log_unwanted_setup(resource.take_error())
 
     # Its resource
 
@@ -167,8 +170,10 @@ class Worker:
         assert self.settings.setup is not None
         setup = self.settings.setup._replace(on_failure=self.report_failed_exit)
         name = f"{self.settings.label} setup"
-        self._resource = resource = LoopResource(setup, self.settings.context.copy(), name)
-        self.end_setup(await self.wait_for_ours(resource.opened()))
+        self.context = self.settings.context.copy()
+        self._resource = resource = LoopResource(setup, self.context, name)
+        await self.wait_for_ours(resource.wait_for_opening())
+        self.end_setup(resource.take_error())
 
     def end_setup(self, error: BaseException | None) -> None:
         if error is not None:
@@ -176,6 +181,12 @@ class Worker:
             add_note(error, f"In the setup of pipeline {self.settings.label}")
             raise CannotWork(error)
         self.is_ready = True
+
+    def log_unwanted_setup(self, error: BaseException | None) -> None:
+        """Take the outcome of a set-up that its step has not waited for."""
+        if error is not None and not isinstance(error, asyncio.CancelledError):
+            text = "%s: a set-up failed after the step had ended"
+            logging.getLogger("aioflow").error(text, self.settings.label, exc_info=error)
 
     def report_failed_exit(self, error: BaseException) -> None:
         assert self.settings.setup is not None
@@ -239,7 +250,7 @@ class Worker:
 
     async def work_on_the_loop(self, backlog: Backlog) -> Call | None:
         try:
-            await self.wait_for(self._make_calls(backlog), self.settings.context.copy())
+            await self.wait_for(self._make_calls(backlog), self.context.copy())
         except Stopped:
             raise
         except BaseException as error:
@@ -253,7 +264,7 @@ class Worker:
     @types.coroutine
     def _make_calls(self, backlog: Backlog) -> Generator[Any, None, None]:
         waiting, done, doorbell = backlog.waiting, backlog.done, backlog.doorbell
-        fn, awaits, pools_context = self.bound(backlog.fn), backlog.awaits, self.settings.context
+        fn, awaits, workers_context = self.bound(backlog.fn), backlog.awaits, self.context
         shut_by, canceller, stopwatch = self.gate.shut_by, self._canceller, self.stopwatch
         timeout, now = self.settings.timeout, self.loop.time
         began, context = now(), None
@@ -262,8 +273,8 @@ class Worker:
             if call.context is not None:
                 if call.context is not context:
                     yield (context := call.context)
-            elif context is None or context or pools_context:  # else no variable is set in either
-                yield (context := pools_context.copy())
+            elif context is None or context or workers_context:  # else no variable is set in either
+                yield (context := workers_context.copy())
             try:
                 result = fn(call.value)
                 is_coroutine = type(result) is types.CoroutineType
@@ -297,7 +308,7 @@ class Worker:
                 raise _take_error(call)
             if not call.is_awaitable:
                 return call.result
-            context = self.settings.context.copy() if call.context is None else call.context
+            context = self.context.copy() if call.context is None else call.context
             return await self.wait_for(call.result, context, began - call.seconds - spent)
         except BaseException:
             self.gate.shut(self)
@@ -346,6 +357,19 @@ class Worker:
         self._awaited_outside = future
         hold_virtual_time(self)
         await (self.wait_for_ours(future) if interruptible else future)
+
+    async def wait_for_thread(
+        self, future: Future[Any], *, interruptible: bool, until: float | None = None
+    ) -> None:
+        """Wait until it is done, or until the loop's time is `until`."""
+        woken = self.loop.create_future()
+        future.add_done_callback(lambda _: call_on_the_loop(self.loop, resolve, woken))
+        timer = None if until is None else self.loop.call_at(until, resolve, woken)
+        try:
+            await self.wait_outside(woken, interruptible=interruptible)
+        finally:
+            if timer is not None:
+                timer.cancel()
 
     def is_waiting_outside(self) -> bool:
         return not self._awaited_outside.done()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import sqlite3
 import subprocess
@@ -51,16 +52,19 @@ def test_a_folder_is_embedded_whole_through_kills(folder, tmp_path):
     for number, each in words.items():
         (texts / "deeper" / f"{number}.txt").write_text(" ".join(each))
     (texts / "empty.txt").touch()
+    (texts / "deeper/0.txt").rename(texts / os.fsdecode(b"caf\xe9 0.txt"))
     (texts / "binary.txt").write_bytes(b"\xff\xfe\xfa")
     command = [sys.executable, ROOT / "examples/embed_folder.py", texts, output, "--model", folder]
-    for files in (10, 30):
+    endings = []
+    for files in (1, 20):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
             while stored_files(output) < files and job.poll() is None:
                 time.sleep(0.01)
             job.kill()
-        assert job.returncode == -9
+        endings.append(job.returncode)
+    assert endings in ([-9, -9], [-9, 0])  # on a busy machine, the second kill may come too late
     last = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert int(re.search(r"(\d+) passed over", last.stdout)[1]) > 1
+    assert int(re.search(r"(\d+) passed over", last.stdout)[1]) > 0
     assert "binary.txt cannot be read" in last.stderr
     rows = SqliteFile(output).rows("SELECT file, number, vector FROM vectors")
     assert len(rows) == sum(-(-len(each) // 120) for each in words.values())

@@ -6,8 +6,10 @@ import enum
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path, PurePosixPath
@@ -320,6 +322,39 @@ def test_a_second_run_is_refused_even_after_a_fork_and_a_read_of_the_folder(path
         assert b"another run is using it" in second.stderr
         assert list(run) == [2, 3]
     assert left([*range(4), 9], path) == [9]
+
+
+QUERY = """import sqlite3, sys
+database = sqlite3.connect(sys.argv[1])
+database.execute("SELECT * FROM done").fetchall()
+database.close()"""
+
+
+def test_records_last_after_a_read_of_the_folder_and_another_programs_query(path):
+    with Pipeline(range(5), checkpoint=path).open() as run:
+        assert [next(run), next(run)] == [0, 1]
+        wait_for_records(path, 1)
+        contents(path)
+        subprocess.run([sys.executable, "-c", QUERY, path], check=True)
+        assert list(run) == [2, 3, 4]
+        deadline = time.monotonic() + 30
+        while records_in_a_copy(path) < 5:
+            assert time.monotonic() < deadline
+
+
+def records_in_a_copy(path):
+    """As a kill would leave them."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, sqlite3.Error):
+        for ending in ("", "-wal"):
+            shutil.copy(f"{path}{ending}", f"{folder}/copy{ending}")
+        return records(Path(folder, "copy"))
+    return 0
+
+
+def test_a_flat_map_refuses_a_pipeline_that_would_record_what_is_only_read_ahead(path):
+    with pytest.raises(InvalidArgumentError, match="put the checkpoint on the outer pipeline"):
+        list(Pipeline([9]).flat_map(lambda count: Pipeline(range(count), checkpoint=path)))
+    assert contents(path) == {}
 
 
 def test_a_file_that_is_deleted_in_a_run_ends_it(path):

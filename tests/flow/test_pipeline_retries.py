@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import eventually, everything, now, turns
+from helpers import eventually, everything, now
 from plans import Fault
 
 from aioflow import FIFOQueue, InvalidArgumentError, Pipeline
@@ -209,16 +209,28 @@ async def test_the_oldest_item_can_start_though_later_ones_wait_for_it(workers, 
 
 
 @pytest.mark.real_time
-@pytest.mark.parametrize("kind", ["map", "branch", "executor"])
+@pytest.mark.parametrize("kind", ["map", "branch", "executor", "generator"])
 @pytest.mark.parametrize("retries", [0, 1])
 async def test_a_thread_that_was_given_up_still_holds_its_key(kind, retries):
-    released, events = threading.Event(), []
+    released, has_timed_out, events = threading.Event(), threading.Event(), []
 
     def call(item):
         events.append(item)
         if events == ["a1"]:
             released.wait(30)
             events.append("ended")
+
+    def generator(item):
+        timed_out = not events
+        events.append(item)
+        try:
+            if timed_out:
+                has_timed_out.wait(30)
+            yield
+        finally:
+            if timed_out:
+                released.wait(30)
+                events.append("ended")
 
     async def others_have_gone_past():
         return "b1" in events
@@ -227,12 +239,14 @@ async def test_a_thread_that_was_given_up_still_holds_its_key(kind, retries):
     with ThreadPoolExecutor(3) as pool:
         options |= {"retries": retries, "executor": pool if kind == "executor" else None}
         items = Pipeline(["a1", "a2", "b1"])
-        step = (
-            items.branch({"x": call}, **options) if kind == "branch" else items.map(call, **options)
-        )
-        task = asyncio.create_task(step.run())
+        steps = {
+            "branch": items.branch({"x": call}, **options),
+            "generator": items.flat_map(generator, ordered=False, **options),
+        }
+        task = asyncio.create_task(steps.get(kind, items.map(call, **options)).run())
         await eventually(others_have_gone_past)
-        await turns(50)
+        has_timed_out.set()
+        await asyncio.sleep(0.05)  # in which a key that was wrongly freed would start
         released.set()
         await task
     assert events == ["a1", "b1", "ended", *["a1"] * retries, "a2"]

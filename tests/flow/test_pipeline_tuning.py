@@ -1,6 +1,7 @@
 """`max_workers`."""
 
 import asyncio
+import random
 
 import pytest
 from helpers import now
@@ -70,6 +71,14 @@ async def test_a_round_of_overloads_is_one_cut_and_other_errors_are_none(error, 
 
 
 @pytest.mark.virtual_time
+async def test_a_few_errors_at_random_do_not_leave_one_worker():
+    rng = random.Random(0)
+    server = Watched(lambda _: Fault if rng.random() < 0.03 else None)
+    await Pipeline(range(2000)).map(server.call, max_workers=32, retry_on=Fault, retries=9).run()
+    assert 2000 / now() > 6
+
+
+@pytest.mark.virtual_time
 async def test_an_outage_uses_up_the_retries_of_few_items():
     server = Watched(lambda _: Fault if now() < 30 else None)
     options = {"workers": 4, "max_workers": 32, "retry_on": Fault, "retries": 50}
@@ -80,15 +89,19 @@ async def test_an_outage_uses_up_the_retries_of_few_items():
 
 
 @pytest.mark.virtual_time
-async def test_no_more_workers_set_up_than_have_run_at_once():
+@pytest.mark.parametrize("seconds", [0, 60])
+async def test_few_workers_set_up_beyond_the_servers_limit(seconds):
     server, made = Watched(lambda _: Fault if server.running > 1 else None), []
 
     async def call(_, item):
         await server.call(item)
 
+    async def setup():
+        made.append(await asyncio.sleep(seconds))
+
     options = {"max_workers": 32, "retry_on": Fault, "retries": 50}
-    await Pipeline(range(200)).map(call, setup=lambda: made.append(1), **options).run()
-    assert len(made) == max(server.at_once) < 10
+    await Pipeline(range(600)).map(call, setup=setup, **options).run()
+    assert 2 < len(made) <= 8
 
 
 async def test_a_fixed_step_reports_its_workers():

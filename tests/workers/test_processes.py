@@ -239,6 +239,31 @@ def test_an_exit_or_a_death_among_quick_calls_costs_one_item_and_repeats_none(jo
 
 
 @on_linux
+def test_a_reply_outlives_a_death_that_a_write_notices_first(journal, monkeypatch):
+    class PickledUntilTheDeath:
+        def __reduce__(self):
+            if not journal.read("pickling"):
+                journal.note("pickling", None)
+                journal.wait_for("dying")
+                while Path(f"/proc/{journal.read('dying')[0]}").exists():  # until it is reaped
+                    time.sleep(0.001)
+            return int, (5,)
+
+    def work(item):
+        if item == 2:
+            journal.wait_for("pickling")
+        if item == 3:
+            journal.note("dying", os.getpid())
+            os._exit(4)
+        return item
+
+    monkeypatch.setattr("aioflow._workers.process.worker._most_to_send", lambda _: 4)
+    results, [died] = outcomes(work, [0, 1, 2, 3, 4, PickledUntilTheDeath()], window=9)
+    assert results == [0, 1, 2, 4, 5]
+    assert isinstance(died, BrokenProcessPool)
+
+
+@on_linux
 async def test_a_worker_that_dies_while_idle_costs_nothing():
     queue = aioflow.FIFOQueue()
     async with in_processes(lambda _: os.getpid(), queue).open() as run:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 import anyio
+import plans
 import pytest
 from helpers import cancel, eventually, everything, turns
 from plans import Fault, Resource
@@ -25,6 +25,12 @@ def executor(request):
     before = set(threading.enumerate())
     yield request.param
     assert set(threading.enumerate()) <= before
+
+
+@pytest.fixture
+def long_grace(monkeypatch):
+    for module in ("thread_worker", "process.worker"):
+        monkeypatch.setattr(f"aioflow._workers.{module}.GRACE_SECONDS", 30)
 
 
 def use(resource, item):
@@ -166,6 +172,59 @@ async def test_a_replacement_sets_up_again(journal, how):
         journal.wait_for("life", 4)
 
 
+@pytest.mark.parametrize("is_replaced", [False, True])
+@pytest.mark.usefixtures("long_grace")
+async def test_a_thread_that_was_given_up_and_has_returned_is_left_within_the_run(is_replaced):
+    returned, events = threading.Event(), []
+
+    @contextlib.contextmanager
+    def setup():
+        is_first = not events
+        events.append("entered")
+        yield
+        if is_first:
+            time.sleep(0.05)
+            raise Fault
+
+    def fn(_, item):
+        if item == 0:
+            returned.wait(30)
+
+    options = {"timeout_ms": 300, "on_error": lambda *_: returned.set()}
+    with pytest.raises(Fault):
+        await Pipeline(range(1 + is_replaced)).map(fn, setup=setup, **options).run()
+    assert events == ["entered"] * (1 + is_replaced)
+
+
+@pytest.mark.parametrize("where", ["loop", None, "process"])
+@pytest.mark.usefixtures("long_grace")
+async def test_a_setup_that_fails_after_its_step_has_ended_is_logged(journal, caplog, where):
+    def setup():
+        journal.note("began", None)
+        journal.wait_for("ended")
+        raise Fault
+
+    async def async_setup():
+        journal.note("began", None)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise Fault
+
+    if where == "loop":
+        pipeline = Pipeline([1]).map(use_on_the_loop, setup=async_setup)
+    else:
+        pipeline = Pipeline([1]).map(use, setup=setup, executor=where)
+    task = asyncio.create_task(pipeline.run())
+    await until_noted(journal, "began")
+    task.cancel()
+    await turns(20)
+    journal.note("ended", None)
+    await asyncio.wait([task])
+    assert task.cancelled()
+    assert [type(record.exc_info[1]) for record in caplog.records] == [Fault]
+
+
 async def test_a_slow_exit_is_waited_for(executor, journal, monkeypatch):
     for module in ("thread_worker", "process.worker", "process.launch"):
         monkeypatch.setattr(f"aioflow._workers.{module}.GRACE_SECONDS", 0.3)
@@ -181,6 +240,7 @@ async def test_a_slow_exit_is_waited_for(executor, journal, monkeypatch):
 
 
 @pytest.mark.parametrize("where", [None, "process"])
+@pytest.mark.usefixtures("long_grace")
 async def test_an_early_end_lets_a_short_call_finish_and_then_leaves(journal, where):
     def fn(resource, item):
         journal.note("called", item)
@@ -224,6 +284,7 @@ async def test_a_failed_exit_comes_out(executor):
     assert "In leaving the setup of pipeline step '<lambda>'" in caught.value.__notes__
 
 
+@pytest.mark.usefixtures("long_grace")
 async def test_a_failed_exit_comes_out_after_a_break_and_is_logged_after_an_error(executor, caplog):
     pipeline = Pipeline(range(99)).map(lambda _, n: n, setup=fails_to_leave, executor=executor)
     with pytest.raises(Fault, match="not flushed"):
@@ -312,18 +373,22 @@ async def test_a_resource_whose_own_deadline_passes_ends_the_run():
         await Pipeline([1]).map(slow, setup=setup).run()
 
 
-@pytest.mark.parametrize("where", ["inline", None])
-async def test_a_manager_is_left_in_the_context_in_which_it_was_entered(where):
-    variable = contextvars.ContextVar("variable", default="unset")
-
+@pytest.mark.parametrize("kind", ["map", "flat_map"])
+async def test_each_call_starts_with_the_variables_that_setup_has_set(executor, kind):
     @contextlib.contextmanager
     def setup():
-        token = variable.set("set")
+        token = plans.VARIABLE.set("from setup")
         yield
-        variable.reset(token)
+        plans.VARIABLE.reset(token)
 
-    pipeline = Pipeline([1]).map(lambda *_: variable.get(), setup=setup, executor=where)
-    assert await everything(pipeline) == ["unset"]
+    def fn(_, item):
+        seen = plans.VARIABLE.get()
+        plans.VARIABLE.set(item)
+        return [seen] if kind == "flat_map" else seen
+
+    pipeline = getattr(Pipeline([1, 2]), kind)(fn, setup=setup, executor=executor)
+    later = pipeline.map(lambda seen: (seen, plans.VARIABLE.get(None)), executor="inline")
+    assert await everything(later) == [("from setup", None)] * 2
 
 
 @pytest.mark.virtual_time

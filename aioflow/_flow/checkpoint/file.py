@@ -9,6 +9,7 @@ many keys, and a lookup gives one row.
 
 import contextlib
 import functools
+import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 
@@ -53,7 +54,7 @@ def _chunks(keys: Sequence[StoredKey]) -> Iterator[tuple[int, list[StoredKey | N
 
 class CheckpointFile(HeldFile):
     def __init__(self, location: Location) -> None:
-        self._lock = RunLock(location.path + "-lock")
+        self._lock = RunLock(location.path + "-running")
         self._database: sqlite3.Connection | None = None
         self._has_begun = False
         super().__init__(location, _LAYOUT, may_create=True)
@@ -85,8 +86,10 @@ class CheckpointFile(HeldFile):
 
     def record(self, keys: Sequence[StoredKey]) -> None:
         with self._using():
-            database = self._connection()
             self.require_in_place()
+            if not self._is_log_in_place():
+                self.close_database()
+            database = self._connection()
             with _transaction(database):
                 for _, chunk in _chunks(keys):
                     database.execute(_insertion(len(chunk)), chunk)
@@ -113,9 +116,18 @@ class CheckpointFile(HeldFile):
         if self._database is None:
             self.prepare()
             self._database = open_prepared(self.location, _LAYOUT)
+            self._log = os.stat(self.location.path + "-wal")
             if self._has_begun:
                 self._wait_for_locks(self._database)
         return self._database
+
+    def _is_log_in_place(self) -> bool:
+        """A step that has read the file has ended SQLite's locks on it. The next program to close
+        the file then takes itself for the last, moves the log into it, and deletes that."""
+        try:
+            return os.path.samestat(self._log, os.stat(self.location.path + "-wal"))
+        except FileNotFoundError:
+            return False
 
     def _wait_for_locks(self, database: sqlite3.Connection) -> None:
         database.execute(f"PRAGMA busy_timeout = {_LOCKED_MILLISECONDS}").fetchall()

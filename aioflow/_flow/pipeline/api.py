@@ -428,5 +428,10 @@ def _run_of(pipeline: Pipeline[T]) -> Iterable[T] | AsyncIterator[T]:
             async for result in run:
                 yield result
 
+    if pipeline._checkpoint is not None:  # noqa: SLF001
+        raise InvalidArgumentError(
+            "fn gave a pipeline with a checkpoint, which would record elements as soon as this "
+            "step had read them ahead: put the checkpoint on the outer pipeline"
+        )
     opening = pipeline.open()
     return iter(pipeline) if opening.needs_a_plain_with else results()

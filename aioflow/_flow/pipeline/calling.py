@@ -229,8 +229,8 @@ class CallStage(Stage):
             if decision.pause is None:
                 await self._give_up(worker, item, error)
             return decision
-        if tuner is not None:
-            tuner.succeed(self._dispatcher is not None and self._dispatcher.do_items_wait)
+        if tuner is not None and wave is not None:
+            tuner.succeed(wave, self._dispatcher is not None and self._dispatcher.do_items_wait)
             self._follow(tuner)
         return _FINISHED
 

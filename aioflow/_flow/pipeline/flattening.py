@@ -134,7 +134,7 @@ class FlatMapStage(CallStage):
 
     async def _begin(self, worker: Worker, item: Item) -> Reader | Sequence[Any]:
         """Return a reader that has read the first result, or all the results if they are few."""
-        context, began = self.engine.context.copy(), worker.stopwatch.seconds
+        context, began = worker.context.copy(), worker.stopwatch.seconds
         results = await worker.call(self.backlog.fn, item.value, context=context)
         if type(results) in (list, tuple) and len(results) < _RESULTS_AHEAD:
             return tuple(results)

@@ -30,6 +30,9 @@ class Tuner:
         self._wave: Wave | None = None
         self._ceiling: int | None = None
         """How many were running for the try that led to the last cut."""
+        self._trusts_ceiling = False
+        """Not if it is below the one before. That error may have been chance, and if each of those
+        slowed the growth, a few in a hundred calls would leave one worker."""
 
     @property
     def workers(self) -> int:
@@ -41,9 +44,10 @@ class Tuner:
         self._wave.running = self._running
         return self._wave
 
-    def succeed(self, do_items_wait: bool) -> None:
+    def succeed(self, wave: Wave, do_items_wait: bool) -> None:
+        """It says nothing of far more calls than ran with it, as while workers are setting up."""
         self._end_a_try()
-        if do_items_wait:
+        if do_items_wait and self.workers < 2 * wave.running:
             self._target = min(self._target + self._growth(), self._most)
 
     def fail(self, wave: Wave, is_overload: bool) -> None:
@@ -62,6 +66,7 @@ class Tuner:
         if self._ceiling is not None and self.workers < self._ceiling:
             accepted = self._ceiling - self._refused_with_the_last_cut
             running = min(running, max(accepted, math.ceil(running / 2)))
+        self._trusts_ceiling = self._ceiling is None or running >= self._ceiling
         self._cuts, self._ceiling, self._refused_with_the_last_cut = self._cuts + 1, running, 0
         self._target = max(1, math.floor(_CUT * running))
 
@@ -72,6 +77,6 @@ class Tuner:
     def _growth(self) -> float:
         if self._ceiling is None:
             return 1
-        if self._ceiling - 1 <= self.workers <= self._ceiling:
+        if self._trusts_ceiling and self._ceiling - 1 <= self.workers <= self._ceiling:
             return 1 / max(_SLOWER_AT_THE_CEILING * self.workers, _LEAST_SUCCESSES_AT_THE_CEILING)
         return 1 / self.workers

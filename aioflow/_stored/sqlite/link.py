@@ -108,6 +108,10 @@ class Link:
         return errors.locked(self.name) if is_recalled else BackendError(f"{self.name} is silent")
 
     def explained(self, error: BaseException) -> BackendError:
+        if errors.is_full(error):
+            return BackendError(
+                f"{errors.full(self.name)}. If this was a batch, a smaller one may fit"
+            )
         if isinstance(error, LuaError):
             return BackendError(
                 f"a script failed in {self.name}, perhaps on a corrupt record: {error!s:.200}"

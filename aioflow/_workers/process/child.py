@@ -86,9 +86,10 @@ def main(descriptor: int) -> None:
     if make is None:
         _serve(fn, installation, connection)
         return
-    resource = Resource(make, contextvars.copy_context())
+    context = contextvars.copy_context()
+    resource = Resource(make, context)
     if connection.next_header() is not None and _answer(resource.open, connection):
-        _serve(functools.partial(fn.fn, resource.value), installation, connection)
+        context.run(_serve, functools.partial(fn.fn, resource.value), installation, connection)
         _answer(resource.close, connection)
         connection.next_header()  # an exit that the parent has not asked for would be a death
 

@@ -83,6 +83,7 @@ class Process(asyncio.BufferedProtocol):
         self._exited = threading.Event()
         self._threads: list[Thread] = []
         self.regions: list[wire.Region] = []
+        self._transports_socket: socket.socket | None = None
         self._socket, theirs = socket.socketpair()
         try:
             with theirs:
@@ -111,7 +112,9 @@ class Process(asyncio.BufferedProtocol):
         return popen
 
     async def connect(self) -> None:
-        await self._loop.connect_accepted_socket(lambda: self, self._socket)
+        self._socket.setblocking(False)
+        self._transports_socket = self._socket.dup()
+        await self._loop.connect_accepted_socket(lambda: self, self._transports_socket)
 
     def send(self, message: bytes) -> None:
         if self._transport is not None and not self._transport.is_closing():
@@ -144,6 +147,10 @@ class Process(asyncio.BufferedProtocol):
         self._transport.abort()  # a close would wait to send what nobody will read
 
     def connection_lost(self, error: Exception | None) -> None:
+        # A write to a dead process ends the transport, though its last replies may be unread.
+        with contextlib.suppress(OSError):
+            while nbytes := self._socket.recv_into(self._scratch):
+                self.buffer_updated(nbytes)
         self._is_connected = False
         if not self._is_leaving:
             self._kill_unless_it_exits()
@@ -221,6 +228,8 @@ class Process(asyncio.BufferedProtocol):
 
     def _close_descriptors(self) -> None:
         self._socket.close()
+        if self._transports_socket is not None:
+            self._transports_socket.close()
         while self.regions:
             self.regions.pop().close()
 

@@ -205,12 +205,15 @@ class ProcessWorker(Worker):
 
     async def _leave_resource(self, process: launch.Process) -> None:
         """As in a thread, what is under way first gets a time of grace."""
+        was_setting_up = self._awaits_answer
         grace = self.loop.call_later(GRACE_SECONDS, self._kill)
         try:
             while self._has_resource and (self._sent or self._awaits_answer):
                 await self._sleep(interruptible=False)
         finally:
             grace.cancel()
+        if was_setting_up:
+            self.log_unwanted_setup(self._refusal)
         if self._has_resource and self._refusal is None:
             error = await self._ask(process, wire.request(wire.TEAR_DOWN), interruptible=False)
             if error is not None:
