@@ -34,6 +34,15 @@ async def cancel(*tasks):
     assert all(task.cancelled() for task in tasks), outcomes
 
 
+async def cancel_at_every_turn(task):
+    """It may be about to end by itself. If it is not, the cancellation must be what comes out."""
+    was_running = task.cancel()
+    while not task.done():
+        await asyncio.sleep(0)
+        task.cancel()
+    assert task.cancelled() == was_running
+
+
 async def drain(readable):
     """Close an object and return everything that is left in it."""
     await readable.close()

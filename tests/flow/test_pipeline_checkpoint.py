@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pytest
 from checkpointed_job import ELEMENTS, PARTS, kill_until_it_ends
-from helpers import ROOT, everything, tracing_memory, turns
+from helpers import ROOT, cancel_at_every_turn, everything, tracing_memory, turns
 from plans import Fault
 from sqlite_files import SqliteFile
 
@@ -157,11 +157,7 @@ async def test_a_cancellation_at_any_turn_records_what_was_consumed_and_frees_th
     task = asyncio.create_task(consume())
     await (started.wait() if after > 2 else turns(1))
     await turns(after)
-    was_cancelled = task.cancel()
-    while not task.done():
-        await turns(1)
-        task.cancel()
-    assert task.cancelled() == was_cancelled
+    await cancel_at_every_turn(task)
     assert left(range(9), path) == [n for n in range(1, 9) if n not in consumed]
 
 

@@ -12,7 +12,7 @@ from functools import partial
 import anyio
 import plans
 import pytest
-from helpers import cancel, eventually, everything, turns
+from helpers import cancel, cancel_at_every_turn, eventually, everything, turns
 from plans import Fault, Resource
 
 from aioflow import DeadlineExceededError, FIFOQueue, InvalidArgumentError, Pipeline
@@ -315,11 +315,7 @@ async def test_a_cancellation_at_any_turn_never_cuts_the_exit(after):
 
     task = asyncio.create_task(Pipeline(range(3)).map(use_on_the_loop, setup=setup).run())
     await turns(after)
-    was_cancelled = task.cancel()
-    while not task.done():
-        await turns(1)
-        task.cancel()
-    assert task.cancelled() == was_cancelled
+    await cancel_at_every_turn(task)
     assert events in ([], ["entered", "left"])
     assert len(asyncio.all_tasks()) == 1
 

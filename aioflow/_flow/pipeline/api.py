@@ -22,9 +22,9 @@ from aioflow._flow.checkpoint.keys import Key
 from aioflow._flow.pipeline import checking, steps
 from aioflow._flow.pipeline.borrowing import counts_attempts
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
+from aioflow._flow.pipeline.opening import Opening, Plan
 from aioflow._flow.pipeline.report import Report
 from aioflow._flow.pipeline.resuming import check_checkpoint
-from aioflow._flow.pipeline.run import Opening, Plan
 from aioflow._flow.pipeline.source import check_source
 from aioflow._flow.pipeline.steps import OnError, Options, Seed
 from aioflow._objects.blocking import unblocked

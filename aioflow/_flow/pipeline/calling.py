@@ -10,12 +10,10 @@ after each try.
 
 import asyncio
 from collections import deque
-from collections.abc import Hashable
 from functools import partial
 from typing import cast
 
-from aioflow._base import arguments
-from aioflow._flow.pipeline.dispatching import NO_KEY, Dispatcher
+from aioflow._flow.pipeline.dispatching import Dispatcher
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.failures import apply_on_error
 from aioflow._flow.pipeline.item import END, Item, Marker
@@ -24,7 +22,6 @@ from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.retrying import Decision, Retries
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep, as_called
-from aioflow._flow.pipeline.tuning import Tuner
 from aioflow._flow.pipeline.window import OrderedWindow, UnorderedWindow
 from aioflow._workers.branch_worker import BranchWorker
 from aioflow._workers.calls import Backlog
@@ -38,9 +35,8 @@ _FINISHED = Decision()
 
 class CallStage(Stage):
     def __init__(self, engine: Engine, step: CallStep, upstream: Stage) -> None:
-        workers = min(step.workers, step.window)
-        self._most_workers = min(step.max_workers or workers, step.window)
-        super().__init__(engine, Tally(step.name, workers, len(step.functions)))
+        self._most_workers = step.most_workers
+        super().__init__(engine, Tally(step.name, step.first_workers, len(step.functions)))
         self.step, self._input = step, upstream.ready
         settings = WorkerSettings(
             self.label,
@@ -60,12 +56,9 @@ class CallStage(Stage):
         self.window = (OrderedWindow if step.ordered else UnorderedWindow)(self.window_output())
         self._pace, self._hold = Pace(step.interval), Hold(self._pool.settings.gate)
         self.retries = Retries(step)
-        self._tuner = Tuner(workers, self._most_workers) if step.max_workers else None
         self._dispatcher: Dispatcher | None = None
         if step.serial_by is not None or step.max_workers:
-            keeps_workers = step.kind == "flat_map" and step.ordered
-            self._dispatcher = Dispatcher(self._start_dispatched, workers, keeps_workers)
-        self._key_errors: dict[Item, Exception] = {}
+            self._dispatcher = Dispatcher(self, step, self._start_dispatched)
         self._starts_at_once = step.kind in ("map", "filter") and not (
             step.interval or self._dispatcher
         )
@@ -102,19 +95,7 @@ class CallStage(Stage):
             self._give_to_workers(items, self._most_workers)
         else:
             for item in items:
-                self._dispatcher.add(item, self._key_of(item))
-
-    def _key_of(self, item: Item) -> Hashable:
-        """If that fails, a worker applies `on_error`."""
-        if self.step.serial_by is None:
-            return NO_KEY
-        try:
-            key = self.step.serial_by(item.value)
-            arguments.key(f"{self.label}: serial_by", key)
-        except Exception as error:
-            self._key_errors[item] = ordinary(error)
-            return NO_KEY
-        return key
+                self._dispatcher.add(item)
 
     def _start_dispatched(self, item: Item) -> None:
         assert self._dispatcher is not None
@@ -212,26 +193,25 @@ class CallStage(Stage):
 
     async def _try(self, worker: Worker, item: Item, is_under_way: bool) -> Decision:
         """Make one try. Unless another is to follow, finish with the item."""
-        if self._key_errors and item in self._key_errors:
-            await self._give_up(worker, item, self._key_errors.pop(item))
+        dispatcher = self._dispatcher
+        if dispatcher is not None and item in dispatcher.key_errors:
+            await self._give_up(worker, item, dispatcher.key_errors.pop(item))
             return _FINISHED
         if not is_under_way:
             await self._wait_to_start(worker, item)
-        tuner = self._tuner
-        wave = None if tuner is None else tuner.begin()
+        if dispatcher is not None:
+            dispatcher.begin_try(item)
         try:
             await self.handle(worker, item, is_under_way)
         except Exception as error:
             decision = self._decide(item, error)
-            if tuner is not None and wave is not None:
-                tuner.fail(wave, decision.is_transient)
-                self._follow(tuner)
+            if dispatcher is not None:
+                dispatcher.end_try(item, failure=decision)
             if decision.pause is None:
                 await self._give_up(worker, item, error)
             return decision
-        if tuner is not None and wave is not None:
-            tuner.succeed(wave, self._dispatcher is not None and self._dispatcher.do_items_wait)
-            self._follow(tuner)
+        if dispatcher is not None:
+            dispatcher.end_try(item, failure=None)
         return _FINISHED
 
     async def _wait_to_start(self, worker: Worker, item: Item) -> None:
@@ -267,12 +247,6 @@ class CallStage(Stage):
         if decision.servers_wait and self.step.serial_by is None:
             self._hold.extend(decision.servers_wait)
         return decision
-
-    def _follow(self, tuner: Tuner) -> None:
-        assert self._dispatcher is not None
-        if tuner.workers != self._dispatcher.workers:
-            self._dispatcher.workers = tuner.workers
-            self.tally.set_workers(tuner.workers, self.engine.seconds())
 
     async def _give_up(self, worker: Worker, item: Item, error: Exception) -> None:
         await apply_on_error(self, self.step.on_error, worker, item, error)

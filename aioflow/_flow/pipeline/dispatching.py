@@ -18,10 +18,16 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
+from aioflow._base import arguments
 from aioflow._flow.pipeline.item import Item
+from aioflow._flow.pipeline.retrying import Decision
+from aioflow._flow.pipeline.stage import Stage
+from aioflow._flow.pipeline.steps import CallStep
+from aioflow._flow.pipeline.tuning import Tuner
 from aioflow._workers.calls import call_on_the_loop
+from aioflow._workers.functions import ordinary
 
-NO_KEY: Hashable = object()
+_NO_KEY: Hashable = object()
 
 
 class _Place(NamedTuple):
@@ -31,20 +37,18 @@ class _Place(NamedTuple):
 
 
 class Dispatcher:
-    """Gives items to `start`. Each comes back through `finish` or `retry`.
+    """Gives items to `start`. After its try, each comes back through `finish` or `retry`."""
 
-    Args:
-        reserves_a_worker: Whether an item can keep its worker until all older ones have finished.
-            Then one is kept for the oldest, which would otherwise wait for ever.
-    """
-
-    def __init__(
-        self, start: Callable[[Item], None], workers: int, reserves_a_worker: bool
-    ) -> None:
-        self._start, self._reserves_a_worker = start, reserves_a_worker
-        self.workers = workers
+    def __init__(self, stage: Stage, step: CallStep, start: Callable[[Item], None]) -> None:
+        self._stage, self._serial_by, self._start = stage, step.serial_by, start
+        self._workers = step.first_workers
+        self._tuner = Tuner(step.first_workers, step.most_workers) if step.max_workers else None
+        self._reserves_a_worker = step.kind == "flat_map" and step.ordered
+        """There an item keeps its worker until all older ones have finished. So one is kept for the
+        oldest, which would otherwise wait for ever."""
         self.active: set[Item] = set()
-        self._loop = asyncio.get_running_loop()
+        self.key_errors: dict[Item, Exception] = {}
+        """Such an item starts like any other, and its worker applies `on_error`."""
         self._serials = itertools.count()
         self._unfinished: OrderedDict[Item, _Place] = OrderedDict()
         self._startable: list[_Place] = []
@@ -52,35 +56,59 @@ class Dispatcher:
         self._retrying: set[Item] = set()
         """Those without a key, from their failure to their next start. They keep new items out, or
         a server that is down would use up the retries of a whole window."""
+        self._loop = stage.engine.loop
         self._timers: dict[object, asyncio.TimerHandle] = {}
         self._is_halted = False
 
-    @property
-    def do_items_wait(self) -> bool:
-        """Whether more workers would have something to do."""
-        return bool(self._startable)
-
-    def add(self, item: Item, key: Hashable) -> None:
+    def add(self, item: Item) -> None:
+        key = self._key_of(item)
         self._unfinished[item] = place = _Place(next(self._serials), item, key)
         if key in self._lines:
             self._lines[key].append(place)
             return
-        if key is not NO_KEY:
+        if key is not _NO_KEY:
             self._lines[key] = deque()
         self._make_startable(place)
+
+    def _key_of(self, item: Item) -> Hashable:
+        if self._serial_by is None:
+            return _NO_KEY
+        try:
+            key = self._serial_by(item.value)
+            arguments.key(f"{self._stage.label}: serial_by", key)
+        except Exception as error:
+            self.key_errors[item] = ordinary(error)
+            return _NO_KEY
+        return key
+
+    def begin_try(self, item: Item) -> None:
+        """Hear that an active item's worker is ready, and may call."""
+        if self._tuner is not None:
+            self._tuner.begin(item)
+
+    def end_try(self, item: Item, failure: Decision | None) -> None:
+        if self._tuner is None:
+            return
+        if failure is None:
+            self._tuner.succeed(item, do_items_wait=bool(self._startable))
+        else:
+            self._tuner.fail(item, is_overload=failure.is_transient)
+        if self._tuner.workers != self._workers:
+            self._workers = self._tuner.workers
+            self._stage.tally.set_workers(self._workers, self._stage.engine.seconds())
 
     def finish(self, item: Item, pause: float, abandoned: list[Future[Any]]) -> None:
         """Its key is free after so many seconds, and once what it has left running has ended."""
         self.active.remove(item)
         key = self._unfinished.pop(item).key
-        if key is not NO_KEY:
+        if key is not _NO_KEY:
             self._after(pause, abandoned, partial(self._free, key))
         self._dispatch()
 
     def retry(self, item: Item, pause: float, abandoned: list[Future[Any]]) -> None:
         self.active.remove(item)
         place = self._unfinished[item]
-        if place.key is NO_KEY:
+        if place.key is _NO_KEY:
             self._retrying.add(item)
             abandoned = []
         self._after(pause, abandoned, partial(self._make_startable, place))
@@ -115,7 +143,7 @@ class Dispatcher:
             if item is oldest:
                 return True
             taken += oldest not in self.active
-        return taken < self.workers
+        return taken < self._workers
 
     def _after(self, pause: float, abandoned: list[Future[Any]], then: Callable[[], None]) -> None:
         if self._is_halted:

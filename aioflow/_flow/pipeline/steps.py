@@ -84,6 +84,15 @@ class CallStep:
     waits_for_threads: bool = True
     allows_from_thread: bool = False
 
+    @property
+    def first_workers(self) -> int:
+        """How many calls it may make at once when it starts."""
+        return min(self.workers, self.window)
+
+    @property
+    def most_workers(self) -> int:
+        return min(self.max_workers or self.workers, self.window)
+
 
 @dataclass(frozen=True)
 class ShuffleStep:

@@ -8,6 +8,8 @@ look like an overload.
 import math
 from dataclasses import dataclass
 
+from aioflow._flow.pipeline.item import Item
+
 _CUT = 0.9
 _SLOWER_AT_THE_CEILING = 8
 _LEAST_SUCCESSES_AT_THE_CEILING = 64
@@ -15,7 +17,7 @@ _LEAST_SUCCESSES_AT_THE_CEILING = 64
 
 
 @dataclass
-class Wave:
+class _Wave:
     """Tries that began with none ending in between. The server may have seen them in any order."""
 
     earlier_cuts: int
@@ -26,8 +28,9 @@ class Wave:
 class Tuner:
     def __init__(self, workers: int, most: int) -> None:
         self._target, self._most = float(workers), most
-        self._running = self._cuts = self._refused_with_the_last_cut = 0
-        self._wave: Wave | None = None
+        self._running: dict[Item, _Wave] = {}
+        self._cuts = self._refused_with_the_last_cut = 0
+        self._wave: _Wave | None = None
         self._ceiling: int | None = None
         """How many were running for the try that led to the last cut."""
         self._trusts_ceiling = False
@@ -38,21 +41,19 @@ class Tuner:
     def workers(self) -> int:
         return math.floor(self._target)
 
-    def begin(self) -> Wave:
-        self._running += 1
-        self._wave = self._wave or Wave(self._cuts)
-        self._wave.running = self._running
-        return self._wave
+    def begin(self, item: Item) -> None:
+        self._running[item] = self._wave = self._wave or _Wave(self._cuts)
+        self._wave.running = len(self._running)
 
-    def succeed(self, wave: Wave, do_items_wait: bool) -> None:
+    def succeed(self, item: Item, do_items_wait: bool) -> None:
         """It says nothing of far more calls than ran with it, as while workers are setting up."""
-        self._end_a_try()
+        wave = self._end_try(item)
         if do_items_wait and self.workers < 2 * wave.running:
             self._target = min(self._target + self._growth(), self._most)
 
-    def fail(self, wave: Wave, is_overload: bool) -> None:
+    def fail(self, item: Item, is_overload: bool) -> None:
         """A try that began before the last cut leads to no other."""
-        self._end_a_try()
+        wave = self._end_try(item)
         if is_overload and wave.earlier_cuts == self._cuts:
             self._cut(min(wave.running, self.workers))
         elif is_overload:
@@ -70,9 +71,9 @@ class Tuner:
         self._cuts, self._ceiling, self._refused_with_the_last_cut = self._cuts + 1, running, 0
         self._target = max(1, math.floor(_CUT * running))
 
-    def _end_a_try(self) -> None:
-        self._running -= 1
+    def _end_try(self, item: Item) -> _Wave:
         self._wave = None
+        return self._running.pop(item)
 
     def _growth(self) -> float:
         if self._ceiling is None:
