@@ -153,6 +153,12 @@ MUTATIONS = {
         "fcntl.LOCK_SH",
         "tests/flow/test_pipeline_checkpoint.py",
     ),
+    "checkpoint: only SQLite's own locks say that it is open": (
+        "_flow/checkpoint/pins.py",
+        "fcntl.F_RDLCK",
+        "fcntl.F_UNLCK",
+        "tests/flow/test_pipeline_checkpoint.py",
+    ),
     "unbatch: the first row acknowledges its batch": (
         "_flow/pipeline/batching.py",
         "self.ledger.share(loans, len(rows))",

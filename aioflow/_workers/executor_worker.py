@@ -7,6 +7,7 @@ from typing import Any
 
 from aioflow._workers.calls import Backlog, Call, Function
 from aioflow._workers.functions import call_in_own_context, discard, is_awaitable
+from aioflow._workers.resources import bound
 from aioflow._workers.worker import Worker, WorkerSettings
 
 _NOT_STARTED = object()
@@ -46,7 +47,7 @@ class ExecutorWorker(Worker):
             self._wanted = wanted = object()
             behind_the_gate = partial(self._call_behind_the_gate, wanted)
             make = behind_the_gate if is_in_this_process else call_in_own_context
-            future = self._executor.submit(make, self.bound(backlog.fn), call.value)
+            future = self._executor.submit(make, bound(backlog.fn, None), call.value)
         except Exception as error:
             call.error = error
             return

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Context
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
@@ -20,6 +21,20 @@ class TakesResource(NamedTuple):
     """A function that each worker calls with its own resource first."""
 
     fn: Callable[[Any, Any], Any]
+
+
+class Holder(Protocol):
+    value: Any
+
+
+def bound(
+    fn: Callable[[Any], Any] | TakesResource, resource: Holder | None
+) -> Callable[[Any], Any]:
+    """Call this where the calls run, so that the last reference to the resource ends there."""
+    if isinstance(fn, TakesResource):
+        assert resource is not None
+        return partial(fn.fn, resource.value)
+    return fn
 
 
 def needs_an_async_fn(what: object) -> str:

@@ -18,7 +18,7 @@ from aioflow._workers.anyio_threads import as_anyios
 from aioflow._workers.calls import Backlog, Call, Function, call_on_the_loop, resolve
 from aioflow._workers.forks import after_fork
 from aioflow._workers.functions import discard, is_awaitable
-from aioflow._workers.resources import Resource
+from aioflow._workers.resources import Resource, bound
 from aioflow._workers.threads import Thread, ThreadCache
 from aioflow._workers.worker import GRACE_SECONDS, Alarm, Worker, WorkerSettings
 
@@ -29,8 +29,8 @@ _QUICK_SECONDS = 5e-6
 
 
 class _Shift:
-    def __init__(self, backlog: Backlog, fn: Function) -> None:
-        self.backlog, self.fn = backlog, fn
+    def __init__(self, backlog: Backlog, resource: Resource | None) -> None:
+        self.backlog, self.resource = backlog, resource
         self.running: dict[Call, float] = {}
         """The present call, and when it began. The side that pops it decides its outcome."""
         self.handed_back: Call | None = None
@@ -132,7 +132,7 @@ class ThreadWorker(Worker):
 
     async def work(self, backlog: Backlog) -> Call | None:
         await self.recover()
-        shift = _Shift(backlog, self.bound(backlog.fn))
+        shift = _Shift(backlog, self._resource)
         run_shift = partial(self._run_shift, shift)
         scope = anyio.CancelScope() if self.settings.allows_from_thread else None
         self._usable_thread().post(run_shift if scope is None else as_anyios(run_shift, scope))
@@ -235,6 +235,7 @@ class ThreadWorker(Worker):
 
     def _run_shift(self, shift: _Shift) -> None:
         backlog, shut_by = shift.backlog, self.gate.shut_by
+        fn = bound(backlog.fn, shift.resource)
         while shift.is_wanted and not shut_by:
             try:
                 call = backlog.waiting.popleft()
@@ -242,7 +243,7 @@ class ThreadWorker(Worker):
                 if backlog.linger():
                     continue
                 break
-            if not self._make(call, shift):
+            if not self._make(fn, call, shift):
                 break
             backlog.done.append(call)
             del call
@@ -250,13 +251,13 @@ class ThreadWorker(Worker):
                 backlog.doorbell.ring_from_a_thread()
         call_on_the_loop(self.loop, self._end_shift, shift)
 
-    def _make(self, call: Call, shift: _Shift) -> bool:
+    def _make(self, fn: Function, call: Call, shift: _Shift) -> bool:
         """Return whether it simply succeeded."""
         context = self.context.copy() if call.context is None else call.context
         result = error = None
         shift.running[call] = began = time.perf_counter()
         try:
-            result = context.run(shift.fn, call.value)
+            result = context.run(fn, call.value)
             must_await = shift.backlog.awaits and is_awaitable(result)
         except BaseException as failure:
             error, must_await = failure, False

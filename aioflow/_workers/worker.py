@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextvars import Context
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 from aioflow._base.errors import DeadlineExceededError, ResourceExhaustedError
@@ -22,7 +21,7 @@ from aioflow._workers.cancelling import Canceller, awaited
 from aioflow._workers.functions import as_the_cause, is_awaitable
 from aioflow._workers.loop_resource import LoopResource
 from aioflow._workers.outside import hold_virtual_time
-from aioflow._workers.resources import Resource, Setup, TakesResource
+from aioflow._workers.resources import Resource, Setup, TakesResource, bound
 
 T = TypeVar("T")
 GRACE_SECONDS = 1.0
@@ -194,12 +193,6 @@ class Worker:
         add_note(error, f"In leaving the setup of pipeline {self.settings.label}")
         self.settings.setup.on_failure(error)
 
-    def bound(self, fn: Function | TakesResource) -> Function:
-        if isinstance(fn, TakesResource):
-            assert self._resource is not None
-            return partial(fn.fn, self._resource.value)
-        return fn
-
     # Between calls
 
     def open_gate(self) -> None:
@@ -264,7 +257,11 @@ class Worker:
     @types.coroutine
     def _make_calls(self, backlog: Backlog) -> Generator[Any, None, None]:
         waiting, done, doorbell = backlog.waiting, backlog.done, backlog.doorbell
-        fn, awaits, workers_context = self.bound(backlog.fn), backlog.awaits, self.context
+        fn, awaits, workers_context = (
+            bound(backlog.fn, self._resource),
+            backlog.awaits,
+            self.context,
+        )
         shut_by, canceller, stopwatch = self.gate.shut_by, self._canceller, self.stopwatch
         timeout, now = self.settings.timeout, self.loop.time
         began, context = now(), None

@@ -6,10 +6,8 @@ import enum
 import os
 import random
 import shutil
-import sqlite3
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path, PurePosixPath
@@ -326,25 +324,19 @@ database.execute("SELECT * FROM done").fetchall()
 database.close()"""
 
 
-def test_records_last_after_a_read_of_the_folder_and_another_programs_query(path):
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs locks that belong to a descriptor")
+def test_another_programs_query_leaves_the_log_alone_even_after_a_read_of_the_folder(path):
     with Pipeline(range(5), checkpoint=path).open() as run:
         assert [next(run), next(run)] == [0, 1]
         wait_for_records(path, 1)
-        contents(path)
+        log = contents(path)[f"{path.name}-wal"]
+        with open(f"{path}-shm", "ab") as memory:  # a first user would cut this off
+            size = memory.tell() + memory.write(bytes(32768))
         subprocess.run([sys.executable, "-c", QUERY, path], check=True)
+        assert contents(path)[f"{path.name}-wal"] == log
+        assert os.path.getsize(f"{path}-shm") == size
         assert list(run) == [2, 3, 4]
-        deadline = time.monotonic() + 30
-        while records_in_a_copy(path) < 5:
-            assert time.monotonic() < deadline
-
-
-def records_in_a_copy(path):
-    """As a kill would leave them."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, sqlite3.Error):
-        for ending in ("", "-wal"):
-            shutil.copy(f"{path}{ending}", f"{folder}/copy{ending}")
-        return records(Path(folder, "copy"))
-    return 0
+    assert (list(contents(path)), left(range(5), path)) == ([path.name], [])
 
 
 def test_a_flat_map_refuses_a_pipeline_that_would_record_what_is_only_read_ahead(path):

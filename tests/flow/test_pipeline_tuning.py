@@ -23,6 +23,13 @@ def test_it_comes_close_to_the_best_fixed_setting_with_few_refusals(
     assert tuned.refused < 0.03
 
 
+@pytest.mark.parametrize("limit", [4, 20])
+def test_it_seldom_probes_a_limit_at_which_the_server_holds_the_whole_step(limit):
+    scenario = Scenario((limit,), 400 * limit, 0.005, 0.5)
+    tuned = simulate(scenario, max_workers=MAX_WORKERS, retry_after_ms=lambda _: 1000)
+    assert tuned.per_second >= 0.8 * simulate(scenario, workers=limit).per_second
+
+
 class Watched:
     def __init__(self, fails=lambda item: None):
         self.fails, self.running, self.at_once, self.tries = fails, 0, [], []
@@ -76,6 +83,14 @@ async def test_a_few_errors_at_random_do_not_leave_one_worker():
     server = Watched(lambda _: Fault if rng.random() < 0.03 else None)
     await Pipeline(range(2000)).map(server.call, max_workers=32, retry_on=Fault, retries=9).run()
     assert 2000 / now() > 6
+
+
+@pytest.mark.virtual_time
+async def test_long_waits_at_the_start_do_not_keep_it_from_growing():
+    server = Watched(lambda _: Fault if now() < 2000 else None)
+    options = {"max_workers": 8, "retry_on": Fault, "retries": 9, "retry_after_ms": lambda _: 10**6}
+    report = await Pipeline(range(400)).map(server.call, **options).run()
+    assert report.steps[0].workers == 8
 
 
 @pytest.mark.virtual_time

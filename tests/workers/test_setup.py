@@ -75,6 +75,22 @@ async def test_each_worker_has_a_resource_of_its_own(journal, where):
     assert journal.read("life") == ["entered"] * 3 + ["left"] * 3
 
 
+async def test_a_threads_resource_is_freed_in_that_thread():
+    threads = []
+
+    class Tied:
+        def __init__(self):
+            threads.append(threading.get_ident())
+
+        def __del__(self):
+            threads.append(threading.get_ident())
+
+    for _ in range(10):
+        await Pipeline(range(3)).map(lambda _, n: n, setup=Tied).run()
+    assert len(threads) == 20
+    assert threads[::2] == threads[1::2]
+
+
 async def test_no_item_means_no_setup(executor, journal):
     setup = partial(Resource, journal, "life")
     await Pipeline([]).map(use, setup=setup, executor=executor).run()

@@ -9,13 +9,13 @@ many keys, and a lookup gives one row.
 
 import contextlib
 import functools
-import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 
 from aioflow._base.errors import BackendError
 from aioflow._flow.checkpoint.keys import StoredKey
 from aioflow._flow.checkpoint.lock import RunLock
+from aioflow._flow.checkpoint.pins import Pins
 from aioflow._sqlite import errors
 from aioflow._sqlite.holding import HeldFile
 from aioflow._sqlite.location import Location
@@ -86,10 +86,8 @@ class CheckpointFile(HeldFile):
 
     def record(self, keys: Sequence[StoredKey]) -> None:
         with self._using():
-            self.require_in_place()
-            if not self._is_log_in_place():
-                self.close_database()
             database = self._connection()
+            self.require_in_place()
             with _transaction(database):
                 for _, chunk in _chunks(keys):
                     database.execute(_insertion(len(chunk)), chunk)
@@ -107,7 +105,9 @@ class CheckpointFile(HeldFile):
             if not self.is_in_place():  # SQLite would leave its log to the next file of this name
                 with contextlib.suppress(sqlite3.Error):
                     database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            database.close()
+            with contextlib.closing(self._pins):
+                self._pins.allow_closing()
+                database.close()
 
     def close_lock(self) -> None:
         self._lock.close()
@@ -116,18 +116,10 @@ class CheckpointFile(HeldFile):
         if self._database is None:
             self.prepare()
             self._database = open_prepared(self.location, _LAYOUT)
-            self._log = os.stat(self.location.path + "-wal")
+            self._pins = Pins(self.location.path)
             if self._has_begun:
                 self._wait_for_locks(self._database)
         return self._database
-
-    def _is_log_in_place(self) -> bool:
-        """A step that has read the file has ended SQLite's locks on it. The next program to close
-        the file then takes itself for the last, moves the log into it, and deletes that."""
-        try:
-            return os.path.samestat(self._log, os.stat(self.location.path + "-wal"))
-        except FileNotFoundError:
-            return False
 
     def _wait_for_locks(self, database: sqlite3.Connection) -> None:
         database.execute(f"PRAGMA busy_timeout = {_LOCKED_MILLISECONDS}").fetchall()

@@ -1,7 +1,7 @@
 """The lock that keeps a second run out, and that ends with its process.
 
-It is on a file of its own. SQLite's locks would end whenever the process closed any descriptor of
-the checkpoint, as a step does that reads every file in a folder.
+It is on a file of its own. The checkpoint has SQLite's locks, which `flock` would collide with on
+macOS, and it is closed for each fork.
 """
 
 import contextlib

@@ -42,7 +42,10 @@ class Dispatcher:
     def __init__(self, stage: Stage, step: CallStep, start: Callable[[Item], None]) -> None:
         self._stage, self._serial_by, self._start = stage, step.serial_by, start
         self._workers = step.first_workers
-        self._tuner = Tuner(step.first_workers, step.most_workers) if step.max_workers else None
+        self._loop = stage.engine.loop
+        self._tuner: Tuner | None = None
+        if step.max_workers is not None:
+            self._tuner = Tuner(step.first_workers, step.most_workers, self._loop.time)
         self._reserves_a_worker = step.kind == "flat_map" and step.ordered
         """There an item keeps its worker until all older ones have finished. So one is kept for the
         oldest, which would otherwise wait for ever."""
@@ -56,7 +59,6 @@ class Dispatcher:
         self._retrying: set[Item] = set()
         """Those without a key, from their failure to their next start. They keep new items out, or
         a server that is down would use up the retries of a whole window."""
-        self._loop = stage.engine.loop
         self._timers: dict[object, asyncio.TimerHandle] = {}
         self._is_halted = False
 
@@ -92,7 +94,8 @@ class Dispatcher:
         if failure is None:
             self._tuner.succeed(item, do_items_wait=bool(self._startable))
         else:
-            self._tuner.fail(item, is_overload=failure.is_transient)
+            held_for = failure.servers_wait if self._serial_by is None else 0
+            self._tuner.fail(item, failure.is_transient, held_for)
         if self._tuner.workers != self._workers:
             self._workers = self._tuner.workers
             self._stage.tally.set_workers(self._workers, self._stage.engine.seconds())

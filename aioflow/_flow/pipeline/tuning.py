@@ -6,6 +6,7 @@ look like an overload.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aioflow._flow.pipeline.item import Item
@@ -14,6 +15,8 @@ _CUT = 0.9
 _SLOWER_AT_THE_CEILING = 8
 _LEAST_SUCCESSES_AT_THE_CEILING = 64
 """Each step onto the ceiling costs a refusal, and with few workers a round is only a few calls."""
+_WORK_FOR_EACH_WAIT = 10
+"""If that refusal has held the step for a second, the next step onto it waits for so many."""
 
 
 @dataclass
@@ -26,7 +29,8 @@ class _Wave:
 
 
 class Tuner:
-    def __init__(self, workers: int, most: int) -> None:
+    def __init__(self, workers: int, most: int, now: Callable[[], float]) -> None:
+        self._now = now
         self._target, self._most = float(workers), most
         self._running: dict[Item, _Wave] = {}
         self._cuts = self._refused_with_the_last_cut = 0
@@ -36,6 +40,7 @@ class Tuner:
         self._trusts_ceiling = False
         """Not if it is below the one before. That error may have been chance, and if each of those
         slowed the growth, a few in a hundred calls would leave one worker."""
+        self._stays_below_until = -math.inf
 
     @property
     def workers(self) -> int:
@@ -51,15 +56,15 @@ class Tuner:
         if do_items_wait and self.workers < 2 * wave.running:
             self._target = min(self._target + self._growth(), self._most)
 
-    def fail(self, item: Item, is_overload: bool) -> None:
+    def fail(self, item: Item, is_overload: bool, held_for: float) -> None:
         """A try that began before the last cut leads to no other."""
         wave = self._end_try(item)
         if is_overload and wave.earlier_cuts == self._cuts:
-            self._cut(min(wave.running, self.workers))
+            self._cut(min(wave.running, self.workers), held_for)
         elif is_overload:
             self._refused_with_the_last_cut += 1
 
-    def _cut(self, running: int) -> None:
+    def _cut(self, running: int, held_for: float) -> None:
         """If the last cut was not enough, what was refused with it says how far off that was.
 
         So a limit that has dropped far costs few rounds, and yet one bad moment costs one cut.
@@ -68,6 +73,8 @@ class Tuner:
             accepted = self._ceiling - self._refused_with_the_last_cut
             running = min(running, max(accepted, math.ceil(running / 2)))
         self._trusts_ceiling = self._ceiling is None or running >= self._ceiling
+        is_confirmed = self._trusts_ceiling and self._ceiling is not None and running > 1
+        self._stays_below_until = self._now() + is_confirmed * _WORK_FOR_EACH_WAIT * held_for
         self._cuts, self._ceiling, self._refused_with_the_last_cut = self._cuts + 1, running, 0
         self._target = max(1, math.floor(_CUT * running))
 
@@ -79,5 +86,7 @@ class Tuner:
         if self._ceiling is None:
             return 1
         if self._trusts_ceiling and self._ceiling - 1 <= self.workers <= self._ceiling:
+            if self._now() < self._stays_below_until:
+                return 0
             return 1 / max(_SLOWER_AT_THE_CEILING * self.workers, _LEAST_SUCCESSES_AT_THE_CEILING)
         return 1 / self.workers

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import os
 import pickle
 import signal
@@ -17,7 +16,7 @@ from aioflow._workers.forks import after_fork
 from aioflow._workers.process import errors, logs, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
-from aioflow._workers.resources import Resource
+from aioflow._workers.resources import Resource, bound
 
 LOADING_SECONDS = 30.0
 """Unpickling an item may import modules. For this long, that does not count against the timeout."""
@@ -89,7 +88,7 @@ def main(descriptor: int) -> None:
     context = contextvars.copy_context()
     resource = Resource(make, context)
     if connection.next_header() is not None and _answer(resource.open, connection):
-        context.run(_serve, functools.partial(fn.fn, resource.value), installation, connection)
+        context.run(_serve, bound(fn, resource), installation, connection)
         _answer(resource.close, connection)
         connection.next_header()  # an exit that the parent has not asked for would be a death
 
