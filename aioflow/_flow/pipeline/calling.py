@@ -177,8 +177,10 @@ class CallStage(Stage):
         is_under_way = self._starts_at_once
         while True:
             decision = await self._try(worker, item, is_under_way)
+            if decision.pause is None:
+                break
             worker.open_gate()
-            if decision.pause is None or self._dispatcher is not None:
+            if self._dispatcher is not None:
                 break
             await worker.pause(asyncio.sleep(decision.pause))
             await worker.recover()
@@ -197,7 +199,7 @@ class CallStage(Stage):
         if dispatcher is not None and item in dispatcher.key_errors:
             await self._give_up(worker, item, dispatcher.key_errors.pop(item))
             return _FINISHED
-        if not is_under_way:
+        if not is_under_way and (self.step.interval or item in self.retries.failures):
             await self._wait_to_start(worker, item)
         if dispatcher is not None:
             dispatcher.begin_try(item)
@@ -238,6 +240,8 @@ class CallStage(Stage):
     def _decide(self, item: Item, error: Exception) -> Decision:
         if self.engine.is_ending():
             raise Stopped
+        if not self.retries.has_a_policy:
+            return _FINISHED
         try:
             decision = self.engine.context.copy().run(self.retries.decide, item, error)
         except (Exception, asyncio.CancelledError) as fault:

@@ -87,7 +87,8 @@ class FlatMapStage(CallStage):
             self._give(item, values)
 
     def _give(self, item: Item, values: Sequence[Any]) -> None:
-        self.ledger.share(item.loans, len(values))
+        if item.loans:
+            self.ledger.share(item.loans, len(values))
         self.window.give(item, [_Result(value, item) for value in values])
 
     def _pass_on(self) -> None:
@@ -107,7 +108,8 @@ class FlatMapStage(CallStage):
     async def handle(self, worker: Worker, item: Item, is_under_way: bool) -> None:
         """Only the way to the first result is retried, so that no result comes twice."""
         results = await self._begin(worker, item)
-        item.loans = self.ledger.bundle(item.loans)
+        if item.loans:
+            item.loans = self.ledger.bundle(item.loans)
         if isinstance(results, Reader):
             self.retries.allow_no_more(item)
             await self._read(item, results)

@@ -30,6 +30,8 @@ class Decision(NamedTuple):
 class Retries:
     def __init__(self, step: CallStep) -> None:
         self._step = step
+        self.has_a_policy = bool(step.retries or step.max_workers) or step.retry_after is not None
+        """Whether anything can follow from a failure, other than `on_error`."""
         self.failures: dict[Item, int] = {}
         """How many tries have failed, for the unfinished items that have any."""
         self._raises_timeouts = raises(step.on_error, DeadlineExceededError)
