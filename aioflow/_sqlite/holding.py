@@ -19,7 +19,7 @@ class HeldFile:
     """A subclass keeps the connection. It calls `prepare` whenever it has to open one."""
 
     def __init__(self, location: Location, layout: Layout, may_create: bool) -> None:
-        self.location, self._layout, self._may_create = location, layout, may_create
+        self.location, self.layout, self._may_create = location, layout, may_create
         self.in_use = threading.RLock()
         """Held for any use of the connection."""
         self._identity: os.stat_result | None = None
@@ -36,7 +36,7 @@ class HeldFile:
 
     def prepare(self) -> None:
         if self._identity is None:
-            prepare(self.location, self._layout, self._may_create)
+            prepare(self.location, self.layout, self._may_create)
             self._identity = os.stat(self.location.path)
         self.require_in_place()
 

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from aioflow._base.errors import BackendError
 from aioflow._sqlite.location import Location
 
-_BUSY_SECONDS = 0.02
-"""How long one try waits for SQLite's own lock. A fork waits for that try."""
 _LONGEST_PATH, _LONGEST_NAME = 504, 247
 """In bytes, on Unix. SQLite takes 512 and a file system 255, with the `-journal` that is added."""
 
@@ -24,6 +22,8 @@ class Layout(NamedTuple):
     """The statements that create them."""
     largest_to_check: int
     """In bytes. A larger file would take too long to read through whenever it is opened."""
+    busy_seconds: float
+    """How long one try waits for SQLite's own lock. A fork waits for that try."""
 
 
 def pragma(database: sqlite3.Connection, name: str) -> int:
@@ -31,11 +31,11 @@ def pragma(database: sqlite3.Connection, name: str) -> int:
     return int(value)
 
 
-def _connect(path: str, mode: str) -> sqlite3.Connection:
+def _connect(path: str, mode: str, layout: Layout) -> sqlite3.Connection:
     return sqlite3.connect(
         f"{Path(path).as_uri()}?mode={mode}",
         uri=True,
-        timeout=_BUSY_SECONDS,
+        timeout=layout.busy_seconds,
         isolation_level=None,
         check_same_thread=False,
         cached_statements=512,
@@ -49,14 +49,14 @@ def prepare(location: Location, layout: Layout, may_create: bool) -> None:
     if os.path.exists(path):
         # Closing a connection that may write would move another program's log into its file.
         mode = "ro" if os.path.exists(path + "-wal") else "rw"
-        with contextlib.closing(_connect(path, mode)) as database:
+        with contextlib.closing(_connect(path, mode, layout)) as database:
             database.execute("BEGIN")
             if not _is_blank(database, location, layout):
                 _require_sound(database, location, layout)
                 return
     if not may_create:
         raise BackendError(f"{location.name} is empty")
-    with contextlib.closing(_connect(path, "rwc")) as database:
+    with contextlib.closing(_connect(path, "rwc", layout)) as database:
         database.execute("PRAGMA auto_vacuum = INCREMENTAL")
         database.execute("BEGIN IMMEDIATE")
         if _is_blank(database, location, layout):  # another process may have been quicker
@@ -76,7 +76,7 @@ def _remove_stale_log(database: sqlite3.Connection, path: str) -> None:
 
 
 def open_prepared(location: Location, layout: Layout) -> sqlite3.Connection:
-    database = _connect(location.path, "rw")
+    database = _connect(location.path, "rw", layout)
     try:
         if _is_blank(database, location, layout):
             raise BackendError(f"{location.name} was emptied")

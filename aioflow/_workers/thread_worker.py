@@ -40,10 +40,10 @@ class _Shift:
 class _Ending:
     """A thread's last job, in which it leaves its resource if it has one."""
 
-    def __init__(self, thread: Thread, resource: Resource | None, label: str) -> None:
-        self.thread, self._resource, self._label = thread, resource, label
+    def __init__(self, worker: Worker, thread: Thread, resource: Resource | None) -> None:
+        self._worker, self.thread, self._resource = worker, thread, resource
         self.begun: Future[None] = Future()
-        """Cancel it to say that nobody will wait for the end."""
+        """Cancel it to say that nobody will wait for the end, or hear of an error."""
         self.ended: Future[None] = Future()
         thread.post(self._run)
         thread.stop()
@@ -55,14 +55,11 @@ class _Ending:
             if self._resource is not None:
                 self._resource.close()
         except BaseException as error:
-            if not is_awaited:
-                _log_failed_clean_up(self._label)
-            self.ended.set_exception(error)
-        else:
-            self.ended.set_result(None)
-
-    def went_well(self) -> bool:
-        return self.ended.done() and self.ended.exception() is None
+            if is_awaited:
+                call_on_the_loop(self._worker.loop, self._worker.report_failed_exit, error)
+            else:
+                _log_failed_clean_up(self._worker.settings.label)
+        self.ended.set_result(None)
 
 
 def _log_failed_clean_up(label: str) -> None:
@@ -102,8 +99,8 @@ class ThreadWorker(Worker):
 
     def _stop_thread(self, is_awaited: bool) -> None:
         assert self._thread is not None
-        ending = _Ending(self._thread, self._resource, self.settings.label)
-        self._endings = [each for each in self._endings if not each.went_well()]
+        ending = _Ending(self, self._thread, self._resource)
+        self._endings = [each for each in self._endings if not each.ended.done()]
         if is_awaited:
             self._endings.append(ending)
         self._thread, self._resource, self._is_thread_given_up = None, None, False
@@ -228,8 +225,6 @@ class ThreadWorker(Worker):
             return
         await self.wait_for_thread(ending.ended, interruptible=False)
         ending.thread.join()
-        if (error := ending.ended.exception()) is not None:
-            self.report_failed_exit(error)
 
     # In the thread
 

@@ -6,6 +6,7 @@ import enum
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -307,9 +308,7 @@ def test_a_second_run_is_refused_even_after_a_fork_and_a_read_of_the_folder(path
         assert [next(run), next(run)] == [0, 1]
         wait_for_records(path, 1)
         contents(path)
-        if not (child := os.fork()):
-            os._exit(0)
-        os.waitpid(child, 0)
+        fork_a_child()
         with pytest.raises(BackendError, match="another run is using it"):
             list(pipeline)
         second = subprocess.run([sys.executable, "-c", SECOND_RUN, path], capture_output=True)
@@ -339,6 +338,47 @@ def test_another_programs_query_leaves_the_log_alone_even_after_a_read_of_the_fo
     assert (list(contents(path)), left(range(5), path)) == ([path.name], [])
 
 
+def fork_a_child():
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_users_own_connection_keeps_its_locks_and_no_descriptors_pile_up(path):
+    def descriptors():
+        links = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
+        return sum(each.resolve().parent == path.parent for each in links)
+
+    list(Pipeline([0], checkpoint=path))
+    with SqliteFile(path).opened() as own:
+        own.execute("SELECT * FROM done").fetchall()
+        counts = []
+        for number in range(1, 5):
+            for _ in Pipeline([number], checkpoint=path):
+                fork_a_child()
+            subprocess.run([sys.executable, "-c", QUERY, path], check=True)
+            assert Path(f"{path}-wal").exists()
+            assert own.execute("SELECT key FROM recent").fetchall() == [(number,)]
+            counts.append(descriptors())
+    assert len(set(counts)) == 1
+    assert left(range(5), path) == []
+    assert descriptors() == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_lock_is_waited_for_after_a_fork_too(path):
+    with Pipeline([1], checkpoint=path).open() as run:
+        next(run)
+        fork_a_child()
+        other = sqlite3.connect(path, check_same_thread=False)
+        other.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
+        (later := threading.Timer(1, other.close)).start()
+    later.join()
+    assert left([1], path) == []
+
+
 def test_a_flat_map_refuses_a_pipeline_that_would_record_what_is_only_read_ahead(path):
     with pytest.raises(InvalidArgumentError, match="put the checkpoint on the outer pipeline"):
         list(Pipeline([9]).flat_map(lambda count: Pipeline(range(count), checkpoint=path)))
@@ -357,7 +397,7 @@ def test_a_file_that_is_deleted_in_a_run_ends_it(path):
 
 @pytest.mark.real_time
 async def test_the_source_waits_while_records_cannot_be_written(path, monkeypatch):
-    monkeypatch.setattr("aioflow._flow.checkpoint.file._LOCKED_MILLISECONDS", 1000)
+    monkeypatch.setattr("aioflow._flow.checkpoint.file._LATER_BUSY_SECONDS", 1)
     with pytest.raises(BackendError, match="locked"), contextlib.ExitStack() as stack:
         async with Pipeline(range(10**9), checkpoint=path).open() as run:
             stack.enter_context(SqliteFile(path).locked())

@@ -196,16 +196,22 @@ async def test_keys_go_past_only_within_the_window():
 @pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize("limit", [{"serial_by": first}, {"max_workers": 3}], ids=["key", "tuned"])
 async def test_the_oldest_item_can_start_though_later_ones_wait_for_it(workers, limit):
-    server = Server({"a2": [Fault(), Fault()]})
+    server, in_work, most = Server({"a2": [Fault(), Fault()]}), set(), []
 
     async def many(item):
-        await server.call(item)
-        for number in range(50):
-            yield item, number
+        in_work.add(item)
+        most.append(len(in_work))
+        try:
+            await server.call(item)
+            for number in range(50):
+                yield item, number
+        finally:
+            in_work.remove(item)
 
     items = ["a1", "a2", "b1", "c1", "d1", "a3", "e1"]
     pipeline = Pipeline(items).flat_map(many, workers=workers, retries=2, retry_on=Fault, **limit)
     assert await everything(pipeline) == list(itertools.product(items, range(50)))
+    assert max(most) <= limit.get("max_workers", workers)
 
 
 @pytest.mark.real_time

@@ -241,6 +241,17 @@ async def test_a_setup_that_fails_after_its_step_has_ended_is_logged(journal, ca
     assert [type(record.exc_info[1]) for record in caplog.records] == [Fault]
 
 
+async def test_a_replaced_threads_failed_exit_ends_a_run_that_would_go_on():
+    returned, queue = threading.Event(), FIFOQueue()
+    await queue.enqueue_many([0, 1])
+
+    def fn(_, item):
+        return returned.set() if item else returned.wait(30)
+
+    with pytest.raises(Fault, match="not flushed"):
+        await Pipeline(queue).map(fn, setup=fails_to_leave, timeout_ms=300, on_error="skip").run()
+
+
 async def test_a_slow_exit_is_waited_for(executor, journal, monkeypatch):
     for module in ("thread_worker", "process.worker", "process.launch"):
         monkeypatch.setattr(f"aioflow._workers.{module}.GRACE_SECONDS", 0.3)

@@ -23,8 +23,8 @@ from aioflow._sqlite.opening import Layout, open_prepared, require_access
 from aioflow._sqlite.switching import quick_switching
 
 _TABLES = "CREATE TABLE done (key PRIMARY KEY) WITHOUT ROWID", "CREATE TABLE recent (key)"
-_LAYOUT = Layout(int.from_bytes(b"aioc"), 1, _TABLES, largest_to_check=256 << 20)
-_LOCKED_MILLISECONDS = 5000
+_LAYOUT = Layout(int.from_bytes(b"aioc"), 1, _TABLES, largest_to_check=256 << 20, busy_seconds=0.5)
+_LATER_BUSY_SECONDS = 5
 """How long a run that has begun waits for another program's lock."""
 _MOST_KEYS = 256
 """In one statement."""
@@ -56,7 +56,6 @@ class CheckpointFile(HeldFile):
     def __init__(self, location: Location) -> None:
         self._lock = RunLock(location.path + "-running")
         self._database: sqlite3.Connection | None = None
-        self._has_begun = False
         super().__init__(location, _LAYOUT, may_create=True)
 
     def open(self, is_cancelled: Callable[[], bool]) -> bool:
@@ -69,8 +68,8 @@ class CheckpointFile(HeldFile):
             with _transaction(database):
                 if _has_rows(database, "recent"):
                     _sort_in(database, is_cancelled)
-            self._has_begun = True
-            self._wait_for_locks(database)
+            self.layout = _LAYOUT._replace(busy_seconds=_LATER_BUSY_SECONDS)
+            database.execute(f"PRAGMA busy_timeout = {1000 * _LATER_BUSY_SECONDS}").fetchall()
             return _has_rows(database, "done")
 
     def find(self, keys: Sequence[StoredKey]) -> set[int]:
@@ -115,14 +114,9 @@ class CheckpointFile(HeldFile):
     def _connection(self) -> sqlite3.Connection:
         if self._database is None:
             self.prepare()
-            self._database = open_prepared(self.location, _LAYOUT)
+            self._database = open_prepared(self.location, self.layout)
             self._pins = Pins(self.location.path)
-            if self._has_begun:
-                self._wait_for_locks(self._database)
         return self._database
-
-    def _wait_for_locks(self, database: sqlite3.Connection) -> None:
-        database.execute(f"PRAGMA busy_timeout = {_LOCKED_MILLISECONDS}").fetchall()
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:

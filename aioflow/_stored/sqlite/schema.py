@@ -20,4 +20,4 @@ _TABLES = (
     "CREATE TABLE uploads (key BLOB PRIMARY KEY, time INTEGER) WITHOUT ROWID",
     "CREATE TABLE wake_ups (client BLOB PRIMARY KEY, notice BLOB, time INTEGER) WITHOUT ROWID",
 )
-LAYOUT = Layout(int.from_bytes(b"aiof"), 1, _TABLES, largest_to_check=16 << 20)
+LAYOUT = Layout(int.from_bytes(b"aiof"), 1, _TABLES, largest_to_check=16 << 20, busy_seconds=0.02)
