@@ -3,8 +3,10 @@ import contextlib
 import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import pytest
+from helpers import missing
 from hypothesis import HealthCheck, settings
 from plans import Journal
 from servers import LEASE_MS, Cluster, Server
@@ -54,6 +56,21 @@ def pytest_asyncio_loop_factories(config, item):
 @pytest.fixture
 def journal(tmp_path):
     return Journal(tmp_path / "journal")
+
+
+@pytest.fixture(scope="module")
+def model_folder():
+    """The folder of the real model."""
+    for name in ("fastapi", "uvicorn", "onnxruntime", "tokenizers", "huggingface_hub"):
+        if not importlib.util.find_spec(name):
+            missing(f"the `service` extra is not installed (no {name})")
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    named = os.environ.get("AIOFLOW_MODEL")
+    if not named and not isinstance(cached, str):
+        missing("the model is not downloaded: run `make model`, or set AIOFLOW_MODEL to its folder")
+    return Path(named) if named else Path(cached).parent.parent
 
 
 @pytest.fixture(scope="session")

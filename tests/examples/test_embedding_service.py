@@ -48,11 +48,11 @@ async def until(port, **wanted):
     await eventually(reached, 60)
 
 
-async def test_batched_equals_unbatched_and_sigterm_drains(folder):
+async def test_batched_equals_unbatched_and_sigterm_drains(model_folder):
     from embedding_service import Embedder
 
     port = free_port()
-    command = [sys.executable, ROOT / "examples/embedding_service.py", "--model", folder]
+    command = [sys.executable, ROOT / "examples/embedding_service.py", "--model", model_folder]
     with subprocess.Popen([*command, "--port", str(port), "--linger-ms", "2000"]) as server:
         try:
             await until(port)
@@ -71,14 +71,14 @@ async def test_batched_equals_unbatched_and_sigterm_drains(folder):
             assert server.wait(30) in (0, -signal.SIGTERM)
         finally:
             server.kill()
-    embedder = Embedder(folder)
+    embedder = Embedder(model_folder)
     for text, (status, answer) in zip(TEXTS, answers, strict=True):
         alone = {name: np.array([ids], "int64") for name, ids in embedder.tokenize(text).items()}
         assert status == 200
         np.testing.assert_allclose(answer["embedding"], embedder(alone)[0], atol=1e-5)
 
 
-async def test_overload_deadline_and_dropped_connections(folder):
+async def test_overload_deadline_and_dropped_connections(model_folder):
     import uvicorn
     from embedding_service import Embedder, create_app
 
@@ -90,7 +90,7 @@ async def test_overload_deadline_and_dropped_connections(folder):
             gate.wait(60)
             return super().__call__(batch)
 
-    app = create_app(Gated(folder), capacity=32)
+    app = create_app(Gated(model_folder), capacity=32)
     server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", ws="none"))
     serving = asyncio.create_task(server.serve())
     try:

@@ -43,7 +43,7 @@ def stored_files(path):
     return 0
 
 
-def test_a_folder_is_embedded_whole_through_kills(folder, tmp_path):
+def test_a_folder_is_embedded_whole_through_kills(model_folder, tmp_path):
     from embedder import Embedder
 
     texts, output = tmp_path / "texts", tmp_path / "vectors.db"
@@ -54,7 +54,14 @@ def test_a_folder_is_embedded_whole_through_kills(folder, tmp_path):
     (texts / "empty.txt").touch()
     (texts / "deeper/0.txt").rename(texts / os.fsdecode(b"caf\xe9 0.txt"))
     (texts / "binary.txt").write_bytes(b"\xff\xfe\xfa")
-    command = [sys.executable, ROOT / "examples/embed_folder.py", texts, output, "--model", folder]
+    command = [
+        sys.executable,
+        ROOT / "examples/embed_folder.py",
+        texts,
+        output,
+        "--model",
+        model_folder,
+    ]
     endings = []
     for files in (1, 20):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
@@ -68,7 +75,7 @@ def test_a_folder_is_embedded_whole_through_kills(folder, tmp_path):
     assert "binary.txt cannot be read" in last.stderr
     rows = SqliteFile(output).rows("SELECT file, number, vector FROM vectors")
     assert len(rows) == sum(-(-len(each) // 120) for each in words.values())
-    model = Embedder(folder)
+    model = Embedder(model_folder)
     for file, number, vector in rows[::10]:
         passage = words[int(re.search(r"(\d+)\.txt$", file)[1])][120 * number :][:120]
         inputs = model.tokenize(" ".join(passage))
