@@ -21,7 +21,7 @@ from aioflow._workers.threads import Thread
 from aioflow._workers.timer import Timer, start_timer
 
 R = TypeVar("R")
-_CHECK_SECONDS = 0.05
+_CHECK_SECONDS, _SLOW_CHECK_SECONDS = 0.05, 0.5
 _PUT_OFF_SECONDS = 0.001
 
 
@@ -210,9 +210,12 @@ def _raise_what_was_put_off() -> None:
 def longest_sleep() -> float:
     """Say how long a blocking call may sleep.
 
-    On Windows, or when it was put off, Ctrl-C may not interrupt the wait for a lock.
+    On Windows, or when it was put off, Ctrl-C may not interrupt the wait for a lock. Nor does it
+    anywhere, if it comes just before that wait begins. That is rare, so a slow look will do.
     """
-    return _CHECK_SECONDS if _undelivered or sys.platform == "win32" else threading.TIMEOUT_MAX
+    if _undelivered or sys.platform == "win32":
+        return _CHECK_SECONDS
+    return _SLOW_CHECK_SECONDS if gets_signals() else threading.TIMEOUT_MAX
 
 
 def _send_ctrl_c() -> None:

@@ -107,6 +107,22 @@ def test_no_worker_outlives_a_signal(executor, how):
     assert errors.count("Traceback") == (how == signal.SIGINT)
 
 
+UNNOTICED = """
+import _thread, signal, time, aioflow
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def work(_):
+    time.sleep(0.2)
+    _thread.interrupt_main()  # as a signal that came just before the wait, this wakes nobody
+    time.sleep(99)
+list(aioflow.Pipeline([1]).map(work))
+"""
+
+
+def test_a_ctrl_c_that_does_not_end_the_wait_is_still_noticed():
+    with program(UNNOTICED) as child:
+        assert "KeyboardInterrupt" in child.communicate(timeout=30)[1]
+
+
 def test_an_unfinished_iterator_does_not_hold_up_the_exit():
     source = "import aioflow; items = iter(aioflow.Pipeline(range(99)).map(str)); next(items)"
     with program(source) as child:
