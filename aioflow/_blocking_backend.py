@@ -169,6 +169,8 @@ class BlockingBackend:
 
     fifo_queue = _factory(abc.Backend.fifo_queue, BlockingQueue[Any, Any])
     """Create or open a queue. Returns a `BlockingQueue`."""
+    priority_queue = _factory(abc.Backend.priority_queue, BlockingQueue[Any, Any])
+    """Create or open a priority queue. Returns a `BlockingQueue`."""
     barrier = _factory(abc.Backend.barrier, BlockingBarrier[Any, Any])
     """Create or open a barrier. Returns a `BlockingBarrier`."""
     staging_map = _factory(abc.Backend.staging_map, BlockingStagingMap[Any, Any])

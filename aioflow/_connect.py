@@ -45,6 +45,7 @@ def connect(
     max_stall_ms: float | None = None,
     wait_ms: float = 0,
     types: Iterable[type] = (),
+    client_name: str | None = None,
 ) -> Connection:
     """Open a back end for an `async with` block, or a blocking one for a plain `with`.
 
@@ -60,12 +61,15 @@ def connect(
         wait_ms: How long to keep trying a server that is not up yet, or a file that is locked.
         types: The dataclasses, enums, named tuples and pydantic models that may be stored. They
             are known by their class names.
+        client_name: What `aioflow holders` calls this client. By default, `HOST:PID`.
 
     Raises:
         BackendError: The file cannot be opened or is not aioflow's; or the server is unreachable,
             wants a password or is not set up as needed.
     """
     arguments.text("container", container)
+    if client_name is not None:
+        arguments.text("client_name", client_name)
     grace, wait = arguments.duration("lease_ms", lease_ms), arguments.duration("wait_ms", wait_ms)
     if not 0.1 <= grace <= 86_400:
         raise InvalidArgumentError(f"lease_ms must be from 100 to 86,400,000; got {lease_ms}")
@@ -79,4 +83,5 @@ def connect(
     make_store = store_maker(url, wait)  # first, as it names the extra that is missing
     from aioflow._stored.backend import ClientBlock
 
-    return Connection(partial(ClientBlock, make_store, container, grace, max_stall, known), None)
+    block = partial(ClientBlock, make_store, container, grace, max_stall, known, client_name)
+    return Connection(block, None)

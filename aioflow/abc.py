@@ -17,7 +17,7 @@ from aioflow._objects.barrier import BarrierOptions, Taken, TakenBatch
 from aioflow._objects.broadcast import GroupMember
 from aioflow._objects.map_settings import Indices, MapOptions
 from aioflow._objects.queue import DeadLetter
-from aioflow._objects.queue_settings import QueueOptions
+from aioflow._objects.queue_settings import PriorityOptions, QueueOptions
 from aioflow._objects.settings import Handling, spelled_out
 
 __all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
@@ -43,13 +43,19 @@ class _Writable(_Closable, Protocol):
 class _Leasable(Protocol[_One, _Many]):
     @overload
     def lease(
-        self, n: None = None, *, timeout_ms: float | None = None
+        self, n: None = None, *, timeout_ms: float | None = None, max_hold_ms: float | None = None
     ) -> AbstractAsyncContextManager[_One]: ...
     @overload
     def lease(
-        self, n: int, *, timeout_ms: float | None = None
+        self, n: int, *, timeout_ms: float | None = None, max_hold_ms: float | None = None
     ) -> AbstractAsyncContextManager[_Many]: ...
-    def lease(self, n: int | None = None, *, timeout_ms: float | None = None) -> Any: ...
+    def lease(
+        self,
+        n: int | None = None,
+        *,
+        timeout_ms: float | None = None,
+        max_hold_ms: float | None = None,
+    ) -> Any: ...
 
 
 @runtime_checkable
@@ -59,8 +65,12 @@ class FIFOQueue(_Writable, _Leasable[T, B], Protocol[T, B]):
     It lacks the `_nowait` calls, `closed`, `blocking` and `async with`.
     """
 
-    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None: ...
-    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None: ...
+    async def enqueue(
+        self, value: T, *, timeout_ms: float | None = None, delay_ms: float = 0
+    ) -> None: ...
+    async def enqueue_many(
+        self, values: B, *, timeout_ms: float | None = None, delay_ms: float = 0
+    ) -> None: ...
     async def dequeue(self, *, timeout_ms: float | None = None) -> T: ...
     async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B: ...
     async def dequeue_up_to(
@@ -190,6 +200,17 @@ class Backend(Protocol):
         **options: Unpack[QueueOptions],
     ) -> FIFOQueue[Any, Any]:
         """Create or open a queue. The settings are those of `aioflow.FIFOQueue`."""
+
+    @spelled_out
+    async def priority_queue(
+        self,
+        shared_name: str,
+        capacity: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        **options: Unpack[PriorityOptions],
+    ) -> FIFOQueue[Any, Any]:
+        """Create or open a priority queue. The settings are those of `aioflow.PriorityQueue`."""
 
     @spelled_out
     async def barrier(

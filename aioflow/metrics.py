@@ -10,8 +10,9 @@ import threading as _threading
 import time as _time
 import weakref as _weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from aioflow._base import series as _series
 from aioflow._base.extras import library
 from aioflow._base.names import Names
 from aioflow._waiting import measuring as _measuring
@@ -20,35 +21,6 @@ from aioflow._workers import forks as _forks, threads as _threads
 __all__ = ["register_opentelemetry", "register_prometheus"]
 
 
-class _Series(NamedTuple):
-    field: str
-    name: str
-    counts_up: bool
-    description: str
-    unit: str = ""
-
-
-_SERIES = [
-    _Series("size", "size", False, "Elements, complete keys, or waiting requests"),
-    _Series("capacity", "capacity", False, "The capacity, if there is one"),
-    _Series("closed", "closed", False, "1 if it is closed"),
-    _Series("waiting_writers", "waiting_writers", False, "Writes that wait"),
-    _Series("waiting_readers", "waiting_readers", False, "Reads that wait"),
-    _Series("leased", "leased", False, "Elements that are borrowed"),
-    _Series("incomplete", "incomplete", False, "Keys that lack a part"),
-    _Series("nbytes", "memory", False, "What counts toward memory_limit", "bytes"),
-    _Series("total_in", "in", True, "Elements that went in"),
-    _Series("total_out", "out", True, "Elements that came out"),
-    _Series("dropped", "dropped", True, "Rows or parts that were dropped"),
-    _Series("dead", "dead", True, "Dead letters"),
-    _Series("expired", "expired", True, "Keys that expired"),
-    _Series("batches", "batches", True, "Batches that were run"),
-    _Series("rejected", "rejected", True, "Requests that were refused as overload"),
-    _Series("failed", "failed", True, "Requests or items whose function failed"),
-    _Series("timed_out", "timed_out", True, "Requests whose time ran out"),
-    _Series("retried", "retried", True, "Tries that were repeated"),
-    _Series("busy_seconds", "busy", True, "Time that workers spent in the function", "seconds"),
-]
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _HISTOGRAMS = {
     "batch_size": ("Rows in a batch", "", tuple(2**n for n in range(11))),
@@ -56,7 +28,6 @@ _HISTOGRAMS = {
     "batch_run": ("From the start of a batch to its end", "seconds", _SECONDS),
 }
 _SECONDS_BETWEEN_WRITES = 0.5
-_LABELS = ("kind", "name", "container")
 _UCUM = {"": "", "seconds": "s", "bytes": "By"}
 _registered: _weakref.WeakSet[Any] = _weakref.WeakSet()
 _registered_as_global: _weakref.WeakSet[Any] = _weakref.WeakSet()
@@ -65,8 +36,8 @@ _registered_as_global: _weakref.WeakSet[Any] = _weakref.WeakSet()
 
 def _new_sums() -> _measuring.Sums:
     return _measuring.Sums(
-        counters=[series.field for series in _SERIES if series.counts_up],
-        gauges=[series.field for series in _SERIES if not series.counts_up],
+        counters=[series.field for series in _series.SERIES if series.counts_up],
+        gauges=[series.field for series in _series.SERIES if not series.counts_up],
     )
 
 
@@ -78,7 +49,7 @@ class _Collector:
         self.exported = _new_sums()
         self._histograms = {
             name: client.Histogram(
-                f"aioflow_{name}", text, _LABELS, unit=unit, registry=None, buckets=bounds
+                f"aioflow_{name}", text, _series.LABELS, unit=unit, registry=None, buckets=bounds
             )
             for name, (text, unit, bounds) in _HISTOGRAMS.items()
         }
@@ -87,17 +58,7 @@ class _Collector:
         self._histograms[name].labels(*_measuring.labels_of(names)).observe(value)
 
     def collect(self) -> Iterator[Any]:
-        core = library("prometheus_client.core", "prometheus")
-        sums = self.exported.read()
-        for series in _SERIES:
-            kind = core.CounterMetricFamily if series.counts_up else core.GaugeMetricFamily
-            family = kind(
-                f"aioflow_{series.name}", series.description, labels=_LABELS, unit=series.unit
-            )
-            for labels, values in sums.items():
-                if series.field in values:
-                    family.add_metric(labels, values[series.field])
-            yield family
+        yield from _series.prometheus_families(_series.SERIES, self.exported.read())
         for histogram in self._histograms.values():
             yield from histogram.collect()
 
@@ -110,7 +71,7 @@ class _FileWriter:
 
         self.collector = _Collector()
         _measuring.observers.append(self.collector.observe)
-        self._metrics = {series: self._new_metric(series) for series in _SERIES}
+        self._metrics = {series: self._new_metric(series) for series in _series.SERIES}
         self._written: dict[_measuring.Labels, _measuring.Values] = {}
         self._lock = _threading.RLock()
         """Also held over a fork, or the child might find the client library's locks taken."""
@@ -127,12 +88,12 @@ class _FileWriter:
         util.register_after_fork(self, write_at_exit)
 
     @staticmethod
-    def _new_metric(series: _Series) -> Any:
+    def _new_metric(series: _series.Series) -> Any:
         client = library("prometheus_client", "prometheus")
         live_sum = _functools.partial(client.Gauge, multiprocess_mode="livesum")
         kind = client.Counter if series.counts_up else live_sum
         name = f"aioflow_{series.name}"
-        return kind(name, series.description, _LABELS, unit=series.unit, registry=None)
+        return kind(name, series.description, _series.LABELS, unit=series.unit, registry=None)
 
     def _start(self) -> None:
         _threads.Thread("aioflow metrics").post(self._keep_writing)
@@ -227,9 +188,9 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
         return actual is not provider and actual in _registered
 
     def attributes(labels: tuple[str, ...]) -> dict[str, str]:
-        return dict(zip(_LABELS, labels, strict=True))
+        return dict(zip(_series.LABELS, labels, strict=True))
 
-    def read(series: _Series, options: object) -> list[Any]:
+    def read(series: _series.Series, options: object) -> list[Any]:
         if is_redundant():
             return []
         return [
@@ -238,7 +199,7 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
             if series.field in values
         ]
 
-    for series in _SERIES:
+    for series in _series.SERIES:
         create = (
             meter.create_observable_counter if series.counts_up else meter.create_observable_gauge
         )

@@ -11,6 +11,9 @@ from typing import Any
 
 from aioflow._base.errors import InvalidArgumentError
 
+FOR_EVER_MS = 1e15
+"""It stands for infinity where a time is stored."""
+
 
 class _Repr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
@@ -49,6 +52,13 @@ def amount(name: str, value: object) -> float:
     return number
 
 
+def finite_amount(name: str, value: object) -> float:
+    number = amount(name, value)
+    if number >= FOR_EVER_MS:
+        raise InvalidArgumentError(f"{name} must be finite; got {brief(value)}")
+    return number
+
+
 def real(name: str, value: object) -> float:
     number = _number(value)
     if math.isnan(number):
@@ -76,6 +86,11 @@ def timeout(timeout_ms: Any) -> float | None:
 
 def linger(linger_ms: object) -> float | None:
     return None if linger_ms is None else duration("linger_ms", linger_ms)
+
+
+def delay(delay_ms: object) -> float:
+    """Return `delay_ms` in seconds."""
+    return 0 if delay_ms is None else finite_amount("delay_ms", delay_ms) / 1000
 
 
 def integer(name: str, value: Any) -> int:

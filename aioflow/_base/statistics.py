@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeVar
 
+_HIDDEN_IF_ZERO = "leased", "dropped", "dead", "delayed"
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -29,11 +31,11 @@ class Statistics:
     """Elements or parts ever dropped."""
     dead: int = 0
     """Dead letters ever made."""
+    delayed: int = 0
+    """Elements that wait for their time, or for a retry."""
 
     def __str__(self) -> str:
-        shown = [
-            (k, v) for k, v in vars(self).items() if v or k not in ("leased", "dropped", "dead")
-        ]
+        shown = [(k, v) for k, v in vars(self).items() if v or k not in _HIDDEN_IF_ZERO]
         return ", ".join(f"{name}={value}" for name, value in shown)
 
 

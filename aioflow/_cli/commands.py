@@ -15,11 +15,12 @@ import click
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import FlowError
-from aioflow._cli import output
+from aioflow._cli import exporting, output
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.backend import ObjectInfo
 from aioflow._stored.backend import ClientBlock, StoredBackend
-from aioflow._stored.catalog import Catalog, Record
+from aioflow._stored.catalog import QUEUES, Catalog, Record
+from aioflow._stored.holders import Holder, holders_of
 from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.peeking import Peek
 from aioflow._stored.urls import store_maker
@@ -74,13 +75,40 @@ def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
 @_as_json
 async def ls(stored: Container, as_json: bool) -> None:
     """List the objects of a container."""
-    infos = await stored.backend.list()
-    text = (
-        output.as_json(infos)
-        if as_json
-        else output.table(output.COLUMNS, map(output.summary, infos))
-    )
-    click.echo(text)
+    records = await stored.catalog.records()
+    listed = [(each.info(), await stored.catalog.oldest_seconds(each)) for each in records]
+    if as_json:
+        objects = [output.fields_of(info) | {"oldest_seconds": oldest} for info, oldest in listed]
+        click.echo(output.as_json(objects))
+        return
+    rows = [
+        [*output.summary(info), info.statistics.delayed, output.whole_seconds(oldest)]
+        for info, oldest in listed
+    ]
+    click.echo(output.table([*output.COLUMNS, "delayed", "oldest"], rows))
+
+
+@_command
+@click.argument("name")
+@_as_json
+async def holders(stored: Container, name: str, as_json: bool) -> None:
+    """List the clients that hold an object's elements, how many, and for how many seconds."""
+    record = await stored.catalog.find(name)
+    _require_kind(record, "leases", *QUEUES, "Barrier")
+    found = await holders_of(stored.catalog.connect(), record.keys)
+    if as_json:
+        click.echo(output.as_json([each._asdict() for each in found]))
+        return
+    rows = [[each.client, each.elements, output.whole_seconds(each.seconds)] for each in found]
+    click.echo(output.table(Holder._fields, rows) if rows else "nobody")
+
+
+@_command
+@click.option("--port", type=click.IntRange(0, 65_535), required=True, help="With 0, a free one.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on. By default, loopback.")
+async def export(stored: Container, port: int, host: str) -> None:
+    """Serve the statistics of a container's objects to Prometheus, until Ctrl-C."""
+    await exporting.serve(stored.catalog, host, port)
 
 
 @_command
@@ -94,7 +122,7 @@ async def watch(stored: Container, names: list[str], interval: float, count: int
     for number in itertools.islice(itertools.count(), count):
         await asyncio.sleep(interval if number else 0)
         catalog = stored.catalog
-        named = [await catalog.with_due_retries(await catalog.find(name)) for name in names]
+        named = [await catalog.brought_up_to_date(await catalog.find(name)) for name in names]
         records = named or await catalog.records()
         now, infos = time.monotonic(), {record.keys: record.info() for record in records}
         rows = [
@@ -125,11 +153,11 @@ async def peek(
 ) -> None:
     """Show an object's first elements, and leave them there."""
     record = await stored.catalog.find(name)
-    _require_kind(record, "elements to show", "FIFOQueue", "Barrier", "StagingMap")
+    _require_kind(record, "elements to show", *QUEUES, "Barrier", "StagingMap")
     look = Peek(stored.catalog, record)
     found = look.elements(limit)
     if dead:
-        _require_kind(record, "dead letters", "FIFOQueue")
+        _require_kind(record, "dead letters", *QUEUES)
         found = look.dead_letters(limit)
     if incomplete:
         _require_kind(record, "incomplete keys", "Barrier", "StagingMap")
@@ -155,7 +183,7 @@ def _require_kind(record: Record, what: str, *kinds: str) -> None:
 async def requeue(stored: Container, name: str) -> None:
     """Move a queue's dead letters to its back, with fresh attempts."""
     record = await stored.catalog.find(name)
-    _require_kind(record, "dead letters", "FIFOQueue")
+    _require_kind(record, "dead letters", *QUEUES)
     queue = await stored.backend.open(name)
     total, most = 0, await Peek(stored.catalog, record).count_dead_letters()
     while moved := await queue._flow_storage.change({"op": "requeue", "rows": most - total}):
@@ -170,7 +198,7 @@ async def delete(stored: Container, name: str, yes: bool) -> None:
     """Remove an object and its data. Its clients get BrokenError."""
     record = await stored.catalog.find(name)
     holds_data = any(map(record.state.get, ("size", "held", "retrying", "incomplete", "writers")))
-    if record.keys.kind == "FIFOQueue" and not (yes or holds_data):
+    if record.keys.kind in QUEUES and not (yes or holds_data):
         holds_data = bool(await Peek(stored.catalog, record).count_dead_letters())
     if holds_data and not yes:
         raise click.ClickException(f"{brief(name)} holds data: add --yes to delete it")
@@ -187,5 +215,5 @@ def run() -> None:
     except click.ClickException as error:
         click.echo(output.error_line(error.format_message()), err=True)
         sys.exit(error.exit_code)
-    except FlowError as error:
+    except (FlowError, ModuleNotFoundError) as error:
         sys.exit(output.error_line(str(error)))

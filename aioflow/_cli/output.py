@@ -45,6 +45,14 @@ def summary(info: ObjectInfo) -> list[Any]:
     return [info.shared_name, kind, *held, stats.waiting_writers, stats.waiting_readers]
 
 
+def fields_of(info: ObjectInfo) -> dict[str, Any]:
+    return info._asdict() | {"statistics": dataclasses.asdict(info.statistics)}
+
+
+def whole_seconds(seconds: float | None) -> int | None:
+    return None if seconds is None else int(seconds)
+
+
 def shown(value: object) -> str:
     with np.printoptions(threshold=20, linewidth=10_000):
         text = repr(value)
@@ -58,8 +66,6 @@ def as_json(value: object) -> str:
 
 def _plain(value: object) -> Any:
     """What JSON has no form for is given as its `repr`."""
-    if isinstance(value, ObjectInfo):
-        return _plain(value._asdict() | {"statistics": dataclasses.asdict(value.statistics)})
     if isinstance(value, str | None):
         return value
     if isinstance(value, bytes):

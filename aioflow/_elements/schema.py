@@ -106,6 +106,12 @@ class Schema:
             wanted = f"a tuple of {self.width} components"
         raise InvalidArgumentError(f"{self.label}: expected {wanted}; got {brief(value)}")
 
+    def priority_of(self, element: object) -> Any:
+        """Return the first component; without `dtypes`, the first item or else the element."""
+        if self.typed:
+            return self.unpack(element)[0]
+        return element[0] if isinstance(element, tuple | list) and element else element
+
     def _pairs(self, value: object) -> Iterable[tuple[Component, Any]]:
         return zip(self.components, self.unpack(value), strict=True)
 

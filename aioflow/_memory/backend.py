@@ -6,11 +6,13 @@ from typing import Any
 from aioflow._memory import registry
 from aioflow._memory.barrier.api import Barrier
 from aioflow._memory.broadcast.api import BroadcastGroup
-from aioflow._memory.queue.api import FIFOQueue
+from aioflow._memory.queue.api import FIFOQueue, PriorityQueue
 from aioflow._memory.staging_map.api import StagingMap
 from aioflow._objects.backend import Backend, ObjectInfo, info, new_capacity
 
-_CLASSES = {cls.__name__: cls for cls in (FIFOQueue, Barrier, StagingMap, BroadcastGroup)}
+_CLASSES = {
+    cls.__name__: cls for cls in (FIFOQueue, PriorityQueue, Barrier, StagingMap, BroadcastGroup)
+}
 
 
 class MemoryBackend(Backend):

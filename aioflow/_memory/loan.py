@@ -2,12 +2,15 @@
 
 import contextlib
 import math
+from asyncio import get_running_loop
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
 
 from aioflow._waiting.counted_line import CountedLine, CountedRead
-from aioflow._waiting.seam import Caller, Loan, LoanTerms, Phase
+from aioflow._waiting.deadlines import Clock
+from aioflow._waiting.seam import Caller, Loan, LoanTerms, Phase, held_too_long
 
 
 class PipelineLoans:
@@ -25,6 +28,7 @@ class PipelineLoans:
 
 
 class Lender(Protocol):
+    label: str
     pipeline_loans: PipelineLoans
 
     def acknowledge(self, borrowed: Any) -> None: ...
@@ -40,6 +44,9 @@ class LocalLoan:
     def __init__(self, rules: Lender, borrowed: object, rows: int, terms: LoanTerms) -> None:
         self._rules, self._borrowed, self._rows, self._terms = rules, borrowed, rows, terms
 
+    def time_left(self) -> float:
+        return math.inf
+
     async def set_phase(self, phase: Phase) -> None:
         """These elements cannot outlive their holder, so there is nobody to tell."""
 
@@ -52,6 +59,44 @@ class LocalLoan:
     def _end(self, step: Callable[..., None], *args: object) -> None:
         self._rules.pipeline_loans.count(-self._rows, self._terms)
         step(self._borrowed, *args)
+
+
+class LimitedLoan:
+    """A loan with a `max_hold`. Its holder and its timer may be in two threads, so the first to
+    take it out of `_open` ends it.
+    """
+
+    time_alone = None
+
+    def __init__(self, loan: Loan[Any], label: str, clock: Clock, max_hold: float) -> None:
+        self.value, self.failed_before = loan.value, loan.failed_before
+        self._open, self._label, self._clock = [loan], label, clock
+        self._deadline = clock.time() + max_hold
+        self._timer = clock.call_at(
+            self._deadline, self.put_back, held_too_long(), context=Context()
+        )
+
+    def time_left(self) -> float:
+        return self._deadline - self._clock.time() if self._open else 0
+
+    async def set_phase(self, phase: Phase) -> None:
+        """A lease has no phases."""
+
+    def acknowledge(self) -> None:
+        if (loan := self._claim()) is None:
+            raise held_too_long(self._label)
+        loan.acknowledge()
+
+    def put_back(self, failure: Exception | None = None) -> None:
+        if (loan := self._claim()) is not None:
+            loan.put_back(failure)
+
+    def _claim(self) -> Loan[Any] | None:
+        self._timer.cancel()
+        try:
+            return self._open.pop()
+        except IndexError:
+            return None
 
 
 class Borrowing(CountedRead[list[Loan[Any]]]):
@@ -79,7 +124,11 @@ class Borrowing(CountedRead[list[Loan[Any]]]):
 
     def commit(self) -> list[Loan[Any]]:
         self.line.flushers.pop(self, None)
-        return super().commit()
+        loans = super().commit()
+        if (max_hold := self.terms.max_hold) is None:
+            return loans
+        clock = self.rules.lock or get_running_loop()
+        return [LimitedLoan(loan, self.rules.label, clock, max_hold) for loan in loans]
 
     def move(self) -> list[Loan[Any]]:
         spare, line = self._spare(), self.line

@@ -10,7 +10,7 @@ from aioflow._base.statistics import Statistics
 from aioflow._objects.barrier import BarrierOptions
 from aioflow._objects.broadcast import group_name
 from aioflow._objects.map_settings import MapOptions
-from aioflow._objects.queue_settings import QueueOptions
+from aioflow._objects.queue_settings import PriorityOptions, QueueOptions
 from aioflow._objects.settings import Handling, Settings, spelled_out
 
 
@@ -73,6 +73,18 @@ class Backend:
     ) -> Any:
         named = self._named(shared_name, options)
         return await self._create("FIFOQueue", (capacity, dtypes, shapes), named)
+
+    @spelled_out
+    async def priority_queue(
+        self,
+        shared_name: str,
+        capacity: int | None = None,
+        dtypes: Any = None,
+        shapes: Any = None,
+        **options: Unpack[PriorityOptions],
+    ) -> Any:
+        named = self._named(shared_name, options)
+        return await self._create("PriorityQueue", (capacity, dtypes, shapes), named)
 
     @spelled_out
     async def barrier(

@@ -79,14 +79,23 @@ class BlockingReadable(Blocking, Generic[One]):
 class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
     @overload
     def lease(
-        self, n: None = None, *, timeout_ms: float | None = None
+        self, n: None = None, *, timeout_ms: float | None = None, max_hold_ms: float | None = None
     ) -> AbstractContextManager[One]: ...
     @overload
-    def lease(self, n: int, *, timeout_ms: float | None = None) -> AbstractContextManager[Many]: ...
     def lease(
-        self, n: int | None = None, *, timeout_ms: float | None = None
+        self, n: int, *, timeout_ms: float | None = None, max_hold_ms: float | None = None
+    ) -> AbstractContextManager[Many]: ...
+    def lease(
+        self,
+        n: int | None = None,
+        *,
+        timeout_ms: float | None = None,
+        max_hold_ms: float | None = None,
     ) -> AbstractContextManager[Any]:
-        lease = self._flow_runner.current(self._target).lease(n, timeout_ms=timeout_ms)
+        limit = (
+            {} if max_hold_ms is None else {"max_hold_ms": max_hold_ms}
+        )  # an override may lack it
+        lease = self._flow_runner.current(self._target).lease(n, timeout_ms=timeout_ms, **limit)
         return self._flow_runner.block(lease, gives=lambda value: value, entry_waits=True)
 
 

@@ -29,23 +29,23 @@ class Expired:
 OnExpire = Callable[[Expired], object]
 
 
-def _time_to_live(name: str, milliseconds: object) -> float | None:
+def time_to_live(name: str, milliseconds: object) -> float | None:
     ttl = arguments.amount(name, milliseconds)
     if ttl == 0:
-        raise InvalidArgumentError(f"{name}=0 would end every key at once: use None for no limit")
+        raise InvalidArgumentError(f"{name}=0 would end everything at once: use None for no limit")
     return ttl if ttl < 10**18 else None
 
 
-def _time_to_remember(name: str, milliseconds: object) -> float:
-    return min(arguments.amount(name, milliseconds), 1e15)
+def time_to_remember(name: str, milliseconds: object) -> float:
+    return min(arguments.amount(name, milliseconds), arguments.FOR_EVER_MS)
 
 
 class KeyOptions(TypedDict, total=False):
     """How long a barrier or a map keeps, and then remembers, its keys."""
 
-    ttl_ms: Annotated[float | None, Option(None, _time_to_live)]
+    ttl_ms: Annotated[float | None, Option(None, time_to_live)]
     on_expire: Annotated[OnExpire | None, Option(None, arguments.callback, is_shared=False)]
-    remember_ms: Annotated[float | None, Option(None, _time_to_remember, stored_format=2)]
+    remember_ms: Annotated[float | None, Option(None, time_to_remember, stored_format=2)]
 
 
 def expired(key: Hashable, names: list[Any], parts: dict[int, Any]) -> Expired:

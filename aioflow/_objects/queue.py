@@ -99,6 +99,12 @@ class QueueStorage(BorrowableStorage, Protocol):
     def enqueue_many_op(self, rows: Rows, count: int) -> Operation[object]:
         """It gives True if only some rows have gone in, and must then be driven again."""
 
+    def delayed_op(self, value: object, seconds: float) -> Operation[object]:
+        """Check one element, and return its write."""
+
+    def delayed_many_op(self, values: object, seconds: float) -> Operation[object] | None:
+        """Check a batch, and return a write like that of `enqueue_many_op`; None if it is empty."""
+
     def dequeue_many_op(
         self, method: str, count: int, small: bool, linger: float | None
     ) -> Operation[Any]:
@@ -222,8 +228,10 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
 
 
 class QueueFront(QueueReader[T, B], Writable[Statistics]):
-    async def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
-        """Wait for room, then add one element.
+    async def enqueue(
+        self, value: T, *, timeout_ms: float | None = None, delay_ms: float = 0
+    ) -> None:
+        """Wait for room, then add one element. Readers get it no sooner than `delay_ms` later.
 
         Raises:
             ClosedError: The queue is closed.
@@ -233,6 +241,9 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         """
         if timeout_ms is not None:
             timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
+        if delay_ms and (delay := arguments.delay(delay_ms)):
+            await self._writing.run(self._flow_storage.delayed_op(value, delay), timeout_ms)
+            return
         if self._check is not None:
             check = self._check
             value = check(value)
@@ -249,8 +260,10 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         else:
             await writing.run(storage.enqueue_op(value), timeout_ms)
 
-    async def enqueue_many(self, values: B, *, timeout_ms: float | None = None) -> None:
-        """Wait for room for a whole batch, then add it.
+    async def enqueue_many(
+        self, values: B, *, timeout_ms: float | None = None, delay_ms: float = 0
+    ) -> None:
+        """Wait for room for a whole batch, then add it. `delay_ms` is for each of its elements.
 
         A batch larger than the capacity streams in, with no other writer's rows in between.
 
@@ -263,19 +276,23 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
         storage, writing = self._flow_storage, self._writing
-        count, rows = storage.check_many(values)
-        if not count:
-            await self._pass_over_an_empty_batch(writing)
-        elif writing.budget and storage.try_put_many(rows, count):
-            writing.budget -= 1
+        if (type(delay_ms) is not int or delay_ms) and (delay := arguments.delay(delay_ms)):
+            write = storage.delayed_many_op(values, delay)
         else:
-            write = storage.enqueue_many_op(rows, count)
-            deadline = None if timeout is None else writing.time() + timeout
-            while await writing.run(write, timeout):
-                timeout = None if deadline is None else max(0, deadline - writing.time())
+            count, rows = storage.check_many(values)
+            if count and writing.budget and storage.try_put_many(rows, count):
+                writing.budget -= 1
+                return
+            write = storage.enqueue_many_op(rows, count) if count else None
+        if write is None:
+            await self._pass_over_an_empty_batch(writing)
+            return
+        deadline = None if timeout is None else writing.time() + timeout
+        while await writing.run(write, timeout):
+            timeout = None if deadline is None else max(0, deadline - writing.time())
 
     async def join(self, timeout_ms: float | None = None) -> None:
-        """Wait until the queue is empty, and nothing is leased or waiting for a retry.
+        """Wait until the queue is empty, and nothing is leased or delayed.
 
         Raises:
             BrokenError: The queue was closed with an error.
@@ -363,7 +380,10 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
     enqueue_many = twin(QueueFront[T, B].enqueue_many)
     join = twin(QueueFront.join)
 
-    def enqueue(self, value: T, *, timeout_ms: float | None = None) -> None:
+    def enqueue(self, value: T, *, timeout_ms: float | None = None, delay_ms: float = 0) -> None:
+        if delay_ms:
+            self._enqueue(value, timeout_ms=timeout_ms, delay_ms=delay_ms)
+            return
         if timeout_ms is not None:
             arguments.timeout(timeout_ms)
         run, unwritten = self._run, [value]

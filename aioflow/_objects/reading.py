@@ -8,8 +8,11 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 from aioflow._base import arguments
 from aioflow._base.errors import OutOfRangeError
 from aioflow._elements.schema import Schema
+from aioflow._objects.expiry import time_to_live
 from aioflow._objects.front import Storage
+from aioflow._objects.lease import Lease, LimitedLease
 from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation
+from aioflow._waiting.threads.drivers import ThreadDriver
 
 One = TypeVar("One")
 Many = TypeVar("Many")
@@ -87,45 +90,46 @@ class Borrowable(Readable[One], Generic[One, Many]):
 
     @overload
     def lease(
-        self, n: None = None, *, timeout_ms: float | None = None
+        self, n: None = None, *, timeout_ms: float | None = None, max_hold_ms: float | None = None
     ) -> AbstractAsyncContextManager[One]: ...
     @overload
     def lease(
-        self, n: int, *, timeout_ms: float | None = None
+        self, n: int, *, timeout_ms: float | None = None, max_hold_ms: float | None = None
     ) -> AbstractAsyncContextManager[Many]: ...
     def lease(
-        self, n: int | None = None, *, timeout_ms: float | None = None
+        self,
+        n: int | None = None,
+        *,
+        timeout_ms: float | None = None,
+        max_hold_ms: float | None = None,
     ) -> AbstractAsyncContextManager[Any]:
         """Borrow one element, or a batch of as many as are there up to `n`, for a block.
 
         They are gone once the block ends normally. Until then they count against the capacity
-        and delay the clean end.
+        and delay the clean end. After `max_hold_ms` they go back, as a failed attempt, and an
+        async block is cancelled.
+
+        Raises:
+            DeadlineExceededError: Nothing came within `timeout_ms`, or the block took longer than
+                `max_hold_ms` and raised nothing of its own.
 
         Cancellation:
             If the block raises or is cancelled, the elements go back to their old places.
         """
-        terms = LoanTerms(None if n is None else self._batch_size(n, 1), linger=0, is_lease=True)
+        rows = None if n is None else self._batch_size(n, 1)
         timeout = arguments.timeout(timeout_ms)
-        return _Lease(lambda: self._reading.run(self._flow_storage.borrow_op(terms), timeout))
+        max_hold = None if max_hold_ms is None else _max_hold(max_hold_ms)
+        terms = LoanTerms(rows, linger=0, is_lease=True, max_hold=max_hold)
+
+        def borrow() -> Awaitable[list[Loan[Any]]]:
+            return self._reading.run(self._flow_storage.borrow_op(terms), timeout)
+
+        if max_hold is None:
+            return Lease(borrow)
+        is_async = not isinstance(self._reading, ThreadDriver)
+        return LimitedLease(borrow, self._flow_storage.settings.label, cancels_its_task=is_async)
 
 
-class _Lease(AbstractAsyncContextManager[One]):
-    """A class, because `contextlib` assigns to an exception, which a frozen one does not allow."""
-
-    def __init__(self, borrow: Callable[[], Awaitable[list[Loan[One]]]]) -> None:
-        self._borrow: Callable[[], Awaitable[list[Loan[One]]]] | None = borrow
-
-    async def __aenter__(self) -> One:
-        borrow, self._borrow = self._borrow, None
-        if borrow is None:
-            raise RuntimeError("a lease is for one block: call lease() again")
-        [self._loan] = await borrow()
-        return self._loan.value
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        loan = self._loan
-        del self._loan
-        if error is not None:
-            loan.put_back(error if isinstance(error, Exception) else None)
-        elif (confirmation := loan.acknowledge()) is not None:
-            await confirmation
+def _max_hold(max_hold_ms: object) -> float | None:
+    milliseconds = time_to_live("max_hold_ms", max_hold_ms)
+    return milliseconds and milliseconds / 1000

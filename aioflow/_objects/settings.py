@@ -40,12 +40,17 @@ class Option(NamedTuple):
     """Takes its name and a value, and returns the value to use. A default of None needs none."""
     is_shared: bool = True
     """Whether all who use a `shared_name` must agree on it. A store records those that are."""
-    stored_format: int | None = 1
-    """The oldest stored format that has it, or None if it is for one process only.
+    stored_format: int | Callable[[Any], int] = 1
+    """The oldest stored format that can hold a value other than the default."""
 
-    An object needs that format unless the value is None. So if it is above 1, the default must be
-    None, or `check` must turn it into None.
-    """
+    def checked(self, name: str, value: object) -> object:
+        return None if value is self.default is None else self.check(name, value)
+
+    def format_for(self, name: str, value: object) -> int:
+        """Return the oldest stored format that can hold a checked value."""
+        if value == self.checked(name, self.default):
+            return 1
+        return self.stored_format(value) if callable(self.stored_format) else self.stored_format
 
 
 class Handling(TypedDict, total=False):
@@ -94,8 +99,7 @@ class Settings(Generic[Options]):
             raise TypeError(f"{kind} got an unexpected keyword argument {unknown!r}")
         values: dict[str, Any] = {}
         for name, option in self.declared.items():
-            value = given.get(name, option.default)
-            values[name] = None if value is option.default is None else option.check(name, value)
+            values[name] = option.checked(name, given.get(name, option.default))
         self.options = cast(Options, values)
         self.names = Names(kind, values["name"], values["shared_name"], values["container"])
         self.label = self.names.label
@@ -119,9 +123,12 @@ def require_same(
 ) -> None:
     """Refuse to reach a shared object as another kind, or with other settings.
 
-    A resized object has two capacities that will do: its first, and its current one.
+    A resized object has two capacities that will do: its first, and its current one. One that an
+    older release has stored has the defaults of the options that came later.
     """
     wanted, name_in_use = settings.shared, settings.names.shared_name
+    defaults = {name: each.checked(name, each.default) for name, each in settings.declared.items()}
+    existing = {**defaults, **existing}
     if wanted.get("capacity") != existing.get("capacity"):
         existing = {**existing, "capacity": current_capacity}
     compared = ["kind"] if existing.get("kind") != wanted["kind"] else list(wanted)

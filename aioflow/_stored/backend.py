@@ -2,6 +2,8 @@
 
 import asyncio
 import builtins
+import os
+import socket
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -12,7 +14,7 @@ import anyio
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.backend import Backend, ObjectInfo, new_capacity
 from aioflow._objects.settings import Settings
-from aioflow._stored.catalog import KINDS, Catalog, leave_out_local_options
+from aioflow._stored.catalog import KINDS, Catalog
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.keepalive import Keepalive
 from aioflow._stored.client.session import Session
@@ -31,7 +33,7 @@ class StoredBackend(Backend):
 
     async def _create(self, kind: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         settings = KINDS[kind].settings_type(kind, *args, options)
-        leave_out_local_options(settings)
+        KINDS[kind].require_storable(settings)
         connection = self._catalog.connect()
         record = await self._catalog.create_or_find(connection, settings)
         return await self._attach(settings, connection, record.keys)
@@ -94,9 +96,10 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
         grace: float,
         max_stall: float | None,
         types: UserTypes,
+        name: str | None = None,
     ) -> None:
         self._make_store, self._container, self._types = make_store, container, types
-        self._grace, self._max_stall = grace, max_stall
+        self._grace, self._max_stall, self._name = grace, max_stall, name
 
     async def __aenter__(self) -> StoredBackend:
         if self._client is not None:
@@ -104,7 +107,8 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
         anyio.current_time()  # loads its back end now, so that no Ctrl-C splits that at the exit
         home = Home(self._grace)
         store = self._store = self._make_store(home)
-        client = self._client = Client(home, self._types, set())
+        name = f"{socket.gethostname()}:{os.getpid()}" if self._name is None else self._name
+        client = self._client = Client(home, self._types, name, set())
         try:
             await store.start()
         except BaseException:
@@ -121,7 +125,7 @@ class ClientBlock(AbstractAsyncContextManager[StoredBackend]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         assert self._client is not None
-        home, _, objects = self._client
+        home, objects = self._client.home, self._client.objects
         if self._keepalive is not None:
             self._keepalive.stop()
         if not home.is_at_home():  # the store will drop this client, unless it is the parent

@@ -14,6 +14,7 @@ from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, InvalidArgumentError
 from aioflow._objects.backend import ObjectInfo, info, not_found
+from aioflow._objects.queue_settings import PrioritySettings, QueueSettings, unknown_key_function
 from aioflow._objects.settings import Settings, require_same
 from aioflow._stored import keys
 from aioflow._stored.home import Home
@@ -21,16 +22,19 @@ from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.objects.barrier import StoredBarrier
 from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.broadcast import StoredGroup
-from aioflow._stored.objects.queue import StoredQueue
+from aioflow._stored.objects.queue import StoredPriorityQueue, StoredQueue
 from aioflow._stored.objects.staging_map import StoredMap
+from aioflow._stored.queue_times import NOTHING_OVERDUE, Overdue, QueueTimes
 from aioflow._stored.store import Connection, Store
 
 KINDS: dict[str, type[StoredObject]] = {
     "FIFOQueue": StoredQueue,
+    "PriorityQueue": StoredPriorityQueue,
     "Barrier": StoredBarrier,
     "StagingMap": StoredMap,
     "BroadcastGroup": StoredGroup,
 }
+QUEUES = "FIFOQueue", "PriorityQueue"
 _NEWEST_FORMAT = 3
 _META = b"format", b"settings", b"incarnation", b"state", b"state2", b"state3"
 _COUNTERS = (
@@ -46,8 +50,7 @@ class Record(NamedTuple):
     """Its settings, as it was created."""
     keys: ObjectKeys
     state: dict[str, Any]
-    due_retries: int = 0
-    """Elements whose retry is due, and which no client has yet come to put back."""
+    overdue: Overdue = NOTHING_OVERDUE
 
     @property
     def shared_name(self) -> str:
@@ -67,8 +70,8 @@ class Record(NamedTuple):
             "waiting_readers": state["readers"],
             "leased": state["held"],
         }
-        if kind == "FIFOQueue":
-            counts["size"] = (0 if state["readers"] else state["size"]) + self.due_retries
+        if kind in QUEUES:
+            counts |= self.overdue.counts(state)
         elif kind == "StagingMap":
             counts["size"], counts["leased"] = state["size"] - state["held"], 0
         return info(self.shared_name, self.shared, KINDS[kind].statistics_from(counts))
@@ -80,8 +83,9 @@ class Record(NamedTuple):
         args: tuple[object, ...] = _declared(
             options.pop("dtypes", None), options.pop("shapes", None)
         )
-        if kind == "FIFOQueue":
+        if kind in QUEUES:
             args = options.pop("capacity", None), *args
+            options["unique_by"] = unknown_key_function if "unique_by" in options else None
         elif kind == "BroadcastGroup":
             args = (options.pop("group_size"),)
         options |= {"shared_name": self.shared_name, "container": container}
@@ -130,21 +134,12 @@ def _parse(label: str, prefix: bytes, fields: list[Any]) -> Record:
         raise BackendError(f"{label}: what is stored under its name is corrupt") from None
 
 
-def leave_out_local_options(settings: Settings[Any]) -> None:
-    """Refuse the options that are for one process only, unless they have their defaults."""
-    if settings.is_thread_safe:
-        raise InvalidArgumentError(
-            "on Redis or SQLite, threads share a plain `with connect(url)`, in place of "
-            "thread_safe=True"
-        )
-    for name, option in settings.declared.items():
-        if option.stored_format is None and (value := settings.shared.pop(name)) != option.default:
-            raise InvalidArgumentError(f"{settings.label}: {name}={value!r} is in-process only")
-
-
 def _oldest_format(settings: Settings[Any]) -> int:
-    used = [each for name, each in settings.declared.items() if settings.options[name] is not None]
-    return max(option.stored_format or 1 for option in used)
+    if settings.names.kind == "PriorityQueue":
+        return 3
+    return max(
+        each.format_for(name, settings.options[name]) for name, each in settings.declared.items()
+    )
 
 
 def _first_state(settings: Settings[Any]) -> dict[str, object]:
@@ -154,10 +149,25 @@ def _first_state(settings: Settings[Any]) -> dict[str, object]:
     for name, value in settings.shared.items():
         if isinstance(value, int | float):
             state[name.removesuffix("_ms")] = min(value, 1 << 50)
-    if "ttl_ms" in settings.shared:
+    if isinstance(settings, QueueSettings):
+        state |= _queue_state(settings)
+    elif "ttl_ms" in settings.shared:
         dtypes = settings.shared["dtypes"]
         state["width"] = len(dtypes) if isinstance(dtypes, list) else 1
     return state
+
+
+def _queue_state(settings: QueueSettings) -> dict[str, object]:
+    """Return the rest of what a queue's scripts need. What is not in use costs a tick nothing."""
+    options, is_ranked = settings.options, isinstance(settings, PrioritySettings)
+    overflow = options.get("overflow", "wait")
+    state = {
+        "is_ranked": is_ranked,
+        "is_dated": is_ranked or options["ttl_ms"] is not None,
+        "overflow": overflow != "wait" and overflow,
+        "retry_after": options["retry_after_ms"],
+    }
+    return {name: value for name, value in state.items() if value}
 
 
 class Catalog:
@@ -175,14 +185,19 @@ class Catalog:
             if any(fields):
                 name = keys.name_in(prefix)
                 found[name] = _parse(brief(name), prefix, fields)
-        return [await self.with_due_retries(found[name]) for name in sorted(found)]
+        return [await self.brought_up_to_date(found[name]) for name in sorted(found)]
 
-    async def with_due_retries(self, record: Record) -> Record:
-        if not record.state.get("retrying"):
+    async def brought_up_to_date(self, record: Record) -> Record:
+        if record.keys.kind not in QUEUES:
             return record
-        due = self.connect().sorted_items(record.keys.key(b"retrying"), only_due=True)
-        rows = [msgpack.unpackb(packed, raw=True)[1][0] async for packed in due]
-        return record._replace(due_retries=sum(rows))
+        return record._replace(overdue=await self.times_of(record).overdue())
+
+    async def oldest_seconds(self, record: Record) -> float | None:
+        """Return None unless it is a queue, and the time is known."""
+        return await self.times_of(record).oldest_seconds() if record.keys.kind in QUEUES else None
+
+    def times_of(self, record: Record) -> QueueTimes:
+        return QueueTimes(self.connect(), record.keys, record.state)
 
     async def find(self, shared_name: str) -> Record:
         prefix = keys.prefix_of(self.container, arguments.text("shared_name", shared_name))

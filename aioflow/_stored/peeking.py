@@ -11,7 +11,7 @@ from aioflow._elements.user_types import UserTypes
 from aioflow._objects.barrier import BarrierSettings
 from aioflow._objects.map_settings import MapSettings
 from aioflow._objects.queue_settings import QueueSettings
-from aioflow._stored.catalog import Catalog, Record
+from aioflow._stored.catalog import QUEUES, Catalog, Record
 from aioflow._stored.client.blobs import Blobs
 from aioflow._stored.codec.payloads import Piece, size_of, split
 from aioflow._stored.codec.rows import Rows
@@ -46,6 +46,7 @@ class Peek:
         assert isinstance(settings, QueueSettings | BarrierSettings | MapSettings)
         self._schema, self._keys = settings.schema, record.keys
         self._connection = catalog.connect()
+        self._times = catalog.times_of(record)
         self._blobs = Blobs(self._connection, record.keys)
 
     async def count_dead_letters(self) -> int:
@@ -54,16 +55,17 @@ class Peek:
     async def _dead_pieces(self) -> AsyncIterator[list[Any]]:
         """Yield `[piece, attempts, reason]`, for those taken in and those only buried."""
         async for entry in self._sorted(b"dead:letters:rows"):
-            yield entry[1:]
+            yield entry[1:4]
         async for packed in self._connection.list_items(self._keys.key(b"buried")):
-            yield msgpack.unpackb(packed, raw=True)
+            yield msgpack.unpackb(packed, raw=True)[:3]
 
     async def elements(self, limit: int) -> AsyncGenerator[Row, None]:
         """Yield a queue's elements, or the complete keys of a barrier or a map."""
-        if self._keys.kind == "FIFOQueue":
-            for _, piece, *attempts in await self._first_entries(limit):
-                for value in await self._values(piece, limit):
-                    yield {"value": value, **({"attempts": attempts[0]} if attempts else {})}
+        if self._keys.kind in QUEUES:
+            for entry in await self._times.first_entries(limit):
+                attempts = {"attempts": entry.attempts} if entry.attempts else {}
+                for value in await self._values(entry.piece, limit):
+                    yield {"value": value, **attempts}
         elif self._keys.kind == "Barrier":
             async for _, _, key, pieces in self._sorted(b"ready"):
                 yield await self._keyed(key, pieces)
@@ -83,18 +85,8 @@ class Peek:
             if (b"complete" in entry) == complete:
                 yield await self._keyed(key, entry[b"parts"])
 
-    async def _first_entries(self, limit: int) -> list[list[Any]]:
-        """Retries that are due take their old places, as they will once a client comes."""
-        by_position = {entry[0]: entry async for entry in self._sorted(b"retrying", only_due=True)}
-        wanted = len(by_position) + limit
-        async for entry in self._sorted(b"rows"):
-            by_position[entry[0]] = entry
-            if len(by_position) == wanted:
-                break
-        return [by_position[position] for position in sorted(by_position)[:limit]]
-
-    async def _sorted(self, name: bytes, only_due: bool = False) -> AsyncIterator[list[Any]]:
-        async for packed in self._connection.sorted_items(self._keys.key(name), only_due):
+    async def _sorted(self, name: bytes) -> AsyncIterator[list[Any]]:
+        async for packed, _ in self._connection.sorted_items(self._keys.key(name)):
             yield msgpack.unpackb(packed, raw=True)
 
     async def _keyed(self, key: bytes, pieces: list[Any]) -> Row:

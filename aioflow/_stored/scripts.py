@@ -7,16 +7,21 @@ _FOLDER = resources.files(__package__) / "lua"
 
 
 def _tick(*rules: str, opening: tuple[str, ...] = ("opening",)) -> tuple[str, ...]:
-    return "arguments", *opening, "calls", *rules, "clients", "control", "tick"
+    return "arguments", *opening, "calls", *rules, "clients", "control", "holds", "tick"
 
 
+_QUEUE = _tick(
+    *("counted", "rows", "queue", "remembered", "queue_options", "queue_times", "retries"),
+    opening=("opening", "fast_path"),
+)
 _TICK_PARTS = {
-    "FIFOQueue": _tick("counted", "queue", "retries", opening=("opening", "fast_path")),
+    "FIFOQueue": _QUEUE,
+    "PriorityQueue": _QUEUE,
     "DeadLetters": _tick(
-        "counted", "queue", "dead_letters", opening=("dead_letters_opening", "opening")
+        "counted", "rows", "queue", "dead_letters", opening=("dead_letters_opening", "opening")
     ),
-    "Barrier": _tick("counted", "keyed", "barrier"),
-    "StagingMap": _tick("keyed", "map"),
+    "Barrier": _tick("counted", "remembered", "keyed", "barrier"),
+    "StagingMap": _tick("remembered", "keyed", "map"),
     "BroadcastGroup": _tick("members", "broadcast"),
 }
 

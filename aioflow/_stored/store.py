@@ -4,6 +4,7 @@ A store runs the scripts in `lua/`, keeps blobs, wakes clients and lists objects
 safe to repeat, and a store does so for up to `Home.grace` before it raises `BackendError`.
 """
 
+import math
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ Chunk = tuple[bytes, bytes | memoryview]
 """A key, and up to 1 MB of a blob. It expires unless a script adopts it."""
 UNADOPTED_MS = 600_000
 """How long the chunks of a client that died in mid-upload stay."""
+FIRST_PAGE = 16
+"""How many members `sorted_items` fetches at first."""
 NOTICES = b"reset", b"deleted"
 """The wake-ups that say something which the next tick will not."""
 
@@ -126,8 +129,13 @@ class Connection(Protocol):
 
     def list_items(self, key: bytes) -> AsyncIterator[bytes]: ...
 
-    def sorted_items(self, key: bytes, only_due: bool = False) -> AsyncIterator[bytes]:
-        """With `only_due`, the scores are times, and it stops at the present."""
+    def sorted_items(
+        self, key: bytes, above: float = -math.inf, up_to: float = math.inf
+    ) -> AsyncIterator[tuple[bytes, float]]:
+        """Yield the members whose scores are in this range, with those. The first few are cheap."""
+
+    async def time(self) -> float:
+        """Return the ms of the scripts' clock."""
 
 
 Runs = Sequence[tuple[Connection, bytes, Sequence[object]]]

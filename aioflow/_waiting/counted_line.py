@@ -85,6 +85,11 @@ class CountedLine(Line[CountedRead[Any]]):
             self.held_in_room -= waiter.held
         super().remove(waiter)
 
+    def revoke_all(self) -> None:
+        for read in reversed(list(self.woken)):
+            self.revoke(read)
+        self.held_in_room = 0
+
     def tell_flushers(self) -> None:
         for read in [read for read in self.flushers if read in self.waiting]:
             self.fail(read, RanDry())

@@ -1,10 +1,13 @@
-"""One timer for many keys that all live equally long."""
+"""One timer for the deadlines of many keys."""
 
+import heapq
+import itertools
+import math
+import time
 from asyncio import AbstractEventLoop
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakMethod
 
 from aioflow._workers.portal import running_loop
@@ -24,38 +27,70 @@ class Clock(Protocol):
     def is_closed(self) -> bool: ...
 
 
+class _Group(NamedTuple):
+    """Keys that were started together. Some may have been stopped since."""
+
+    due: float
+    number: int
+    keys: tuple[Hashable, ...]
+
+
 class Deadlines:
-    """Calls a method with the keys whose time is up. They end in their order of arrival.
+    """Calls a method with the keys whose time is up, in that order. Ties end in order of arrival.
 
     Deadlines are on the object's own clock, which is the loop's plus an offset. The offset
-    carries the time that keys have left over to another loop, whose clock may be unrelated.
+    carries the time that keys have left over to another loop, whose clock may be unrelated. With
+    `waits_for_a_loop`, that clock stands still until it has one.
     """
 
-    def __init__(self, seconds: float, on_due: OnDue) -> None:
-        self._seconds = seconds
+    def __init__(self, on_due: OnDue, *, waits_for_a_loop: bool = True) -> None:
+        self._waits_for_a_loop = waits_for_a_loop
         self._on_due = WeakMethod(on_due)  # only an armed timer keeps the method's object alive
-        self._due: OrderedDict[Hashable, float] = OrderedDict()
+        self._group_numbers: dict[Hashable, int] = {}
+        """By key, for those that are running."""
+        self._heap: list[_Group] = []
+        self._numbers = itertools.count()
+        self._started = 0
+        """How many keys there have been since it was last tidied."""
         self._loop: Clock | None = None
         self._timer: Cancellable | None = None
-        self._offset = 0.0
+        self._rings_at = self._offset = 0.0
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._due
+        return key in self._group_numbers
 
-    def start(self, keys: Iterable[Hashable]) -> None:
-        self._due.update(dict.fromkeys(keys, self._now() + self._seconds))
-        self._arm()
+    def start(self, keys: Iterable[Hashable], seconds: float) -> None:
+        """A key that is running starts again."""
+        group = _Group(self._now() + seconds, next(self._numbers), tuple(keys))
+        self._group_numbers.update(dict.fromkeys(group.keys, group.number))
+        self._started += len(group.keys)
+        if group.keys and seconds < math.inf:
+            heapq.heappush(self._heap, group)
+            if group.due < self._rings_at:
+                self._disarm()
+            self._arm()
+        self._tidy()
 
     def stop(self, keys: Iterable[Hashable]) -> None:
-        if self._due:
+        if self._group_numbers:
             for key in keys:
-                self._due.pop(key, None)
-            if not self._due:
-                self._disarm()
+                self._group_numbers.pop(key, None)
+            self._tidy()
+
+    def stop_all(self) -> None:
+        self._group_numbers.clear()
+        self._tidy()
+
+    def catch_up(self) -> None:
+        """End the keys that are due, though the timer has had no chance to ring."""
+        if self._heap and self._heap[0].due <= self._now() and (on_due := self._on_due()):
+            self._disarm()
+            self._ring(-math.inf, on_due)
 
     def use(self, clock: Clock) -> None:
         self._disarm()
-        self._offset, self._loop = self._now() - clock.time(), clock
+        self._offset = self._now() - clock.time() if self._heap else 0
+        self._loop = clock
         self._arm()
 
     def follow_loop(self) -> bool:
@@ -72,12 +107,31 @@ class Deadlines:
         return True
 
     def _now(self) -> float:
-        return self._offset + (0 if self._loop is None else self._loop.time())
+        if self._loop is None:
+            return 0 if self._waits_for_a_loop else time.monotonic()
+        return self._offset + self._loop.time()
+
+    def _running(self, group: _Group) -> list[Hashable]:
+        number_of = self._group_numbers.get
+        return [key for key in group.keys if number_of(key) == group.number]
+
+    def _tidy(self) -> None:
+        """Once most keys have ended, give back their memory. A dict does not shrink by itself."""
+        running = len(self._group_numbers)
+        if running and self._started < 4 * running + 64:
+            return
+        groups = [(group, self._running(group)) for group in self._heap] if running else []
+        self._heap = sorted(group._replace(keys=tuple(keys)) for group, keys in groups if keys)
+        self._group_numbers, self._started = dict(self._group_numbers), running
+        if not self._heap:
+            self._disarm()
 
     def _arm(self) -> None:
+        if self._timer is not None or not self._heap:
+            return
         loop, on_due = self._loop, self._on_due()
-        if self._timer is None and self._due and on_due and loop and not loop.is_closed():
-            due = next(iter(self._due.values()))
+        if on_due and loop and not loop.is_closed():
+            due = self._rings_at = self._heap[0].due
             # An empty context: no caller's variables should reach a callback or stay alive.
             when = due - self._offset
             self._timer = loop.call_at(when, self._ring, due, on_due, context=Context())
@@ -90,8 +144,10 @@ class Deadlines:
     def _ring(self, due: float, on_due: OnDue) -> None:
         self._timer = None
         now = max(due, self._now())  # a loop may run a timer a little early
-        keys = []
-        while self._due and next(iter(self._due.values())) <= now:
-            keys.append(self._due.popitem(last=False)[0])
+        keys: dict[Hashable, None] = {}
+        while self._heap and self._heap[0].due <= now:
+            keys |= dict.fromkeys(self._running(heapq.heappop(self._heap)))
+        self.stop(keys)
         self._arm()
-        on_due(keys)
+        if keys:
+            on_due(list(keys))

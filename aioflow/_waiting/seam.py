@@ -100,11 +100,17 @@ class Loan(Protocol[T]):
     def time_alone(self) -> float | None:
         """If its last holder died, and so it may kill this one: the seconds to run it alone for."""
 
+    def time_left(self) -> float:
+        """Return the seconds until its `max_hold` is over, and its elements go back."""
+
     async def set_phase(self, phase: Phase) -> None:
         """Say how far such an element has come, which decides what a crash costs it."""
 
     def acknowledge(self) -> Awaitable[object] | None:
-        """Remove the elements for good. Of a stored lease, the result must be awaited."""
+        """Remove the elements for good. Of a stored lease, the result must be awaited.
+
+        It raises `held_too_long` if they have gone back.
+        """
 
     def put_back(self, failure: Exception | None = None) -> None:
         """Return the elements to their old places. With `failure`, that is a failed attempt."""
@@ -124,6 +130,8 @@ class LoanTerms(NamedTuple):
     """Whether it raises `RanDry` in place of waiting on a source that is closed or being joined."""
     delays_end: bool = True
     """Whether the readers of the closed source wait for it before they get the end."""
+    max_hold: float | None = None
+    """The seconds after which a lease's elements go back by themselves."""
 
     def describe(self) -> str:
         return (
@@ -131,6 +139,12 @@ class LoanTerms(NamedTuple):
             if self.is_lease
             else f"a pipeline's read of {self.rows or 1}"
         )
+
+
+def held_too_long(label: str | None = None) -> DeadlineExceededError:
+    """Without a label, this is the reason of the failed attempt. `holds.lua` has the same text."""
+    text = "a lease was held for longer than its max_hold_ms"
+    return DeadlineExceededError(f"{label}: {text}, and its elements went back" if label else text)
 
 
 class RanDry(Exception):

@@ -9,9 +9,9 @@ from aioflow._base.statistics import Statistics
 from aioflow._base.variables import B, T
 from aioflow._memory.primitive import Primitive, for_threads
 from aioflow._memory.queue.columns import fifo_buffer
-from aioflow._memory.queue.dropping import DroppingQueue
 from aioflow._memory.queue.reordering import HeapBuffer, ShuffleBuffer
 from aioflow._memory.queue.storage import MemoryQueue
+from aioflow._memory.queue.tracked import new_queue
 from aioflow._objects.queue import (
     AnyQueue,
     BlockingQueue,
@@ -20,7 +20,12 @@ from aioflow._objects.queue import (
     QueueReader,
     QueueStorage,
 )
-from aioflow._objects.queue_settings import QueueOptions, QueueSettings
+from aioflow._objects.queue_settings import (
+    PriorityOptions,
+    PrioritySettings,
+    QueueOptions,
+    QueueSettings,
+)
 from aioflow._objects.settings import ConstructorOptions, Naming, Option, spelled_out
 from aioflow._waiting.seam import NOT_YET
 
@@ -33,6 +38,10 @@ if TYPE_CHECKING:
 
 
 class _FifoOptions(QueueOptions, Naming, total=False):
+    pass
+
+
+class _PriorityOptions(PriorityOptions, Naming, total=False):
     pass
 
 
@@ -58,9 +67,17 @@ class LocalReader(Primitive[Statistics], QueueReader[T, B]):
 class _Queue(LocalReader[T, B], QueueFront[T, B]):
     """All four have dead letters, so that each is an `aioflow.abc.FIFOQueue`."""
 
-    def enqueue_nowait(self, value: T) -> None:
+    def __init__(self, storage: MemoryQueue) -> None:
+        super().__init__(storage)
+        if storage.counts_attempts:
+            storage.dead_letters(self._wrap_dead_letters)
+
+    def enqueue_nowait(self, value: T, *, delay_ms: float = 0) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
         storage = self._flow_storage
+        if delay_ms and (delay := arguments.delay(delay_ms)):
+            self._now(storage.delayed_op(value, delay))
+            return
         row = value if self._check is None else self._check(value)
         if storage.lock or not storage.try_put(row):
             self._now(storage.enqueue_op(row))
@@ -93,7 +110,12 @@ class FIFOQueue(_Queue[T, B]):
         shapes: The shape of each component, in the same structure as `dtypes`.
         overflow: What a write to a full queue does: "wait", "drop_oldest" or "drop_newest".
         max_attempts: After this many failed leases, an element goes to `dead_letters`.
-        retry_after_ms: How long an element stays away after a failed lease.
+        retry_after_ms: How long an element stays away after a failed lease. With a sequence, the
+            pause after each failed attempt; the last repeats.
+        ttl_ms: An element that nobody has read this long after it was first due is dropped.
+        unique_by: A function that gives an element's key. A write is dropped if an element with
+            that key is queued, delayed or leased.
+        remember_ms: A write is also dropped if its key was accepted within this time.
         thread_safe: Whether threads and several loops may share it. Threads use `blocking`.
         name: A name for messages and metrics.
         shared_name: Making an object with this name again, in this process, gives the same one.
@@ -125,10 +147,7 @@ class FIFOQueue(_Queue[T, B]):
         **options: Unpack[_FifoOptions],
     ) -> None:
         settings = QueueSettings(type(self).__name__, capacity, dtypes, shapes, options)
-        kind = MemoryQueue if settings.options["overflow"] == "wait" else DroppingQueue
-        super().__init__(kind(settings, fifo_buffer(settings.schema)))
-        if self._flow_storage.counts_attempts:
-            self._flow_storage.dead_letters(self._wrap_dead_letters)
+        super().__init__(new_queue(settings, fifo_buffer(settings.schema)))
 
 
 class _DeadLetters(FIFOQueue[Any, Any]):
@@ -164,7 +183,7 @@ class PriorityQueue(_Queue[T, B]):
     """A queue that gives the smallest first component first, and ties in order of arrival.
 
     Without `dtypes`, the priority is the first item of a tuple or list, or else the element.
-    It has the methods of `FIFOQueue`, and its arguments mean the same.
+    It has the methods of `FIFOQueue`, and all its arguments but `overflow`.
     """
 
     @overload
@@ -173,7 +192,7 @@ class PriorityQueue(_Queue[T, B]):
         capacity: int | None = None,
         dtypes: None = None,
         shapes: None = None,
-        **options: Unpack[ConstructorOptions],
+        **options: Unpack[_PriorityOptions],
     ) -> None: ...
     @overload
     def __init__(
@@ -181,7 +200,7 @@ class PriorityQueue(_Queue[T, B]):
         capacity: int | None = None,
         dtypes: "DTypes" = ...,
         shapes: Any = None,
-        **options: Unpack[ConstructorOptions],
+        **options: Unpack[_PriorityOptions],
     ) -> None: ...
     @spelled_out
     def __init__(
@@ -189,15 +208,10 @@ class PriorityQueue(_Queue[T, B]):
         capacity: int | None = None,
         dtypes: Any = None,
         shapes: Any = None,
-        **options: Unpack[ConstructorOptions],
+        **options: Unpack[_PriorityOptions],
     ) -> None:
-        settings = QueueSettings(
-            type(self).__name__, capacity, dtypes, shapes, options, ConstructorOptions
-        )
-        priority = settings.schema.components[0]
-        if priority.shape:
-            raise InvalidArgumentError(f"{priority.label} is the priority, so its shape must be ()")
-        super().__init__(MemoryQueue(settings, HeapBuffer(settings.schema)))
+        settings = PrioritySettings(type(self).__name__, capacity, dtypes, shapes, options)
+        super().__init__(new_queue(settings, HeapBuffer(settings.schema)))
 
 
 class RandomShuffleQueue(_Queue[T, B]):

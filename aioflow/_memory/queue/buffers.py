@@ -1,40 +1,36 @@
 """Where a queue keeps its rows. A buffer knows their order, and nothing of waiting or capacity."""
 
-import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from aioflow._base import arguments
 from aioflow._elements.schema import Schema
+from aioflow._memory.queue.entries import Entry, EntryHeap
 from aioflow._memory.queue.packing import Packer
-
-
-class Returned(NamedTuple):
-    place: int
-    element: Any
-    attempts: int = 0
-    """How many of its leases have failed, if the queue counts them."""
 
 
 class Borrowed(NamedTuple):
     """Rows that have left a buffer and may come back."""
 
     rows: int
-    again: list[Returned]
-    """Those that had been returned before."""
-    first_place: int
-    """The place of the first of the others. They are numbered as they leave."""
+    entries: list[Entry]
+    first_number: int
+    """The number of the first of the plain rows, which come after the entries."""
     taken: Any
-    """The others, as `Buffer.take` gave them."""
+    """The plain rows, as `Buffer.take` gave them."""
 
 
 class Buffer:
     """Holds objects as they are, and typed elements as rows that are packed when they are checked.
 
-    Rows that were borrowed and came back wait in `returned`, a heap by their old places, ahead of
-    all the others. `push`, `pop` and `take` know nothing of them.
+    Most rows are *plain*: `push`, `pop`, `extend` and `take` know only those. One that was delayed,
+    has come back, can expire or has a key is an `Entry`. `borrow` merges the two sorts.
+
+    Plain rows are numbered as they are borrowed. An entry's rank is the number of the plain row
+    that it was, or that it goes before.
     """
 
     gathers = True
@@ -47,8 +43,13 @@ class Buffer:
         self._packer = Packer(schema)
         self.check: Callable[[Any], Any] | None = self._packed if schema.typed else None
         """Turns a caller's value into what `push` takes; None if it takes the value itself."""
-        self.returned: list[Returned] = []
-        self._places = 0
+        self.entries = EntryHeap()
+        self.must_merge = False
+        """Whether reads must use `borrow`: it has entries, or one is to come among its rows."""
+        self._next_number = self._highest_rank = 0
+        self._arrivals = itertools.count()
+
+    # Plain rows
 
     def _packed(self, value: object) -> Any:
         return self._packer.pack(self.schema.check(value))
@@ -62,8 +63,11 @@ class Buffer:
         if self.schema.typed:
             rows = self._packer.pack_many(self.schema.check_many(values))
         else:
-            rows = arguments.listed(f"{self.schema.label}: a batch", values)
+            rows = self._listed(values)
         return len(rows), rows
+
+    def _listed(self, values: object) -> list[Any]:
+        return arguments.listed(f"{self.schema.label}: a batch", values)
 
     def extend(self, rows: object, start: int, stop: int) -> None:
         raise NotImplementedError
@@ -79,11 +83,56 @@ class Buffer:
         """Return a copy of taken rows, as a batch."""
         return self._packer.unpack_many(taken) if self.schema.typed else list(taken)
 
-    def pop_returned(self) -> Any:
-        return heapq.heappop(self.returned).element
+    # Entries
+
+    def own_elements(self, values: object) -> list[Any]:
+        """Return checked copies of the elements in a caller's batch."""
+        schema = self.schema
+        return schema.rows(schema.check_many(values)) if schema.typed else self._listed(values)
+
+    def new_entries(self, elements: list[Any]) -> list[Entry]:
+        return list(map(Entry, elements))
+
+    def give_places(self, entries: list[Entry], size: int) -> None:
+        """Place new entries behind the `size` rows that it has, whenever they are to go in."""
+        rank = self._highest_rank = self._next_number + size - len(self.entries)
+        for entry, arrival in zip(entries, self._arrivals, strict=False):
+            entry.rank, entry.arrival = rank, arrival
+        self._review()
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.entries.push(entry)
+        self._review()
+
+    def add_delayed(self, entries: list[Entry]) -> None:
+        """As `add`, for entries whose time has come."""
+        self.add(entries)
+
+    def remove(self, entries: list[Entry]) -> None:
+        self.entries.remove(entries)
+        self._review()
+
+    def _review(self) -> None:
+        self.must_merge = bool(self.entries) or self._next_number < self._highest_rank
+
+    def _comes_first(self, entry: Entry) -> bool:
+        """Whether an entry goes before all the plain rows."""
+        return bool(entry.rank <= self._next_number)
+
+    def _as_entries(self, first_number: int, taken: Any) -> list[Entry]:
+        numbered = enumerate(self.elements(taken), first_number)
+        return [Entry(element, number, math.inf) for number, element in numbered]
+
+    # Both sorts
+
+    def pop_merged(self) -> Any:
+        return self.entries_of(self.borrow(1))[0].element
 
     def pop_many(self, count: int) -> Any:
-        borrowed = self.borrow(count)
+        return self.batch_or_restore(self.borrow(count))
+
+    def batch_or_restore(self, borrowed: Borrowed) -> Any:
         try:
             return self.copy_batch(borrowed)
         except MemoryError:  # padding can make a batch far larger than its rows
@@ -91,57 +140,60 @@ class Buffer:
             raise
 
     def borrow(self, count: int) -> Borrowed:
-        again: list[Returned] = []
-        while self.returned and len(again) < count:
-            again.append(heapq.heappop(self.returned))
-        first_place = self._places
-        self._places += count - len(again)
-        return Borrowed(count, again, first_place, self.take(count - len(again)))
+        if not self.must_merge:
+            return Borrowed(count, [], *self._take_numbered(count))
+        entries: list[Entry] = []
+        while self.entries and len(entries) < count:
+            if self._comes_first(self.entries.first()):
+                entries.append(self.entries.pop())
+            else:
+                entries += self._as_entries(*self._take_numbered(1))
+        borrowed = Borrowed(count, entries, *self._take_numbered(count - len(entries)))
+        self._review()
+        return borrowed
+
+    def _take_numbered(self, count: int) -> tuple[int, Any]:
+        self._next_number += count
+        return self._next_number - count, self.take(count)
 
     def restore(self, borrowed: Borrowed) -> None:
-        self.take_back(self.rows_of(borrowed))
+        self.add(self.entries_of(borrowed))
 
-    def rows_of(self, borrowed: Borrowed) -> list[Returned]:
-        fresh = enumerate(self.elements(borrowed.taken), borrowed.first_place)
-        return [*borrowed.again, *itertools.starmap(Returned, fresh)]
-
-    def take_back(self, rows: Iterable[Returned]) -> None:
-        for row in rows:
-            heapq.heappush(self.returned, row)
+    def entries_of(self, borrowed: Borrowed) -> list[Entry]:
+        if len(borrowed.entries) == borrowed.rows:
+            return borrowed.entries
+        return borrowed.entries + self._as_entries(borrowed.first_number, borrowed.taken)
 
     def borrowable_together(self, most: int) -> int:
         """Count the next rows, up to `most`, that may share a lease: a failed one goes alone."""
-        front: list[Returned] = []
-        while self.returned and len(front) < most and not self.returned[0].attempts:
-            front.append(heapq.heappop(self.returned))
-        count = max(1, len(front)) if self.returned else most
-        self.take_back(front)
+        if most == 1 or not self.entries:
+            return most
+        front: list[Entry] = []
+        while self.entries and len(front) < most and not (front and front[-1].attempts):
+            front += self.borrow(1).entries
+        count = max(1, len(front) - 1) if front[-1].attempts else most
+        self.add(front)
         return count
 
-    def drop(self, count: int, after: int) -> None:
-        """Remove the `count` oldest rows but for the first `after`."""
-        if len(self.returned) > after:
-            kept = self.borrow(after)
-            self.borrow(count)
+    def drop(self, count: int, after: int) -> list[Entry]:
+        """Remove the `count` oldest rows but for the first `after`. Return any entries."""
+        if len(self.entries) > after or self._next_number < self._highest_rank:
+            kept, dropped = self.borrow(after), self.borrow(count)
             self.restore(kept)
-            return
-        missing, first_place = after - len(self.returned), self._places
-        if missing:  # set them aside once, however many drops follow
-            self._places += missing
-            self.restore(Borrowed(missing, [], first_place, self.take(missing)))
+            return dropped.entries
+        if missing := after - len(self.entries):  # set them aside once, however many drops follow
+            self.add(self._as_entries(*self._take_numbered(missing)))
         self.take(count)
+        return []
 
     def copy_batch(self, borrowed: Borrowed) -> Any:
-        if not borrowed.again:
+        if not borrowed.entries:
             return self.batch(borrowed.taken)
-        return self.schema.stack(
-            [row.element for row in borrowed.again] + self.elements(borrowed.taken)
-        )
+        return self.schema.stack([entry.element for entry in self.entries_of(borrowed)])
 
     def copy_one(self, borrowed: Borrowed) -> Any:
-        return self.schema.own(
-            borrowed.again[0].element if borrowed.again else self.elements(borrowed.taken)[0]
-        )
+        entries = borrowed.entries
+        return self.schema.own(entries[0].element if entries else self.elements(borrowed.taken)[0])
 
 
 class DequeBuffer(Buffer):

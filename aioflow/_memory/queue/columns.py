@@ -161,7 +161,7 @@ class ColumnBuffer(Buffer):
         return self.schema.pack([np.copy(block) for block in taken])
 
     def pop_many(self, count: int) -> Any:
-        if self.returned:
+        if self.must_merge:
             return super().pop_many(count)
         blocks = self.take(count)
         return blocks[0] if self.schema.single else self.schema.pack(blocks)
@@ -209,7 +209,7 @@ class SmallRowBuffer(ColumnBuffer):
 
     def pop_many(self, count: int) -> Any:
         column = self._columns[0]
-        if column.size >= count and not self.returned:
+        if column.size >= count and not self.must_merge:
             return column.take(count)
         return super().pop_many(count)
 

@@ -13,14 +13,14 @@ from aioflow._waiting.seam import NOT_YET
 from aioflow._workers.errands import gets_signals
 
 
-def thread_steps(rules: QueueRules) -> ThreadSteps:
+def thread_steps(rules: QueueRules, checks_values: bool) -> ThreadSteps:
     assert rules.lock is not None
     buffer = rules.buffer
-    if isinstance(buffer, DequeBuffer) and buffer.check is None:
+    if isinstance(buffer, DequeBuffer) and not checks_values:
         return _plain_steps(rules, buffer)
 
     def put(unwritten: list[object]) -> None:
-        if buffer.check is None and not gets_signals() and rules.try_put(unwritten[0]):
+        if not checks_values and not gets_signals() and rules.try_put(unwritten[0]):
             unwritten.clear()
 
     def take(taken: list[object]) -> None:
@@ -50,7 +50,7 @@ def _plain_steps(rules: QueueRules, buffer: DequeBuffer) -> ThreadSteps:
 
     def take(taken: list[object]) -> None:
         is_fast = rules.size > rules.fast_read_above
-        if is_fast or (not rules.watched and not buffer.returned and rules.can_take(1)):
+        if is_fast or (not rules.watched and not buffer.must_merge and rules.can_take(1)):
             taken += (buffer.rows[0],)
             del buffer.rows[0]
             rules.size -= 1

@@ -1,9 +1,13 @@
 """A queue's waiting calls."""
 
+from collections import deque
 from typing import Any
 
 from aioflow._base.errors import FlowError
 from aioflow._memory.loan import Borrowing, LocalLoan
+from aioflow._memory.queue.delays import DelayRules
+from aioflow._memory.queue.entries import Entry
+from aioflow._memory.queue.retries import RetryRules
 from aioflow._memory.queue.rules import ALL_ROOM, QueueRules
 from aioflow._waiting.counted_line import CountedRead
 from aioflow._waiting.rules import Waiter
@@ -97,13 +101,69 @@ class EnqueueMany(_Writing):
         if self.streams:
             stop = min(stop, self.done + max(1, rules.room()))
         rules.put_many(self.rows, self.done, stop)
-        self.done = stop
-        if stop < self.count:
+        return self._go_on_from(stop)
+
+    def _go_on_from(self, done: int) -> bool:
+        self.done = done
+        if done < self.count:
             self.line.add(self)
             self.line.waiting.move_to_end(self, last=False)
         else:
-            rules.settle()
-        return stop < self.count
+            self.rules.settle()
+        return done < self.count
+
+
+class EnqueueEntries(EnqueueMany):
+    """A write that is delayed, or whose queue follows each element. Repeats need no room.
+
+    It looks for them as it begins, as it becomes first in line, and as its rows go in.
+    """
+
+    rules: DelayRules
+    ignores_capacity = False
+
+    def __init__(self, rules: DelayRules, entries: list[Entry], delay: float) -> None:
+        self._left, self._delay = deque(enumerate(entries)), delay
+        self._has_come_first = False
+        super().__init__(rules, None, len(entries))
+
+    def refit(self, capacity: int) -> None:
+        self.streams = bool(self._left) and (len(self._left) > capacity or self.done > 0)
+        self.want = ALL_ROOM if self.streams else len(self._left)
+
+    def _drop_repeats(self) -> None:
+        self._left = deque(self.rules.without_repeats(list(self._left)))
+        self.refit(self.rules.capacity)
+
+    def come_first(self) -> None:
+        if not self._has_come_first:
+            self._has_come_first = True
+            self._drop_repeats()
+
+    def enlist(self, caller: Caller) -> None:
+        if not self.done:
+            self.rules.guard()
+            self._drop_repeats()
+            if self.ignores_capacity or not self._left:
+                return self.enlist_over_capacity(caller)
+        return super().enlist(caller)
+
+    def move(self) -> bool:
+        rules, left = self.rules, self._left
+        count = min(len(left), max(1, rules.room())) if self.streams else len(left)
+        going = [left.popleft() for _ in range(count)]
+        entries = [entry for _, entry in rules.without_repeats(going)]
+        done = going[-1][0] + 1 if left else self.count
+        rules.count_refused(done - self.done - len(entries))
+        rules.put_entries(entries, self._delay)
+        return self._go_on_from(done)
+
+
+class EnqueueEntry(EnqueueEntries):
+    can_be_put_off = True
+
+    def call(self) -> str:
+        return "enqueue()"
 
 
 class _Reading(CountedRead[Any]):
@@ -158,7 +218,7 @@ class DequeueMany(_Reading):
 
 
 class Borrow(Borrowing):
-    rules: QueueRules
+    rules: RetryRules
 
     def validate(self) -> None:
         self.rules.watched |= self.terms.flushes
@@ -167,8 +227,8 @@ class Borrow(Borrowing):
         rules = self.rules
         borrowed = rules.borrow(rows, self.terms)
         loan = LocalLoan(rules, borrowed, borrowed.rows, self.terms)
-        if borrowed.again:
-            loan.failed_before = any(row.attempts for row in borrowed.again)
+        if borrowed.entries and rules.counts_attempts:
+            loan.failed_before = any(entry.attempts for entry in borrowed.entries)
         copy = rules.buffer.copy_batch if self.terms.rows else rules.buffer.copy_one
         try:
             loan.value = copy(borrowed)

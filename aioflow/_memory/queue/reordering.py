@@ -9,6 +9,7 @@ from typing import Any
 from aioflow._elements.ranking import check_rank, plain_ranks
 from aioflow._elements.schema import Schema
 from aioflow._memory.queue.buffers import Borrowed, Buffer
+from aioflow._memory.queue.entries import Entry
 
 
 class HeapBuffer(Buffer):
@@ -19,15 +20,15 @@ class HeapBuffer(Buffer):
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
         heap: list[tuple[Any, int, Any]] = []
-        arrivals = itertools.count()
-        self._heap, self._arrivals = heap, arrivals
+        self._heap, arrivals = heap, self._arrivals
         self.check = self._ranked
         self.push = lambda row: heapq.heappush(heap, (row[0], next(arrivals), row[1]))
         self.pop = self._unpacking(lambda: heapq.heappop(heap)[2])
 
     def _ranks(self, priorities: Iterable[Any]) -> list[Any]:
         """Check them. They must compare with each other, and with those in the heap."""
-        peer = next((entry[0] for entry in self._heap[:1]), None)  # another thread may empty it
+        first = self._heap[:1]  # another thread may empty it
+        peer = first[0][0] if first else self.entries.any_rank()
         what, ranks = f"{self.schema.label}: priority", []
         for priority in priorities:
             peer = check_rank(what, priority, peer)
@@ -36,7 +37,7 @@ class HeapBuffer(Buffer):
 
     def _ranked(self, value: object) -> tuple[Any, Any]:
         if not self.schema.typed:
-            return self._ranks([_priority_of(value)])[0], value
+            return self._ranks([self.schema.priority_of(value)])[0], value
         cells = self.schema.check(value)
         priority = self.schema.components[0].copy(cells[0])
         return self._ranks([priority])[0], self._packer.pack(cells)
@@ -44,33 +45,45 @@ class HeapBuffer(Buffer):
     def check_many(self, values: object) -> tuple[int, Any]:
         if not self.schema.typed:
             count, rows = super().check_many(values)
-            return count, (self._ranks(map(_priority_of, rows)), rows)
+            return count, (self._ranks(map(self.schema.priority_of, rows)), rows)
         blocks = self.schema.check_many(values)
         ranks = plain_ranks(blocks[0]) or self._ranks(blocks[0].copy())
         return len(ranks), (ranks, self._packer.pack_many(blocks))
 
     def extend(self, rows: Any, start: int, stop: int) -> None:
         ranks, packed = rows
-        for entry in zip(ranks[start:stop], self._arrivals, packed[start:stop], strict=False):
-            heapq.heappush(self._heap, entry)
+        for row in zip(ranks[start:stop], self._arrivals, packed[start:stop], strict=False):
+            heapq.heappush(self._heap, row)
 
     def take(self, count: int) -> Any:
         return [heapq.heappop(self._heap) for _ in range(count)]
 
     def elements(self, taken: Any) -> list[Any]:
-        return super().elements([entry[2] for entry in taken])
+        return super().elements([row[2] for row in taken])
 
     def batch(self, taken: Any) -> Any:
-        return super().batch([entry[2] for entry in taken])
+        return super().batch([row[2] for row in taken])
 
     def restore(self, borrowed: Borrowed) -> None:
         """A row's place is its rank, so a more urgent one that came meanwhile stays ahead."""
-        for entry in borrowed.taken:
-            heapq.heappush(self._heap, entry)
+        self.add(borrowed.entries)
+        for row in borrowed.taken:
+            heapq.heappush(self._heap, row)
 
+    def new_entries(self, elements: list[Any]) -> list[Entry]:
+        priorities = map(self.schema.priority_of, elements)
+        return list(map(Entry, elements, self._ranks(priorities)))
 
-def _priority_of(element: object) -> Any:
-    return element[0] if isinstance(element, tuple | list) and element else element
+    def give_places(self, entries: list[Entry], size: int) -> None:
+        for entry, arrival in zip(entries, self._arrivals, strict=False):
+            entry.arrival = arrival
+
+    def _comes_first(self, entry: Entry) -> bool:
+        return not self._heap or (entry.rank, entry.arrival) < self._heap[0][:2]
+
+    def _as_entries(self, first_number: int, taken: Any) -> list[Entry]:
+        pairs = zip(self.elements(taken), taken, strict=True)
+        return [Entry(element, rank, arrival) for element, (rank, arrival, _) in pairs]
 
 
 class ShuffleBuffer(Buffer):
@@ -86,6 +99,13 @@ class ShuffleBuffer(Buffer):
 
     def extend(self, rows: Any, start: int, stop: int) -> None:
         self._rows += rows[start:stop]
+
+    def give_places(self, entries: list[Entry], size: int) -> None:
+        """They have none: each joins the others when it is due."""
+
+    def add_delayed(self, entries: list[Entry]) -> None:
+        elements = [entry.element for entry in entries]
+        self._rows += elements if self.check is None else map(self.check, elements)
 
     def take(self, count: int) -> Any:
         """It draws what `randrange` would, at a third of the cost. Seeded orders depend on that."""

@@ -1,15 +1,19 @@
 """What becomes of an element whose lease fails: retries, and dead letters."""
 
+import itertools
+from collections.abc import Sequence
+
 from aioflow._base.closing import reason_of
-from aioflow._memory.queue.buffers import Borrowed, Buffer, Returned
+from aioflow._memory.queue.buffers import Borrowed, Buffer
+from aioflow._memory.queue.delays import DelayRules
+from aioflow._memory.queue.entries import Entry
 from aioflow._memory.queue.rules import QueueRules
 from aioflow._objects.queue import DeadLetter
 from aioflow._objects.queue_settings import QueueSettings
-from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.seam import LoanTerms
 
 
-class RetryRules(QueueRules):
+class RetryRules(DelayRules):
     letters: QueueRules | None = None
     """Its dead letters, once it needs them."""
 
@@ -17,10 +21,8 @@ class RetryRules(QueueRules):
         super().__init__(settings, buffer)
         self._max_attempts = settings.options.get("max_attempts")
         self.counts_attempts = self._max_attempts is not None
-        self._resting: dict[int, Returned] = {}
-        """The rows that wait for a retry, by their places."""
-        if delay := settings.options.get("retry_after_ms"):
-            self.timers = [Deadlines(delay / 1000, self._retry)]
+        pauses = settings.options.get("retry_after_ms") or []
+        self._pauses_ms = pauses if isinstance(pauses, Sequence) else [pauses]
 
     def borrow(self, count: int, terms: LoanTerms) -> Borrowed:
         if self._max_attempts:
@@ -28,31 +30,31 @@ class RetryRules(QueueRules):
         return super().borrow(count, terms)
 
     def put_back(self, borrowed: Borrowed, failure: Exception | None) -> None:
-        if failure is None or not (self._max_attempts or self.timers):
-            super().put_back(borrowed, None)
-            return
-        rows, reason = self.buffer.rows_of(borrowed), reason_of(failure) or ""
-        if self._max_attempts:
-            rows = [row._replace(attempts=row.attempts + 1) for row in rows]
-            for row in rows:
-                if row.attempts == self._max_attempts:
-                    self._bury(DeadLetter(row.element, row.attempts, reason))
-            rows = [row for row in rows if row.attempts < self._max_attempts]
-        if self.timers:
-            self._resting |= {row.place: row for row in rows}
-            self.retrying += len(rows)
-            self.timers[0].follow_loop()
-            self.timers[0].start([row.place for row in rows])
+        if failure is not None and (self._max_attempts or self._pauses_ms):
+            self._fail(self.buffer.entries_of(borrowed), reason_of(failure) or "")
         else:
-            self.buffer.take_back(rows)
-            self.size += len(rows)
+            self.restore(borrowed)
         self.count_leased(-borrowed.rows)
 
-    def _retry(self, places: list[int]) -> None:
-        self.buffer.take_back(map(self._resting.pop, places))
-        self.size += len(places)
-        self.retrying -= len(places)
-        self.count_leased(0)
+    def restore(self, borrowed: Borrowed) -> None:
+        self.buffer.restore(borrowed)
+        self.size += borrowed.rows
+
+    def _fail(self, entries: list[Entry], reason: str) -> None:
+        for entry in entries:
+            entry.attempts += 1
+        for attempts, group in itertools.groupby(entries, lambda entry: entry.attempts):
+            alike = list(group)
+            if attempts == self._max_attempts:
+                self.release(alike)
+                for entry in alike:
+                    self._bury(DeadLetter(entry.element, attempts, reason))
+            else:
+                self.bring_back(alike, self._pause_after(attempts))
+
+    def _pause_after(self, attempts: int) -> float:
+        pauses = self._pauses_ms
+        return pauses[min(attempts, len(pauses)) - 1] / 1000 if pauses else 0
 
     def _bury(self, letter: DeadLetter) -> None:
         """It goes in even if someone has closed the dead letters."""

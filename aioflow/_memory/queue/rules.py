@@ -2,10 +2,11 @@
 
 Invariants:
 - `size` counts the rows in the buffer, those held for woken readers included.
-- Leased rows take up room, from the moment that they are held for the lease.
+- Delayed rows take up room, and leased ones from the moment that they are held for the lease.
 - A reader waits only if it is not first, or if fewer rows are spare than it needs.
 - Once the woken writers have run, a writer waits only if it is not first, or lacks room.
-- No reader gets the clean end while a waiting write, a held row or a leased row could satisfy it.
+- No reader gets the clean end while a waiting write could satisfy it, or a row that is held,
+  leased or delayed.
 - A write while `size < fast_write_below`, or a read while `size > fast_read_above`, is on the *fast
   path*: it need not wait and affects no waiter, so it may go straight to the buffer.
 """
@@ -39,6 +40,7 @@ class QueueRules(MemoryStorage[Statistics]):
         "_open_room",
         "buffer",
         "capacity",
+        "delayed",
         "fast_read_above",
         "fast_write_below",
         "size",
@@ -49,6 +51,7 @@ class QueueRules(MemoryStorage[Statistics]):
     settings: QueueSettings
     writers: Line[WaitingCall]
     readers: CountedLine
+    has_fast_writes = True
     _was_reset = False
 
     def __init__(self, settings: QueueSettings, buffer: Buffer) -> None:
@@ -61,7 +64,7 @@ class QueueRules(MemoryStorage[Statistics]):
         """Whether `serve_watchers` has anything to do."""
         self._floor: int = settings.shared.get("min_after_dequeue", 0)
         self._gathers = buffer.gathers
-        self.leased = self.retrying = 0
+        self.leased = self.delayed = 0
         self.pipeline_loans = PipelineLoans()
         self._set_bounds(self.max_size)
 
@@ -155,7 +158,7 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def take(self, is_fast: bool = False) -> Any:
         buffer = self.buffer
-        pop = buffer.pop_returned if buffer.returned else buffer.pop
+        pop = buffer.pop_merged if buffer.must_merge else buffer.pop
         element = pop()
         self.size -= 1
         self.total_out += 1
@@ -188,17 +191,17 @@ class QueueRules(MemoryStorage[Statistics]):
         self.total_out += borrowed.rows
         self.count_leased(-borrowed.rows)
 
-    def put_back(self, borrowed: Borrowed, failure: Exception | None) -> None:
-        self.buffer.restore(borrowed)
-        self.size += borrowed.rows
-        self.count_leased(-borrowed.rows)
-
     def count_leased(self, change: int) -> None:
         self.leased += change
-        self._away = self.leased + self.retrying - self.pipeline_loans.rows
-        room = min(self.bound - self._away, _SMALL_INT)
-        self._open_room = 0 if self.closure.closed else room
+        self.count_delayed(0)
         self.settle()
+
+    def count_delayed(self, change: int) -> None:
+        """The caller must settle."""
+        self.delayed += change
+        self._away = self.leased + self.delayed - self.pipeline_loans.rows
+        room = min(self.bound - self._away, _SMALL_INT)
+        self._open_room = room if self.has_fast_writes and not self.closure.closed else 0
 
     # Counting
 
@@ -224,11 +227,13 @@ class QueueRules(MemoryStorage[Statistics]):
         return self.size - self._floor - self.readers.held
 
     def leftovers(self) -> int:
-        return self.size + self.leased + self.retrying
+        return self.size + self.leased + self.delayed
 
     def statistics(self) -> Statistics:
         counts = self.counts(self.counted(), self.total_in, self.total_out)
-        return Statistics(*counts, leased=self.leased, dropped=self.dropped, dead=self.dead)
+        return Statistics(
+            *counts, leased=self.leased, dropped=self.dropped, dead=self.dead, delayed=self.delayed
+        )
 
     def waiters(self) -> list[WaitingCall]:
         return [*super().waiters(), *self.joiners.waiters()]
@@ -237,8 +242,8 @@ class QueueRules(MemoryStorage[Statistics]):
         return super().has_waiters() or bool(self.joiners.count())
 
     def state(self) -> str:
-        aside = {"gathered": self.size - self.counted(), "retrying": self.retrying}
-        return super().state() + "".join(f", {name}={n}" for name, n in aside.items() if n)
+        gathered = self.size - self.counted()
+        return super().state() + (f", gathered={gathered}" if gathered else "")
 
     # Serving
 
@@ -265,11 +270,11 @@ class QueueRules(MemoryStorage[Statistics]):
         writers, readers, too_few = self.writers, self.readers, 0
         if readers.waiting:
             if writers.waiting and not self._gathers:
-                self._serve_writers()  # so that a priority reader sees every row that fits
+                self.serve_writers()  # so that a priority reader sees every row that fits
             too_few = readers.serve(self.size - self._floor, self)
         if writers.waiting:
             too_few = 0
-            self._serve_writers()
+            self.serve_writers()
             if readers.waiting and self.closure.closed:  # its last writer may have gone
                 readers.serve(self.size - self._floor, self)
         if readers.waiting:
@@ -282,7 +287,7 @@ class QueueRules(MemoryStorage[Statistics]):
             gathered = leaving if self._gathers and self._open_room else 0
             self.fast_write_below = self._open_room + gathered - writers.held
         # A writer that is already woken will wake the others when it runs, all in one go.
-        if readers.waiting or self.buffer.returned or (writers.waiting and not writers.woken):
+        if readers.waiting or self.buffer.must_merge or (writers.waiting and not writers.woken):
             self.fast_read_above = _UNBOUNDED
         else:
             self.fast_read_above = self._floor + readers.held
@@ -311,13 +316,13 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def serve(self, line: Line[Any]) -> None:
         if line is self.writers:
-            self._serve_writers()
+            self.serve_writers()
         elif line is self.joiners:
             self.serve_watchers()
         else:
             self.readers.serve(self.size - self._floor, self)
 
-    def _serve_writers(self) -> None:
+    def serve_writers(self) -> None:
         writers = self.writers
         waiting, room = writers.waiting, self.capacity - self.occupied()
         if room <= writers.held and self._gathers:

@@ -5,11 +5,14 @@ from typing import Any
 
 from aioflow._memory.queue import for_threads
 from aioflow._memory.queue.buffers import Buffer, DequeBuffer
+from aioflow._memory.queue.entries import Entry
 from aioflow._memory.queue.operations import (
     Borrow,
     Dequeue,
     DequeueMany,
     Enqueue,
+    EnqueueEntries,
+    EnqueueEntry,
     EnqueueMany,
     EnqueueOverCapacity,
     Join,
@@ -19,12 +22,14 @@ from aioflow._objects.front import writers_sources
 from aioflow._objects.queue import AnyQueue, QueueStorage, Rows, ThreadSteps
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Poll
+from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import NOT_YET, LoanTerms
 
 _NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE  # looking a member up takes as long as a poll
 
 
 class MemoryQueue(RetryRules, QueueStorage):
+    dequeue_type, dequeue_many_type, borrow_type = Dequeue, DequeueMany, Borrow
     _letters_front: AnyQueue
 
     def __init__(self, settings: QueueSettings, buffer: Buffer) -> None:
@@ -35,7 +40,7 @@ class MemoryQueue(RetryRules, QueueStorage):
         return self.buffer.push, self.buffer.pop
 
     def thread_steps(self) -> ThreadSteps:
-        return for_threads.thread_steps(self)
+        return for_threads.thread_steps(self, checks_values=self.check is not None)
 
     def poll(self) -> Any:
         if self.lock is not None:
@@ -47,7 +52,7 @@ class MemoryQueue(RetryRules, QueueStorage):
     def check_many(self, values: object) -> tuple[int, Rows]:
         return self.buffer.check_many(values)
 
-    def enqueue_op(self, row: Rows) -> Enqueue:
+    def enqueue_op(self, row: Rows) -> Waiter[bool | None]:
         write = EnqueueOverCapacity() if self in writers_sources.get() else Enqueue()
         write.rules, write.line, write.row = self, self.writers, row
         write.want, write.error = 1, None
@@ -56,8 +61,21 @@ class MemoryQueue(RetryRules, QueueStorage):
     def enqueue_many_op(self, rows: Rows, count: int) -> EnqueueMany:
         return EnqueueMany(self, rows, count)
 
+    def delayed_op(self, value: object, seconds: float) -> EnqueueEntry:
+        [entry] = self.new_entries([self.settings.schema.own(value)])
+        return self.entry_write_op(entry, seconds)
+
+    def delayed_many_op(self, values: object, seconds: float) -> EnqueueEntries | None:
+        entries = self.new_entries(self.buffer.own_elements(values))
+        return EnqueueEntries(self, entries, seconds) if entries else None
+
+    def entry_write_op(self, entry: Entry, delay: float) -> EnqueueEntry:
+        write = EnqueueEntry(self, [entry], delay)
+        write.ignores_capacity = self in writers_sources.get()
+        return write
+
     def read_op(self) -> Dequeue:
-        read = Dequeue()
+        read = self.dequeue_type()
         read.rules, read.line, read.error = self, self.readers, None
         read.want = read.least = 1
         return read
@@ -65,10 +83,10 @@ class MemoryQueue(RetryRules, QueueStorage):
     def dequeue_many_op(
         self, method: str, count: int, small: bool, linger: float | None
     ) -> DequeueMany:
-        return DequeueMany(self, method, count, small, linger)
+        return self.dequeue_many_type(self, method, count, small, linger)
 
     def borrow_op(self, terms: LoanTerms) -> Borrow:
-        return Borrow(self, terms)
+        return self.borrow_type(self, terms)
 
     def join_op(self) -> Join:
         return Join(self)

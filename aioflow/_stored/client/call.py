@@ -58,6 +58,14 @@ class Call(Exchange):
             self.decide(verdict)
         self.session.cancel(self)
 
+    def begin_again(self) -> None:
+        """Give back what a read was granted, and send it as a new call."""
+        self.session.follow_up(FollowUp.CANCEL, self)
+        self.verdict, self.client, self._overtime = None, b"", None
+        self.session.start(self)
+        if self.request.get("now"):
+            self.last_chance()
+
     # The machine's side
 
     def has_gone(self) -> bool:

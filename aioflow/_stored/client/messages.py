@@ -44,6 +44,7 @@ class Request(TypedDict, total=False):
     # Greeting and closing
     restarted: bool
     listens: bool
+    client_name: bytes
     cancel: bool
     reason: bytes
     of: int
@@ -57,6 +58,8 @@ class Request(TypedDict, total=False):
     """Write the rows that fit, one piece each, or else wait to write the first."""
     over_capacity: bool
     """Write them all at once, whatever the room and whoever waits."""
+    delay: float
+    priorities: list[bytes]
     # Reads of a number of rows
     want: int
     least: int
@@ -65,13 +68,15 @@ class Request(TypedDict, total=False):
     shares: bool
     """It leaves other waiting readers their share."""
     lease: bool
+    max_hold: float
+    """With this, the verdict is `[when it was granted, the grant]`."""
     carried: bool
     flushes: bool
     unawaited: bool
     isolates: bool
     phase: str
     linger: float
-    # Barriers and maps. Components and places count from 1.
+    # Barriers, maps and unique queues. Components and places count from 1.
     key: Any
     keys: list[Any]
     component: int
@@ -145,6 +150,7 @@ class Answer(NamedTuple):
     closed: bool
     reason: bytes | Literal[False]
     has_keys: bool
+    store_time: float
 
 
 class Rejection(enum.IntEnum):

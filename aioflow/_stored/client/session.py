@@ -9,6 +9,7 @@ from aioflow._stored.client.blobs import Blobs
 from aioflow._stored.client.machine import Exchange, TickMachine
 from aioflow._stored.client.messages import Answer, Code, FollowUp, Rejection, Request, Verdict
 from aioflow._stored.client.pacing import Pacing
+from aioflow._stored.client.store_clock import StoreClock
 from aioflow._stored.home import Home
 from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.store import NOTICES, Connection, Tick
@@ -33,6 +34,7 @@ class Session:
         self.machine = TickMachine(hello, connection.client_prefix)
         self.blobs = Blobs(connection, keys)
         self.pacing = Pacing(home.loop, home.grace, self.poke)
+        self.store_clock = StoreClock(home.loop)
         self.ticker = connection.ticker(self)
         self.ended: Verdict | None = None
         """Once the session is over, the verdict of every call."""
@@ -106,6 +108,7 @@ class Session:
         if machine.in_flight is None:
             self._poked = False
             most_calls = pacing.begin_tick(is_first_try)
+            self.store_clock.note_new_tick()
         batch = machine.send(most_calls)
         head = keys.incarnation, machine.client, machine.seq, pacing.grace_ms, store_is_full
         packed = msgpack.packb(
@@ -127,6 +130,7 @@ class Session:
             return
         answer = Answer(*msgpack.unpackb(reply, raw=True))
         self.pacing.answered()
+        self.store_clock.note_answer(answer.store_time)
         self.blobs.note_preview(answer.preview, preview)
         self._owner.ticked(answer, self.machine.answered(answer.results))
         if self.ended is not None and not self.machine.has_open_calls():

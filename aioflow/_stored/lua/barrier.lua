@@ -4,8 +4,9 @@
 -- From calls.lua: fail, find, has_time, next_number, release, succeed, upgrade
 -- From counted.lua: MOST_BYTES, begin_read, give, may_return, occupied, serve_readers, size_of,
 --   tell_flushers
--- From keyed.lua: NO_ROOM_NEEDED, begin_write, discard, drop_part, entry_of, is_remembered,
---   new_entry, remember, remove, serve_one_writer, store, to_replan, writer_left
+-- From remembered.lua: is_remembered, remember
+-- From keyed.lua: NO_ROOM_NEEDED, begin_write, discard, drop_part, entry_of, new_entry, remove,
+--   serve_one_writer, store, to_replan, writer_left
 
 -- Return the rows of a write that go in, and those that are dropped as repeated or late.
 local function sift(write)

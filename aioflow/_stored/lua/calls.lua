@@ -56,8 +56,8 @@ local function note_backlog(slice)
   return slice
 end
 
-local function now_due(key)
-  return note_backlog(R('ZRANGE', BASE .. key, 0, now, 'BYSCORE', 'LIMIT', 0, 1000))
+local function now_due(key, after_ms)
+  return note_backlog(R('ZRANGE', BASE .. key, 0, now - (after_ms or 0), 'BYSCORE', 'LIMIT', 0, 1000))
 end
 
 local function next_number()
@@ -76,12 +76,7 @@ local function upgrade(needed)
   format = needed
   R('HSET', META, 'format', format, 'state', '')
   if format == 3 then R('HSET', META, 'state2', '') end
-  if format == 3 and kind.has_dead_letters then -- they hold its values, so they move with it
-    local letters = BASE .. 'dead:meta'
-    local state = R('HGET', letters, 'state2')
-    R('HSET', letters, 'incarnation', 'letters', 'state2', '')
-    if state then R('HSET', letters, 'state3', state) end
-  end
+  if format == 3 and kind.moved_to_format_3 then kind.moved_to_format_3() end
   wake_everyone()
 end
 
@@ -152,6 +147,15 @@ end
 
 local mail_is_left = #mail == 1000 -- then new results go behind it
 
+-- Return the ids of the calls whose verdicts are still in a client's mail.
+local function unseen_by(client)
+  local unseen = {}
+  for _, packed in ipairs(R('LRANGE', BASE .. 'mail:' .. client, 0, 999)) do
+    unseen[unpack_(packed)[1]] = true
+  end
+  return unseen
+end
+
 -- By client: a copy of one small grant in its mail. It goes with the wake-up, and saves a round trip.
 local early_grants = {}
 
@@ -170,7 +174,7 @@ local function tell(call, code, value, may_send_early)
   end
 end
 
--- A released client can take no more than nine counts.
+-- An older client can take no more counts than its format has.
 local function statistics(client)
   local counts = {
     kind.size and kind.size() or S.size, S.closed, S.writers, S.readers,
@@ -179,6 +183,9 @@ local function statistics(client)
   if client == me or format > 1 then
     counts[10], counts[11], counts[12] = kind.take and S.held or 0, S.dropped or 0, S.dead or 0
     if S.resized then counts[13] = S.capacity or false end
+  end
+  if (S.retrying or 0) > 0 and (client == me or format > 2) then
+    counts[13], counts[14] = S.capacity or false, S.retrying
   end
   return counts
 end
@@ -215,7 +222,7 @@ local function grant(call, value, may_send_early)
   stop_waiting(call)
   call.held = value
   save(call)
-  tell(call, 'ok', value, may_send_early)
+  tell(call, 'ok', call.max_hold and {call.given_at, value} or value, may_send_early)
 end
 
 local function fail(call, code, detail)
@@ -232,7 +239,8 @@ local function finish(call, acknowledged, failure)
   forget(call)
   release(call.copies or {})
   if call.carried then kind.count_carried(call, -call.rows) end
-  if call.id > 0 then -- not an expiry report
+  if call.max_hold then R('ZREM', BASE .. 'holds', call.name) end
+  if call.id > 0 then -- not an expiry report, or a client's name
     if acknowledged then kind.acknowledge(call) else kind.restore(call, failure) end
   end
 end

@@ -1,18 +1,15 @@
 -- Clients that come, leave or die.
 --
 -- From arguments.lua: grace
--- From calls.lua: HOLDER_DIED, cancel, find, mail_is_left, scan, spend, succeed, succeed_unless,
---   unsaved
+-- From calls.lua: HOLDER_DIED, cancel, find, mail_is_left, save, scan, spend, succeed,
+--   succeed_unless, unsaved, unseen_by
 
 local leaving = false
 
 local function define_clients(rare)
   -- Cancel a slice of a client's calls. Return the next cursor, or nil once there are no more.
   local function cancel_calls_of(client, cursor)
-    local unseen = {} -- a grant that is still in the mail was never worked on
-    for _, packed in ipairs(R('LRANGE', BASE .. 'mail:' .. client, 0, 999)) do
-      unseen[unpack_(packed)[1]] = true
-    end
+    local unseen = unseen_by(client) -- a grant that is still in the mail was never worked on
     local function visit(name)
       local call = find(name)
       if call and call.client == client then
@@ -58,9 +55,11 @@ local function define_clients(rare)
     end
   end
 
+  -- The client's name is kept among its calls, where every release removes it with the others.
   function ops.hello(call)
     if call.listens then R('SADD', BASE .. 'listeners', me) end
     succeed(call)
+    if kind.take then save({id = 0, client = me, name = call.name, client_name = call.client_name}) end
   end
 
   function ops.leave(call)

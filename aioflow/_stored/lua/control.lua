@@ -60,11 +60,11 @@ local function define_control(rare)
     for position = start + 1, start + rest[1] - 1 do
       if is_named[position] ~= is_named[position - 1] then
         local head, tail = kind.split(rest, position - start)
-        table.insert(runs, {start, head, entry[3], entry[4]})
+        table.insert(runs, {start, head, unpack(entry, 3)})
         start, rest = position, tail
       end
     end
-    table.insert(runs, {start, rest, entry[3], entry[4]})
+    table.insert(runs, {start, rest, unpack(entry, 3)})
     return runs
   end
 
@@ -98,10 +98,10 @@ local function define_control(rare)
     succeed(call)
   end
 
-  -- Acknowledge a grant and answer, for a caller that must know that it was still its own.
+  -- Acknowledge a grant, and answer whether it had gone back already.
   function ops.confirm(call)
     local held = target_of(call)
     if held then finish(held, true) end
-    succeed(call)
+    succeed(call, not held)
   end
 end

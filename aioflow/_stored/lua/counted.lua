@@ -1,9 +1,9 @@
 -- Readers that wait for a number of rows, and may linger: those of queues and barriers.
 -- S.size counts the rows that are ready, S.held those granted and not yet acknowledged, and
--- S.carried those among them that pipelines hold, which take up no room. S.unawaited counts
--- the carried ones that do not delay the clean end.
+-- S.carried those among them that take up no room: what pipelines hold, and the plain reads of a
+-- queue that drops. S.unawaited counts the carried ones that do not delay the clean end.
 -- The kind supplies serve_closed(read), and take(rows, read), which returns what it took and
--- the number of rows in that.
+-- the number of rows in that. While it `is_paused`, no reader is served.
 --
 -- From calls.lua: due, fail, find, first, grant, has_time, save, spend, stop_waiting, to_wake,
 --   unfinished, upgrade, wait
@@ -31,15 +31,19 @@ local function give(read)
   local taken, rows = kind.take(math.min(share, read.want), read)
   S.size, S.held, read.rows = S.size - rows, S.held + rows, rows
   kind.count_carried(read, rows)
-  if S.max_attempts and read.lease then read.given_at = now end
+  if read.lease then read.given_at = now end
+  if read.max_hold then
+    S.has_holds = true
+    R('ZADD', BASE .. 'holds', now + read.max_hold, read.name)
+  end
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster
   grant(read, taken, not read.lease) -- a lease that is still in the mail counts as untouched
 end
 
 local function serve_readers()
-  is_behind = false
-  while S.readers > 0 do
+  is_behind = kind.is_paused
+  while S.readers > 0 and not kind.is_paused do
     local read = first('readers')
     local ripe = read.ripe_at and read.ripe_at <= now
     if S.size >= (ripe and 1 or read.least) then
@@ -60,7 +64,9 @@ end
 
 local function begin_read(read)
   if read.carried then upgrade(2) end
-  if read.want == 0 or (S.readers == 0 and S.size >= read.least) then
+  if read.max_hold then upgrade(3) end
+  if S.overflow and not read.lease then read.carried = true end
+  if read.want == 0 or (S.readers == 0 and S.size >= read.least and not kind.is_paused) then
     give(read)
   else
     wait(read, 'readers')

@@ -6,14 +6,16 @@
 -- From opening.lua: after_outage, answer, format, mail, next_operation, results
 
 local is_due = mail[1] or after_outage or now >= S.reap_at or (S.retrying or 0) > 0
+  or S.has_holds or now >= (S.noted_at or 0) + 1000
+local has_options = S.is_dated or S.unique_by or S.overflow
 local has_waiters = S.readers + S.writers + (S.joiners or 0) > 0
 local newest = operations[#operations] or {}
 local moves_batches = newest.blob or (newest.want or 1) > 1
 
-if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) then
+if not (is_due or has_options or has_waiters or moves_batches or server_is_full or S.closed) then
   local function enqueued(write)
     local room = (S.capacity or math.huge) - S.size - S.held
-    if write.blob or #write.pieces ~= 1 or write.rows > room then return false end
+    if write.blob or write.delay or #write.pieces ~= 1 or write.rows > room then return false end
     if (write.format or 1) > format then return false end
     R('ZADD', BASE .. 'rows', string.format('%d', S.total_in), pack({S.total_in, write.pieces[1]}))
     S.total_in, S.size = S.total_in + write.rows, S.size + write.rows
@@ -22,14 +24,14 @@ if not (is_due or has_waiters or moves_batches or server_is_full or S.closed) th
   end
 
   local function dequeued(read)
-    if read.want ~= 1 or read.carried or S.size == 0 then return false end
+    if read.want ~= 1 or read.carried or read.max_hold or S.size == 0 then return false end
     local packed = R('ZRANGE', BASE .. 'rows', '0', '0')[1]
     local entry = unpack_(packed)
     if entry[2][1] > 1 or entry[2][3] then return false end -- it must be split, or is in a blob
     R('ZREM', BASE .. 'rows', packed)
     local name = string.format('%s:%d', me, read.id)
     local call = {id = read.id, client = me, name = name, rows = 1, held = {entry}, lease = read.lease}
-    if S.max_attempts and read.lease then call.given_at = now end
+    if read.lease then call.given_at = now end
     R('HSET', BASE .. 'calls', name, pack(call))
     S.size, S.held = S.size - 1, S.held + 1
     results[#results + 1] = {read.id, 'ok', call.held}

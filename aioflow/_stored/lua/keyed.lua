@@ -4,8 +4,9 @@
 --   room()       -> the room that is free, and whether a slot is
 --   apply(write), and drop(key, entry), which takes an entry out of the kind's own counts.
 --
--- From calls.lua: fail, find, grant, has_time, next_number, now_due, refer, release, scan, spend,
---   succeed, wait
+-- From calls.lua: fail, find, grant, has_time, next_number, note_backlog, now_due, refer, release,
+--   scan, spend, succeed, wait
+-- From remembered.lua: forget_old_keys, remember
 
 local NO_ROOM_NEEDED = -1e15
 local to_replan = {}
@@ -40,16 +41,6 @@ local function remove(key)
   touch(key)
 end
 
--- With remember_ms, 'remembered' holds the keys that completed or expired, by when they are
--- forgotten.
-local function remember(key)
-  if S.remember then R('ZADD', BASE .. 'remembered', now + S.remember, key) end
-end
-
-local function is_remembered(key)
-  return S.remember and tonumber(R('ZSCORE', BASE .. 'remembered', key) or 0) > now
-end
-
 -- Whether a map's key is there, and some of its readers still wait for the next slice.
 local function is_being_served(key, entry)
   return entry.complete and not entry.claim and R('EXISTS', BASE .. 'reading:' .. key) == 1
@@ -81,10 +72,7 @@ local function report(key, entry)
 end
 
 function kind.expire()
-  for _, key in ipairs(S.remember and now_due('remembered') or {}) do
-    R('ZREM', BASE .. 'remembered', key)
-    touch(key)
-  end
+  for _, key in ipairs(note_backlog(forget_old_keys(1000))) do touch(key) end
   if not S.ttl then return end
   for _, key in ipairs(now_due('deadlines')) do
     local entry = entry_of(key)

@@ -5,8 +5,9 @@
 --
 -- From calls.lua: fail, first, grant, has_time, next_number, refer, scan, spend, succeed,
 --   succeed_unless, to_wake, wait
+-- From remembered.lua: is_remembered, remember
 -- From keyed.lua: NO_ROOM_NEEDED, begin_write, discard, drop_part, entry_of, is_being_served,
---   is_remembered, new_entry, remember, report, serve_one_writer, store, touch, writer_left
+--   new_entry, report, serve_one_writer, store, touch, writer_left
 
 local changed = {}
 

@@ -27,7 +27,8 @@ local results, next_operation = {}, 1
 -- The end of every tick: store the state, and the reply for a repeat unless the client has left.
 local function answer(tick_again_at, preview, has_left)
   local has_keys = S.size + S.incomplete + S.writers > 0
-  local reply = pack({results, math.ceil(tick_again_at - now), preview, S.closed, S.reason, has_keys})
+  local due_ms = math.ceil(tick_again_at - now)
+  local reply = pack({results, due_ms, preview, S.closed, S.reason, has_keys, now})
   local state = format == 1 and 'state' or format == 2 and 'state2' or 'state3'
   if has_left then
     R('HSET', META, state, pack(S))

@@ -1,12 +1,19 @@
--- A queue's failed attempts. 'retrying' holds entries by when they come back. Those that have
--- used up their attempts wait in the list 'buried' for the next tick of the dead letters.
+-- A queue's failed attempts. Entries that have used up theirs wait in the list 'buried' for the
+-- next tick of the dead letters, as {piece, attempts, reason}, and then perhaps a key and a priority.
 -- A queue without retries needs this only to requeue, and to tell its dead letters of a close.
 --
 -- From opening.lua: format
--- From calls.lua: HOLDER_DIED, fail, has_time, now_due, spend, succeed
--- From queue.lua: append, bring_back, is_drained
+-- From calls.lua: HOLDER_DIED, fail, has_time, spend, succeed
+-- From rows.lua: append, bring_back, entry_of_buried, release_key
+-- From queue.lua: is_drained
 
-kind.has_dead_letters = true
+-- Its dead letters hold its values, so they move with it.
+function kind.moved_to_format_3()
+  local letters = BASE .. 'dead:meta'
+  local state = R('HGET', letters, 'state2')
+  R('HSET', letters, 'incarnation', 'letters', 'state2', '')
+  if state then R('HSET', letters, 'state3', state) end
+end
 
 function kind.define_retries()
   kind.define_retries = nil
@@ -30,31 +37,19 @@ function kind.define_retries()
     return S.max_attempts + extra[read.phase or 'among_others']
   end
 
-  -- Count a failed attempt. Return whether the entry stays out of the queue for now.
-  function kind.keep_failed(entry, reason, read)
-    local rows = entry[2][1]
-    if S.max_attempts then
-      entry[3], entry[4] = (entry[3] or 0) + 1, reason == HOLDER_DIED and time_alone(entry, read) or nil
+  function kind.count_failure(entry, reason, read)
+    local pauses = S.retry_after
+    local backs_off = type(pauses) == 'table'
+    if S.max_attempts or backs_off then
+      entry[3] = (entry[3] or 0) + 1
+      entry[4] = S.max_attempts and reason == HOLDER_DIED and time_alone(entry, read) or entry[4] and false
     end
     if S.max_attempts and entry[3] >= most_attempts(reason, read) then
-      R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason}))
-      S.dead, has_buried = (S.dead or 0) + rows, true
-    elseif S.retry_after then
-      R('ZADD', BASE .. 'retrying', now + S.retry_after, pack(entry))
-      S.retrying = (S.retrying or 0) + rows
+      release_key(entry)
+      R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason, entry[6], entry[7]}))
+      S.dead, has_buried = (S.dead or 0) + entry[2][1], true
     else
-      return false
-    end
-    return true
-  end
-
-  function kind.expire()
-    if (S.retrying or 0) == 0 then return end
-    for _, packed in ipairs(now_due('retrying')) do
-      local entry = unpack_(packed)
-      R('ZREM', BASE .. 'retrying', packed)
-      S.retrying = S.retrying - entry[2][1]
-      bring_back(entry)
+      bring_back(entry, backs_off and pauses[math.min(entry[3], #pauses)] or pauses)
     end
   end
 
@@ -64,12 +59,13 @@ function kind.define_retries()
     local dead_meta, moved, taken_in = BASE .. 'dead:meta', 0, 0
     while moved < call.rows and has_time() do
       spend(1)
-      local entry = R('ZPOPMIN', BASE .. 'dead:letters:rows')[1]
-      local buried = not entry and R('LPOP', BASE .. 'buried')
-      if not (entry or buried) then break end
-      local piece = entry and unpack_(entry)[2] or unpack_(buried)[1]
-      append({piece})
-      moved, taken_in = moved + piece[1], taken_in + (entry and piece[1] or 0)
+      local letter = R('ZPOPMIN', BASE .. 'dead:letters:rows')[1]
+      local buried = not letter and R('LPOP', BASE .. 'buried')
+      if not (letter or buried) then break end
+      local entry = letter and unpack_(letter) or entry_of_buried(buried)
+      local rows = entry[2][1]
+      if kind.accept then kind.accept({entry}) else append({entry[2]}) end
+      moved, taken_in = moved + rows, taken_in + (letter and rows or 0)
     end
     if taken_in > 0 then
       local state = format == 3 and 'state3' or 'state2'
@@ -78,10 +74,6 @@ function kind.define_retries()
       R('HSET', dead_meta, state, pack(dead))
     end
     succeed(call, moved)
-  end
-
-  function kind.next_deadline()
-    return (S.retrying or 0) > 0 and R('ZRANGE', BASE .. 'retrying', 0, 0, 'WITHSCORES')[2]
   end
 
   function kind.finish_tick()

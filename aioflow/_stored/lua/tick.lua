@@ -3,9 +3,10 @@
 -- From arguments.lua: grace, operations, seq
 -- From opening.lua: after_outage, answer, mail, next_operation, results
 -- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, has_time, mail_is_left,
---   soonest, spend, time_is_up, to_wake, unfinished, unsaved, upgrade
+--   soonest, spend, time_is_up, to_wake, unfinished, unsaved, upgrade, wake_everyone
 -- From clients.lua: define_clients, leaving
 -- From control.lua: define_control
+-- From holds.lua: define_holds, next_hold_end
 
 -- Redis runs a script from the top each time, and defining functions is half of a tick's cost. So
 -- those that most ticks do without are defined on first use.
@@ -16,6 +17,7 @@ local function rare()
     defined = {}
     define_clients(defined)
     define_control(defined)
+    define_holds(defined)
     if kind.define_retries then kind.define_retries() end
   end
   return defined
@@ -58,6 +60,7 @@ for i, packed in ipairs(mail) do results[i] = unpack_(packed) end
 
 if seq == 1 or now >= S.reap_at then rare().drop_dead_clients() end
 due(S.reap_at)
+if next_hold_end() <= now then rare().end_overdue_leases() end
 if kind.expire then kind.expire() end
 if S.closed then rare().go_on_closing() end
 kind.settle()
@@ -79,12 +82,22 @@ if leaving then
   rare().forget_client(me)
   -- Someone else must take over this client's timer for the next expiry or slice.
   local heir = R('SRANDMEMBER', BASE .. 'listeners') or R('ZRANGE', BASE .. 'clients', -1, -1)[1]
-  if heir and (S.ttl or S.retry_after or unfinished) then to_wake[heir] = true end
+  if heir and (S.deadline or S.ttl or S.retry_after or unfinished) then to_wake[heir] = true end
+  if S.timekeeper == me then S.timekeeper = heir end
 end
 
 if kind.finish_tick then kind.finish_tick() end
-local deadline = kind.next_deadline and kind.next_deadline()
-if deadline then due(tonumber(deadline)) end
+
+-- Any client may block or die, so all have a timer for S.deadline, and are woken if it moves closer.
+-- Where deadlines come thick and fast, only the client that last moved it ticks for each.
+local deadline = math.min(next_hold_end(), tonumber(kind.next_deadline and kind.next_deadline() or math.huge))
+if deadline < (S.deadline or math.huge) then wake_everyone() end
+if deadline < (S.deadline or math.huge) or (S.deadline or math.huge) <= now then
+  S.deadline = deadline < math.huge and deadline or nil
+  S.timekeeper = S.deadline and me
+end
+if S.deadline then due(S.timekeeper == me and S.deadline or math.max(S.deadline, now + 50)) end
+
 for name, call in pairs(unsaved) do R('HSET', BASE .. 'calls', name, pack(call)) end
 to_wake[me] = nil
 for client in pairs(to_wake) do

@@ -7,12 +7,19 @@ that it costs nothing.
 import asyncio
 import contextlib
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from aioflow._base.closing import Closure, deleted, reason_of
-from aioflow._base.errors import BackendError, BrokenError, DeadlineExceededError, FlowError
+from aioflow._base.errors import (
+    BackendError,
+    BrokenError,
+    DeadlineExceededError,
+    FlowError,
+    InvalidArgumentError,
+)
 from aioflow._base.statistics import Statistics
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.front import Front, Storage, different_count
@@ -32,7 +39,7 @@ from aioflow._waiting.task_driver import TaskDriver
 T = TypeVar("T")
 _COUNTS = (
     *("size", "closed", "waiting_writers", "waiting_readers", "total_in", "total_out"),
-    *("incomplete", "expired", "nbytes", "leased", "dropped", "dead", "capacity"),
+    *("incomplete", "expired", "nbytes", "leased", "dropped", "dead", "capacity", "delayed"),
 )
 """What `statistics` in `calls.lua` gives, in order."""
 _AFTER_RESET = [0, True, 0, 0, 0, 0, 0, 0, 0]
@@ -45,6 +52,7 @@ class Client(NamedTuple):
 
     home: Home
     types: UserTypes
+    name: str
     objects: set["StoredObject"]
     """Those whose sessions have yet to end."""
 
@@ -70,6 +78,7 @@ class StoredObject(Storage[Any]):
         self.capacity: int | None = settings.shared.get("capacity")
         """As last heard: it can be resized."""
         self.closure = Closure(self.label)
+        hello = {**hello, "client_name": client.name.encode("utf-8", "backslashreplace")}
         self.session = Session(self, client.home, connection, keys, hello)
         self.driver = TaskDriver()
         self.front: Callable[[], Any] = lambda: None
@@ -98,6 +107,19 @@ class StoredObject(Storage[Any]):
     def refusal(self, request: Request, code: Code, detail: object) -> FlowError:
         """Return the error for a verdict that is particular to this kind."""
         return BackendError(f"{self.label}: unknown verdict {code.value!r}")
+
+    @classmethod
+    def require_storable(cls, settings: Any) -> None:
+        """Refuse settings that work in one process only."""
+        if settings.is_thread_safe:
+            raise InvalidArgumentError(
+                "on Redis or SQLite, threads share a plain `with connect(url)`, in place of "
+                "thread_safe=True"
+            )
+
+    def expiry_of(self, held: Any) -> float:
+        """Return the store's time at which a part of a grant is no longer fit to be read."""
+        return math.inf
 
     def lateness(self, detail: object) -> str:
         return ""

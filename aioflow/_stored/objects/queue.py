@@ -1,8 +1,8 @@
-"""The stored FIFO queue, and its dead letters."""
+"""The stored queues, and their dead letters."""
 
-import contextlib
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import msgpack
 
@@ -10,15 +10,25 @@ from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.statistics import Statistics
 from aioflow._objects.front import writers_sources
 from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueStorage
-from aioflow._objects.queue_settings import QueueSettings
+from aioflow._objects.queue_settings import PrioritySettings, QueueSettings
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, Request, Verdict
+from aioflow._stored.codec import priorities
+from aioflow._stored.codec.entries import Entry
 from aioflow._stored.codec.payloads import CHUNK, Payload, Piece, separate, split
 from aioflow._stored.codec.rows import Rows
-from aioflow._stored.codec.values import Bytes
+from aioflow._stored.codec.values import Bytes, encode_key
 from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.reads import Borrow, Decoder, Decoders, Read, borrow, counted_read
 from aioflow._waiting.seam import LoanTerms
+
+_Checked = tuple[Payload, Request]
+"""A write's bytes, and a start on its request."""
+
+
+def _extend(request: Any, lists: Any) -> None:
+    for name, items in lists.items():
+        request.setdefault(name, []).extend(items)
 
 
 def _pieces(held: list[Any]) -> list[Piece]:
@@ -41,11 +51,14 @@ class StoredQueue(StoredObject, QueueStorage):
     """A grant is a list of `[position, piece, ...]`."""
 
     settings: QueueSettings
-    settings_type, front_type, statistics_type = QueueSettings, QueueFront, Statistics
+    settings_type: ClassVar[Callable[..., QueueSettings]] = QueueSettings
+    front_type, statistics_type = QueueFront, Statistics
     _letters: "_DeadLetters | None" = None
 
     def prepare(self) -> None:
-        self._schema, self.check = self.settings.schema, self._payload
+        self._schema, self.check = self.settings.schema, self._checked
+        self._describes_elements = self.settings.is_unique
+        self._ttl_ms = self.settings.options["ttl_ms"]
         self._rows = Rows(self.label, self._schema.components, self.client.types)
         self._decoders = Decoders(
             *(Decoder(_pieces, f) for f in (self.element, self.batch, self._each))
@@ -55,13 +68,29 @@ class StoredQueue(StoredObject, QueueStorage):
     def _encode(self, value: object) -> list[Bytes]:
         return self._rows.encode(self._schema.check(value) if self._schema.typed else [value])
 
-    def _payload(self, value: object) -> Payload:
-        return Payload(self.label, [(1, self._encode(value))])
+    def _checked(self, value: object) -> _Checked:
+        payload = Payload(self.label, [(1, self._encode(value))])
+        return payload, self._describe(
+            [self._schema.own(value)]
+        ) if self._describes_elements else {}
 
-    def check_many(self, values: object) -> tuple[int, Payload]:
+    def check_many(self, values: object) -> tuple[int, _Checked]:
         blocks = self._schema.check_many(values)
         count = len(blocks[0])
-        return count, Payload(self.label, self._rows.encode_many(blocks) if count else [])
+        if not self._describes_elements:
+            return count, (Payload(self.label, self._rows.encode_many(blocks) if count else []), {})
+        pieces = [(1, self._rows.encode(cells)) for cells in zip(*blocks, strict=True)]
+        return count, (Payload(self.label, pieces), self._describe(self._schema.rows(blocks)))
+
+    def _describe(self, elements: list[Any]) -> Request:
+        """Return what the store must know of checked elements, which it cannot read."""
+        if not self.settings.is_unique:
+            return {}
+        return {"keys": [encode_key(self.label, self.settings.key_of(each)) for each in elements]}
+
+    def expiry_of(self, held: list[Any]) -> float:
+        ttl_ms = self._ttl_ms
+        return math.inf if ttl_ms is None else min(Entry(*each).first_due for each in held) + ttl_ms
 
     def element(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
         return self._schema.pack(self._rows.decode(data))
@@ -80,35 +109,58 @@ class StoredQueue(StoredObject, QueueStorage):
             elements = self.batch(held, data, sizes)
         return positions, elements
 
-    def enqueue_op(self, row: Payload) -> Call:
-        return self._enqueue({"op": "enqueue", "rows": 1}, row)
+    def enqueue_op(self, row: _Checked) -> Call:
+        payload, request = row
+        request["op"], request["rows"] = "enqueue", 1
+        return self._enqueue(request, payload)
 
     def _enqueue(self, request: Request, payload: Payload) -> Call:
-        if any(map(self.is_same_object, writers_sources.get())):
+        if (sources := writers_sources.get()) and any(map(self.is_same_object, sources)):
             request["over_capacity"] = True
         return self.write("enqueue()", request, payload)
 
-    def enqueue_many_op(self, rows: Payload, count: int) -> Call:
-        write = self.write(f"enqueue_many({count} rows)", {"op": "enqueue", "rows": count}, rows)
-        if len(rows.pieces) > 1:  # then each has one row; see `put` in queue.lua
+    def enqueue_many_op(self, rows: _Checked, count: int) -> Call:
+        payload, request = rows
+        request["op"], request["rows"] = "enqueue", count
+        write = self.write(f"enqueue_many({count} rows)", request, payload)
+        if (
+            len(payload.pieces) > 1 and not self._describes_elements
+        ):  # each has one row; see `put` in rows.lua
             pack = msgpack.Packer(use_bin_type=False).pack
-            write.request["pieces"] = [
-                pack(each) if len(each) == 2 else each for each in rows.pieces
-            ]
+            request["pieces"] = [pack(each) if len(each) == 2 else each for each in payload.pieces]
         return write
 
+    def delayed_op(self, value: object, seconds: float) -> Call:
+        write = self.enqueue_op(self._checked(value))
+        write.request["delay"] = 1000 * seconds
+        return write
+
+    def delayed_many_op(self, values: object, seconds: float) -> Call | None:
+        count, (payload, request) = self.check_many(values)
+        request["delay"] = 1000 * seconds
+        return self.enqueue_many_op((payload, request), count) if count else None
+
     async def enqueue_some(self, values: Sequence[object]) -> int:
-        pieces = [(1, self._encode(values[0]))]
-        nbytes = sum(map(len, pieces[0][1]))
-        with contextlib.suppress(Exception):  # that value comes first in the next call, and fails
-            for value in values[1:] if nbytes < CHUNK else ():
+        pieces: list[tuple[int, list[Bytes]]] = []
+        request: Request = {"op": "enqueue", "some": True}
+        nbytes = 0
+        for value in values:
+            try:
                 parts = self._encode(value)
-                if (nbytes := nbytes + sum(map(len, parts))) > CHUNK:
+                nbytes += sum(map(len, parts))
+                if pieces and nbytes > CHUNK:
                     break
-                pieces.append((1, parts))
-        request: Request = {"op": "enqueue", "rows": len(pieces), "some": True}
-        write = self._enqueue(request, Payload(self.label, pieces))
-        return await self.send(write, None) or 1
+                if self._describes_elements:
+                    _extend(request, self._describe([self._schema.own(value)]))
+            except Exception:
+                if not pieces:
+                    raise
+                break  # that value comes first in the next call, and fails
+            pieces.append((1, parts))
+            if nbytes >= CHUNK:
+                break
+        request["rows"] = len(pieces)
+        return await self.send(self._enqueue(request, Payload(self.label, pieces)), None) or 1
 
     def read_op(self) -> Read:
         return Read(self, "dequeue()", {"op": "dequeue", "want": 1, "least": 1}, self._decoders.one)
@@ -139,6 +191,28 @@ class StoredQueue(StoredObject, QueueStorage):
             self._letters.session.end(verdict)
 
 
+class StoredPriorityQueue(StoredQueue):
+    settings_type = PrioritySettings
+
+    @classmethod
+    def require_storable(cls, settings: QueueSettings) -> None:
+        super().require_storable(settings)
+        priority = settings.schema.components[0]
+        if not priority.by_reference and priority.dtype.kind not in priorities.NUMERIC_KINDS:
+            raise InvalidArgumentError(
+                f"{priority.label} is {priority.dtype_name}; {priorities.RULE}"
+            )
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._describes_elements = True
+
+    def _describe(self, elements: list[Any]) -> Request:
+        found = map(self.settings.schema.priority_of, elements)
+        encoded = [priorities.encode_priority(self.label, each) for each in found]
+        return {**super()._describe(elements), "priorities": encoded}
+
+
 class _DeadLetters(StoredQueue):
     """A grant is a list of `[position, piece, attempts, reason]`. A batch is a list of letters."""
 
@@ -155,15 +229,15 @@ class _DeadLetters(StoredQueue):
             f"{self.label}: on Redis or SQLite, only its queue can write to it"
         )
 
-    def check_many(self, values: object) -> tuple[int, Payload]:
-        return 0, self._payload(values)
+    def check_many(self, values: object) -> tuple[int, _Checked]:
+        return 0, self._checked(values)
 
     def element(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
         return self.batch(held, data, sizes)[0]
 
     def batch(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
         letters = []
-        for (_, piece, attempts, reason), rows in zip(held, separate(data, sizes), strict=True):
+        for (_, piece, attempts, reason, *_), rows in zip(held, separate(data, sizes), strict=True):
             for row in separate(rows, [len(rows) // piece[0]] * piece[0]):
                 value = self._queue.element(held, row, [len(row)])
                 letters.append(DeadLetter(value, attempts, reason.decode("utf-8", "replace")))

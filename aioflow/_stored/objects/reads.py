@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from aioflow._base.arguments import FOR_EVER_MS
 from aioflow._base.closing import reason_of
 from aioflow._base.errors import (
     BackendError,
@@ -18,12 +20,15 @@ from aioflow._base.errors import (
 from aioflow._elements.user_types import UnreadableError
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
+from aioflow._stored.codec.entries import Entry
 from aioflow._stored.codec.payloads import Piece, size_of
 from aioflow._stored.codec.values import MAX_BYTES, Bytes
 from aioflow._stored.objects.base import StoredObject
-from aioflow._waiting.seam import Loan, LoanTerms, Phase, RanDry
+from aioflow._waiting.seam import Loan, LoanTerms, Phase, RanDry, held_too_long
 
-_ENTRY_FIELDS = "position", "piece", "attempts", "ms_alone"
+_FIRST_TOLERANCE_MS = 50
+"""How long ago a granted element may have expired. In a backlog the next element is always about
+to, so a read with no tolerance might never get one. It grows with each grant that is given back."""
 _MOST_LOANS = 1000
 """In one grant, since the store rewrites all that is left of it whenever a part ends."""
 
@@ -50,6 +55,7 @@ class Read(Call):
     _data: Bytes | None = None
     _trouble: BaseException | None = None
     _fetching: asyncio.Task[None] | None = None
+    _expiry, _tolerance = math.inf, _FIRST_TOLERANCE_MS
 
     def __init__(self, stored: StoredObject, what: str, request: Request, decoder: Decoder) -> None:
         super().__init__(stored.session, what, request)
@@ -58,6 +64,7 @@ class Read(Call):
     def decide(self, verdict: Verdict) -> None:
         if verdict.code is Code.OK and self.verdict is None and not self.cancelled:
             try:
+                self._expiry = self.stored.expiry_of(verdict.value)
                 self._gather(self._decoder.pieces(verdict.value))
             except Exception as error:
                 self._trouble = error
@@ -89,7 +96,20 @@ class Read(Call):
         self.caller.wake()
 
     def ready(self) -> bool:
-        return self.verdict is not None and self._fetching is None
+        if self.verdict is None or self._fetching is not None:
+            return False
+        if self._expiry == math.inf or not self._has_expired():
+            return True
+        self._expiry, self._data, self._trouble = math.inf, None, None
+        self._tolerance *= 4
+        self.begin_again()
+        return False
+
+    def _has_expired(self) -> bool:
+        """That happens if the grant has had to wait for this client."""
+        session = self.session
+        can_read_again = not self.cancelled and session.ended is None
+        return can_read_again and session.store_clock.now() > self._expiry + self._tolerance
 
     def commit(self) -> Any:
         value = self.decoded()
@@ -138,6 +158,8 @@ class Borrow(Read):
 
     failed_before = False
     time_alone: float | None = None
+    _hold_ends = math.inf
+    """By the store's clock."""
 
     def __init__(
         self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
@@ -148,20 +170,34 @@ class Borrow(Read):
             request["unawaited"] = not terms.delays_end
             if stored.counts_attempts:
                 request["isolates"] = True
+        if terms.max_hold is not None:
+            request["max_hold"] = min(1000 * terms.max_hold, FOR_EVER_MS)
         super().__init__(stored, terms.describe(), request, decoder)
         self._is_lease = terms.is_lease
+
+    def decide(self, verdict: Verdict) -> None:
+        if verdict.code is Code.OK and "max_hold" in self.request:
+            granted_at, held = verdict.value
+            self._hold_ends, verdict = granted_at + self.request["max_hold"], Verdict(Code.OK, held)
+        super().decide(verdict)
+
+    def time_left(self) -> float:
+        return (self._hold_ends - self.session.store_clock.now()) / 1000
 
     def commit(self) -> list[Loan[Any]]:
         assert self.verdict is not None
         if self.verdict.code is Code.DRY:
             raise RanDry
+        if self.verdict.code is Code.OK and self._hold_ends < math.inf and self.time_left() <= 0:
+            self.put_back(held_too_long())
+            raise held_too_long(self.stored.label)
         self.value = self.decoded()
         self._front = self.stored.front()  # the client must stay for as long as the loan
         if self.stored.counts_attempts:  # then an element that has failed comes alone
-            entry = dict(zip(_ENTRY_FIELDS, self.verdict.value[0], strict=False))
-            self.failed_before = "attempts" in entry
-            if "ms_alone" in entry:
-                self.time_alone = entry["ms_alone"] / 1000
+            entry = Entry(*self.verdict.value[0])
+            self.failed_before = bool(entry.attempts)
+            if entry.ms_alone is not False:
+                self.time_alone = entry.ms_alone / 1000
         return [self]
 
     async def set_phase(self, phase: Phase) -> None:
@@ -183,15 +219,18 @@ class Borrow(Read):
             raise
         self.session.require_held(self)
         request: Request = {"op": "confirm", "target": self.request["id"]}
+        had_gone_back = False
         try:
             with contextlib.suppress(BrokenError):  # it was deleted, so nothing can come back
-                await self.stored.change(request, is_shielded=True)
+                had_gone_back = await self.stored.change(request, is_shielded=True)
         except (BackendError, asyncio.CancelledError):
             # The store is away. Unlike a call, a follow-up waits for it however long that takes.
             self.session.follow_up(FollowUp.ACKNOWLEDGE, self)
             raise
         if self.client != self.session.machine.client:
             self.session.require_held(self)
+        if had_gone_back:
+            raise held_too_long(self.stored.label)
 
     def put_back(self, failure: BaseException | None = None, position: int | None = None) -> None:
         reason = reason_of(failure)
@@ -234,6 +273,9 @@ class _ElementLoan:
     def __init__(self, grant: Borrow, position: int, value: object) -> None:
         self._grant, self._position, self.value = grant, position, value
 
+    def time_left(self) -> float:
+        return math.inf
+
     async def set_phase(self, phase: Phase) -> None:
         """It has no mark, so it has no phases."""
 
@@ -270,7 +312,7 @@ def counted_read(
     request["want"] = request["least"] = min(want, most)
     request["small"] = small
     if linger is not None:
-        request["linger"] = min(linger * 1000, 1e15)
+        request["linger"] = min(linger * 1000, FOR_EVER_MS)
     if linger == 0:
         request["least"] = 1
     return request

@@ -1,5 +1,6 @@
 """A server, or the nodes of a cluster, as a `Store`."""
 
+import math
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from aioflow._stored.redis.jobs import Route
 from aioflow._stored.redis.network import Network
 from aioflow._stored.redis.replies import Action, Refusal
 from aioflow._stored.redis.ticker import RedisTicker, run_script, store_chunks
-from aioflow._stored.store import Chunk, Connection, Runs, Store, TickSource
+from aioflow._stored.store import FIRST_PAGE, Chunk, Connection, Runs, Store, TickSource
 
 _PAGE = 1000
 
@@ -109,15 +110,22 @@ class RedisConnection(Route, Connection):
             for item in await self._ask(b"LRANGE", key, start, start + _PAGE - 1):
                 yield item
 
-    async def sorted_items(self, key: bytes, only_due: bool = False) -> AsyncIterator[bytes]:
-        highest = float("inf")
-        if only_due:
-            seconds, microseconds = map(int, await self._ask(b"TIME"))
-            highest = seconds * 1000 + microseconds / 1000
-        count = await self._ask(b"ZCOUNT", key, b"-inf", highest)
-        for start in range(0, count, _PAGE):
-            for item in await self._ask(b"ZRANGE", key, start, min(start + _PAGE, count) - 1):
-                yield item
+    async def sorted_items(
+        self, key: bytes, above: float = -math.inf, up_to: float = math.inf
+    ) -> AsyncIterator[tuple[bytes, float]]:
+        start, stop = await self.request(*[(b"ZCOUNT", key, b"-inf", s) for s in (above, up_to)])
+        start, size = start if above > -math.inf else 0, FIRST_PAGE
+        while start < stop:
+            page = await self._ask(
+                b"ZRANGE", key, start, min(start + size, stop) - 1, b"WITHSCORES"
+            )
+            for member, score in zip(page[::2], page[1::2], strict=True):
+                yield member, float(score)
+            start, size = start + size, _PAGE
+
+    async def time(self) -> float:
+        seconds, microseconds = map(int, await self._ask(b"TIME"))
+        return seconds * 1000 + microseconds / 1000
 
 
 class RedisStore(Store):

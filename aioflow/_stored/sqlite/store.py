@@ -1,5 +1,6 @@
 """A SQLite file as a `Store`."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from aioflow._stored.sqlite.schema import KEYED_TABLES
 from aioflow._stored.sqlite.tables import Row
 from aioflow._stored.sqlite.ticker import SqliteTicker
 from aioflow._stored.sqlite.worker import Job
-from aioflow._stored.store import Chunk, Connection, Runs, Store, TickSource
+from aioflow._stored.store import FIRST_PAGE, Chunk, Connection, Runs, Store, TickSource
 
 
 def _run(database: Database, script: str, prefix: bytes, args: Sequence[object]) -> Any:
@@ -24,15 +25,17 @@ def _run(database: Database, script: str, prefix: bytes, args: Sequence[object])
     return database.run(script, prefix, as_bytes)
 
 
-async def _rows(link: Link, page_of: Callable[..., list[Row]], **which: Any) -> AsyncIterator[Row]:
-    last = None
+async def _rows(
+    link: Link, page_of: Callable[..., list[Row]], first_page: int | None = None, **which: Any
+) -> AsyncIterator[Row]:
+    last, full = None, first_page or tables.PAGE
     while True:
         page = await link.read(partial(page_of, last=last, **which))
         for row in page:
             yield row
-        if len(page) < tables.PAGE:
+        if len(page) < full:
             return
-        last = page[-1]
+        last, full = page[-1], tables.PAGE
 
 
 class SqliteConnection(Connection):
@@ -93,9 +96,16 @@ class SqliteConnection(Connection):
         async for _, value in _rows(self._link, tables.list_page, key=key):
             yield value
 
-    async def sorted_items(self, key: bytes, only_due: bool = False) -> AsyncIterator[bytes]:
-        async for _, member in _rows(self._link, tables.sorted_page, key=key, only_due=only_due):
-            yield member
+    async def sorted_items(
+        self, key: bytes, above: float = -math.inf, up_to: float = math.inf
+    ) -> AsyncIterator[tuple[bytes, float]]:
+        least = math.nextafter(above, math.inf) if above > -math.inf else above
+        which = {"key": key, "least": least, "most": up_to}
+        async for score, member in _rows(self._link, tables.sorted_page, FIRST_PAGE, **which):
+            yield member, score
+
+    async def time(self) -> float:
+        return await self._link.read(lambda database: database.present_time() / 1000)
 
 
 class _BlockingRuns(Job):

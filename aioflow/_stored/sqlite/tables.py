@@ -8,7 +8,7 @@ from aioflow._sqlite.opening import pragma
 from aioflow._stored import keys
 from aioflow._stored.sqlite.database import Database
 from aioflow._stored.sqlite.schema import KEYED_TABLES
-from aioflow._stored.store import UNADOPTED_MS, Chunk
+from aioflow._stored.store import FIRST_PAGE, UNADOPTED_MS, Chunk
 
 Row = tuple[Any, ...]
 
@@ -83,13 +83,14 @@ def list_page(database: Database, last: Row | None, key: bytes) -> list[Row]:
     ).fetchall()
 
 
-def sorted_page(database: Database, last: Row | None, key: bytes, only_due: bool) -> list[Row]:
-    highest = database.present_time() / 1000 if only_due else float("inf")
-    score, member = (last[0], last[1] + b"\0") if last else (float("-inf"), b"")
+def sorted_page(
+    database: Database, last: Row | None, key: bytes, least: float, most: float
+) -> list[Row]:
+    score, member = (last[0], last[1] + b"\0") if last else (least, b"")
     return database.sql.execute(
         "SELECT score, member FROM sorted_sets WHERE key = ? AND (score, member) >= (?, ?) "
         "AND score <= ? ORDER BY score, member LIMIT ?",
-        (key, score, member, highest, PAGE),
+        (key, score, member, most, PAGE if last else FIRST_PAGE),
     ).fetchall()
 
 

@@ -1,6 +1,7 @@
 """Random steps. They depend on the seed and on the in-process side, not on the store or time."""
 
 import itertools
+import math
 import random
 
 import numpy as np
@@ -18,12 +19,12 @@ class Chooser:
     """What every kind has. A subclass adds its settings, and its calls with their weights."""
 
     opener: str
-    timers = ("timeout_ms",)
+    timers, timer_chance = ("timeout_ms",), 0.15
     endings = ["leave", "fail", "fail", "fail"], ENDINGS
 
     def __init__(self, seed, side):
         self.random, self.side = random.Random(seed), side
-        self.timer = self.pick(*self.timers) if self.chance(0.15) else None
+        self.timer = self.pick(*self.timers) if self.chance(self.timer_chance) else None
         """The one setting or option that may be SPAN, since two timers would race."""
         self.number = 0
         self._values = itertools.count(100)
@@ -112,7 +113,8 @@ class Chooser:
     # The calls
 
     def open(self, client, **changes):
-        if self._live() and not changes and self.chance(0.3):
+        can_write_by_name = not self.settings.get("unique_by")
+        if self._live() and not changes and can_write_by_name and self.chance(0.3):
             return self.step(client, "open", NAME)
         return self.step(client, self.opener, **self.settings | changes)
 
@@ -167,7 +169,8 @@ class CountedChooser(Chooser):
         return self.time("linger_ms", None, None, 0, NEVER)
 
     def lease(self, on=None):
-        return self.call("lease", self.pick(None, None, 1, 2, 3, 3), on=on)
+        max_hold_ms = self.time("max_hold_ms", None, None, None, NEVER)
+        return self.call("lease", self.pick(None, None, 1, 2, 3, 3), on=on, max_hold_ms=max_hold_ms)
 
     def batches(self):
         return self.step(self.handle(), "batches", self.count(), linger_ms=self.linger())
@@ -210,15 +213,22 @@ class QueueChooser(CountedChooser):
             self.use_dead_letters: 3,
         }
 
+    def number_to_write(self):
+        return self.fresh()
+
+    def delay(self):
+        return None
+
     def enqueue(self):
-        n, is_named = self.fresh(), isinstance(self.settings["dtypes"], dict)
-        return self.call("enqueue", {"n": [n, -n], "text": str(n)} if is_named else n)
+        n, is_named = self.number_to_write(), isinstance(self.settings["dtypes"], dict)
+        value = {"n": [n, -n], "text": str(n)} if is_named else n
+        return self.call("enqueue", value, delay_ms=self.delay())
 
     def enqueue_many(self):
-        rows = [self.fresh() for _ in range(self.count())]
+        rows = [self.number_to_write() for _ in range(self.count())]
         if isinstance(self.settings["dtypes"], dict):
             rows = {"n": [[n, -n] for n in rows], "text": list(map(str, rows))}
-        return self.call("enqueue_many", rows)
+        return self.call("enqueue_many", rows, delay_ms=self.delay())
 
     def dequeue(self, on=None):
         return self.call("dequeue", on=on)
@@ -252,9 +262,53 @@ class QueueChooser(CountedChooser):
             ("dequeue_many", (-1,), {}),
             ("dequeue_up_to", (2,), {"linger_ms": -1}),
             ("lease", (0,), {}),
+            ("lease", (), {"max_hold_ms": -1}),
+            ("enqueue", (1,), {"delay_ms": float("nan")}),
             ("join", (), {"timeout_ms": "soon"}),
             *([("enqueue", ("text",), {})] if self.settings["dtypes"] else []),
         ]
+
+
+def last_digit(element):
+    return int(element["n"][0] if isinstance(element, dict) else element) % 10
+
+
+class OptionsChooser(QueueChooser):
+    """A queue with delays, back-off, expiry, keys or overflow."""
+
+    timers = "delay_ms", "delay_ms", "retry_after_ms", "ttl_ms", "remember_ms", "max_hold_ms"
+    timer_chance = 0.6
+
+    def choose_settings(self):
+        settings = super().choose_settings()
+        pause = settings["retry_after_ms"]
+        is_unique = self.timer == "remember_ms" or self.chance(0.5)
+        remember_ms = self.time("remember_ms", None, None, None, NEVER, math.inf)
+        return settings | {
+            "retry_after_ms": self.pick(pause, (0, pause), (pause, 0), (0, 0, NEVER)),
+            "ttl_ms": self.time("ttl_ms", None, None, NEVER),
+            "unique_by": last_digit if is_unique else None,
+            "remember_ms": remember_ms if is_unique else None,
+            "overflow": self.pick("wait", "wait", "drop_oldest", "drop_oldest", "drop_newest"),
+        }
+
+    def number_to_write(self):
+        """They are in no order, and few keys keep coming back."""
+        keys = 10 if self.settings["remember_ms"] else 5
+        return self.pick(1, 2, 3) * 10**5 + self.fresh() * 10 + self.random.randrange(keys)
+
+    def delay(self):
+        if self.timer == "delay_ms":
+            return self.pick(None, SPAN)
+        return NEVER if self.chance(0.03) else None
+
+
+class PriorityChooser(OptionsChooser):
+    opener = "priority_queue"
+
+    def choose_settings(self):
+        dtypes, shapes = self.pick((None, None), ("int32", ()), ("float64", ()))
+        return super().choose_settings() | {"dtypes": dtypes, "shapes": shapes, "overflow": None}
 
 
 class KeyedChooser(Chooser):
@@ -279,7 +333,7 @@ class KeyedChooser(Chooser):
 
 class BarrierChooser(KeyedChooser, CountedChooser):
     opener = "barrier"
-    timers = "timeout_ms", "linger_ms", "ttl_ms", "ttl_ms", "remember_ms"
+    timers = "timeout_ms", "linger_ms", "ttl_ms", "ttl_ms", "remember_ms", "max_hold_ms"
 
     def choose_settings(self):
         dtypes, shapes = self.pick(
@@ -477,6 +531,8 @@ class GroupChooser(Chooser):
 
 CHOOSERS = {
     "queue": QueueChooser,
+    "queue-with-options": OptionsChooser,
+    "priority-queue": PriorityChooser,
     "barrier": BarrierChooser,
     "map": MapChooser,
     "group": GroupChooser,

@@ -50,15 +50,6 @@ def _mixes_ordered_keys(side, step):
     return any(each.options.get("ordered") for each in opened) and len(set(map(type, keys))) > 1
 
 
-def _lacks_overflow(side, seen):
-    if seen.what != "list":
-        return False
-    return seen.there == [
-        (*names, {k: v for k, v in settings.items() if k != "overflow"}, statistics)
-        for *names, settings, statistics in seen.here
-    ]
-
-
 def _is_unreported_removal(side, seen):
     if seen.what != "on_expire" or not side.fates:
         return False
@@ -128,10 +119,6 @@ DIFFERENCES = [
     Difference(
         "deployment.md: mixed key types in an ordered map are refused in one process only.",
         avoids=_mixes_ordered_keys,
-    ),
-    Difference(
-        "deployment.md: Redis has no `overflow`, so `list` does not give that setting.",
-        excuses=_lacks_overflow,
     ),
     Difference(
         'deployment.md: on Redis, `on_expire` is "called at most once". The keys of an object that '

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from agreement import differences
 from agreement.differences import Mismatch
 from agreement.side import Side
-from agreement.steps import PAUSE, SPAN, Step
+from agreement.steps import PAUSE, Step, has_span
 
 SPANS_MS = [100 * 2**n for n in range(8)]
 MARGIN_MS = 2
@@ -71,7 +71,7 @@ class Run:
     @contextlib.contextmanager
     def _in_time(self, step):
         if self._span_began is None:
-            if any(value is SPAN for value in step.options.values()):
+            if has_span(step):
                 self._span_began = now_ms()
         elif step.method == PAUSE:
             time.sleep((self._span_ms + MARGIN_MS) / 1000)

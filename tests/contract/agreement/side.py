@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agreement.steps import BLOCKS, CLIENTS, ENDINGS, OPENERS, PAUSE, SPAN
+from agreement.steps import BLOCKS, CLIENTS, ENDINGS, OPENERS, PAUSE, with_span
 from aioflow import Statistics
 from aioflow.testing import wait_until_idle
 
@@ -114,7 +114,7 @@ class Side:
     async def _perform(self, call):
         number, on, method, args, options = call.step
         target = (self.clients | self.handles | self.members)[on]
-        options = {k: self._span_ms if v is SPAN else v for k, v in options.items()}
+        options = {k: with_span(v, self._span_ms) for k, v in options.items()}
         if options.get("on_expire"):
             options["on_expire"] = self._expired.append
         if method == "dead_letters":

@@ -4,7 +4,10 @@ import enum
 from typing import Any, NamedTuple
 
 CLIENTS = "a", "b"
-OPENERS = "fifo_queue", "barrier", "staging_map", "broadcast_group", "open", "dead_letters"
+OPENERS = (
+    *("fifo_queue", "priority_queue", "barrier", "staging_map", "broadcast_group"),
+    *("open", "dead_letters"),
+)
 BLOCKS = "lease", "writer", "member"
 ENDINGS = "leave", "fail", "cancel"
 WRITES = "enqueue", "enqueue_many", "insert", "insert_many", "stage", "send"
@@ -24,6 +27,17 @@ class Time(enum.Enum):
 
 SPAN = Time.SPAN
 NEVER = 10**9
+
+
+def with_span(value, span_ms):
+    """Return an option's value, with SPAN as a number."""
+    if isinstance(value, tuple):
+        return tuple(with_span(each, span_ms) for each in value)
+    return span_ms if value is SPAN else value
+
+
+def has_span(step):
+    return any(v is SPAN or (isinstance(v, tuple) and SPAN in v) for v in step.options.values())
 
 
 class Step(NamedTuple):
