@@ -3,7 +3,8 @@ VENV ?= .venv
 WORKERS ?= 3
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs model serve test-valkey test-cluster mutations bench soak bench-service
+.PHONY: demo test lint docs model serve test-valkey test-cluster mutations bench soak bench-service \
+	bench-job-queues
 
 demo: $(VENV)/.has-progress
 	$(BIN)/python examples/demo.py
@@ -45,6 +46,11 @@ soak: $(VENV)/.has-base
 
 bench-service: $(VENV)/.has-test model
 	$(BIN)/python -m benchmarks service
+
+# arq needs an older redis-py than the tests do, so this has an environment of its own.
+bench-job-queues:
+	$(MAKE) VENV=$(VENV)/job-queues $(VENV)/job-queues/.has-bench-job-queues
+	$(VENV)/job-queues/bin/python -m benchmarks job_queues $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

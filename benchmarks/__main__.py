@@ -19,7 +19,7 @@ SUITES = (
     "sqlite",
     "sqlite_growth",
 )
-EXTRA = ("long_jobs", "soak", "service")
+EXTRA = ("long_jobs", "soak", "service", "job_queues", "queue_growth")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES + EXTRA))

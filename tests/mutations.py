@@ -41,7 +41,7 @@ MUTATIONS = {
     ),
     "fast paths: a fast read passes rows that came back": (
         "_memory/queue/rules.py",
-        "or self.buffer.returned or (",
+        "or self.buffer.must_merge or (",
         "or (",
         "tests/memory/test_queue_fast_paths.py",
     ),

@@ -25,7 +25,7 @@ class Overdue(NamedTuple):
 
     def counts(self, state: Mapping[str, Any]) -> dict[str, int]:
         """Return the statistics that the next tick will give. One may have run meanwhile."""
-        gathered = state["size"] if state["readers"] else 0
+        gathered = state["size"] if state["readers"] and not state.get("is_ranked") else 0
         return {
             "size": max(0, state["size"] - gathered + self.due - self.expired),
             "delayed": max(0, state.get("retrying", 0) - self.due),

@@ -294,7 +294,8 @@ async def test_a_holder_that_was_idle_for_days_is_believed_step_by_step(server, 
         async with doomed_client(server, q) as doomed:
             await borrow_one(doomed)
             [key] = server.admin.keys("*:calls")
-            [(name, packed)] = server.admin.hgetall(key).items()
+            calls = server.admin.hgetall(key)
+            [(name, packed)] = [each for each in calls.items() if b"given_at" in each[1]]
             grant = msgpack.unpackb(packed, raw=True)
             grant[b"given_at"] -= 3 * 24 * 3600 * 1000
             server.admin.hset(key, name, msgpack.packb(grant, use_bin_type=False))

@@ -54,11 +54,11 @@ async def story(server, parts, seed):
         head = keys.incarnation, client, sent[client], 600_000, False, 0
         packed = b"".join(msgpack.packb(each, use_bin_type=False) for each in (head, calls))
         reply = admin.evalsha(script, 1, keys.prefix + b"meta", packed)
-        results, _, *rest = msgpack.unpackb(reply, raw=True)
+        results, _, *rest, _ = msgpack.unpackb(reply, raw=True)
         granted[client] += [number for number, code, value in results if code == b"ok" and value]
         stored = admin.hmget(keys.prefix + b"meta", "state", "state2")
         state = msgpack.unpackb(stored[0] or stored[1])
-        del state["last_tick"], state["reap_at"]
+        del state["last_tick"], state["reap_at"], state["noted_at"]
         seen.append((results, rest, state))
     return seen, admin.zrange(base + b":rows", 0, -1), sorted(admin.hkeys(base + b":calls"))
 

@@ -82,9 +82,10 @@ local function tell_flushers()
   end
 end
 
--- A reader that waits for more has gathered all the rows that are ready.
+-- A reader that waits for more has gathered all the rows that are ready. That of a priority queue
+-- cannot, since it does not know which will come out next.
 local function ungathered()
-  return (S.readers == 0 or is_behind) and S.size or 0
+  return (S.readers == 0 or is_behind or S.is_ranked) and S.size or 0
 end
 
 -- Rows that count against the capacity.

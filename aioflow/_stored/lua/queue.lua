@@ -100,31 +100,44 @@ end
 
 kind.size = ungathered
 
-local function serve_writers()
-  while S.writers > 0 and not S.cancelled and not kind.is_paused do
-    local write = first('writers')
-    if S.unique_by and not write.has_come_first then kind.come_first(write) end
-    local left = staged_rows(write)
-    local streams = write.enqueued > 0 or left > (S.capacity or math.huge)
-    local rows = (S.overflow or write.over_capacity or left == 0) and left or math.min(room(), left)
-    if rows < (streams and math.min(1, left) or left) or not has_time() then return end
-    local entries = pop(BASE .. 'staged:' .. write.name, rows)
-    if kind.admit_staged then
-      kind.admit_staged(write, entries, rows)
-    else
-      for i, entry in ipairs(entries) do entries[i] = entry[2] end
-      append(entries)
-      write.enqueued = write.enqueued + rows
-    end
-    spend(2)
-    if write.enqueued == write.rows then succeed(write) else save(write) end
-    serve_readers()
+-- Whether only a write over the capacity can help the first reader of a priority queue.
+local function is_deadlocked()
+  return S.is_ranked and S.readers > 0 and occupied() == S.size and first('readers').least > S.size
+end
+
+-- Return how many of a waiting write's rows may go in now, or nil if it must wait on.
+local function rows_to_admit(write)
+  local left, free = staged_rows(write), room()
+  if left <= math.max(0, free) or S.overflow or write.over_capacity then return left end
+  local streams = write.enqueued > 0 or left > S.capacity
+  if streams and free > 0 then return free end
+  if is_deadlocked() then return streams and 1 or left end
+end
+
+local function serve_first_writer()
+  if S.writers == 0 or S.cancelled or kind.is_paused then return false end
+  local write = first('writers')
+  if S.unique_by and not write.has_come_first then kind.come_first(write) end
+  local rows = rows_to_admit(write)
+  if not (rows and has_time()) then return false end
+  local entries = pop(BASE .. 'staged:' .. write.name, rows)
+  if kind.admit_staged then
+    kind.admit_staged(write, entries, rows)
+  else
+    for i, entry in ipairs(entries) do entries[i] = entry[2] end
+    append(entries)
+    write.enqueued = write.enqueued + rows
   end
+  spend(2)
+  if write.enqueued == write.rows then succeed(write) else save(write) end
+  return true
 end
 
 function kind.settle()
-  serve_readers()
-  serve_writers()
+  repeat
+    while S.is_ranked and serve_first_writer() do end -- so that a reader sees every row that fits
+    serve_readers()
+  until not serve_first_writer()
   while (S.joiners or 0) > 0 and (S.reason or is_drained(S)) and has_time() do
     spend(1)
     if S.reason then fail(first('joiners'), 'end') else succeed(first('joiners')) end

@@ -123,6 +123,7 @@ local function define_options()
     if write.over_capacity then -- it waits only for the pause, so it goes before those that lack room
       R('ZADD', BASE .. 'writers', write.order - 2 ^ 50, write.name)
     end
+    if write.now and staged_rows(write) <= (S.capacity or 0) then kind.settle() end -- see `is_deadlocked`
   end
 
   -- The writes before this one may have brought its keys, and then it needs less room.

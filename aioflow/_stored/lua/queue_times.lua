@@ -3,6 +3,7 @@
 -- From arguments.lua: operations
 -- From calls.lua: due, is_stale, now_due
 -- From rows.lua: ROWS, bring_back, drop
+-- From queue.lua: is_drained
 -- From remembered.lua: forget_old_keys
 
 -- 'arrivals' dates the entries that have no date of their own, to a second. It holds positions, each
@@ -18,6 +19,13 @@ local function note_arrivals()
   for i = 2, #old do
     if head and tonumber(old[i]) > tonumber(head) then break end
     R('ZREM', key, old[i - 1])
+  end
+end
+
+function kind.client_left()
+  if is_drained(S) then
+    R('UNLINK', BASE .. 'arrivals')
+    S.noted_at = nil
   end
 end
 

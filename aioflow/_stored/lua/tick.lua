@@ -80,6 +80,7 @@ for i = next_operation, #operations do
 end
 if leaving then
   rare().forget_client(me)
+  if kind.client_left then kind.client_left() end
   -- Someone else must take over this client's timer for the next expiry or slice.
   local heir = R('SRANDMEMBER', BASE .. 'listeners') or R('ZRANGE', BASE .. 'clients', -1, -1)[1]
   if heir and (S.deadline or S.ttl or S.retry_after or unfinished) then to_wake[heir] = true end
