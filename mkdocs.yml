@@ -63,6 +63,7 @@ nav:
       - long-jobs.md
       - queues.md
       - retries.md
+      - production-queues.md
       - composing.md
       - barrier.md
       - staging-map.md

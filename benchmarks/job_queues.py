@@ -74,6 +74,7 @@ async def with_arq(server, jobs):
     await asyncio.gather(*worker.tasks.values())
     seconds = time.perf_counter() - began
     working.cancel()
+    await asyncio.wait([working])
     await pool.aclose()
     return seconds
 

@@ -1,17 +1,24 @@
 """Crawl a folder of linked HTML pages, and list the pages that cannot be read.
 
-crawler.py FOLDER/index.html        Ctrl-C stops it, and says what was left.
+crawler.py FOLDER/index.html                      Ctrl-C stops it, and says what was left.
+crawler.py FOLDER/index.html sqlite:///crawl.db   Kill this one, and start it again: it goes on.
+
+The frontier is the whole state of the crawl. It accepts each page once, so there is no set of seen
+pages, and a page leaves it only when all its links are in.
 """
 
 import argparse
 import asyncio
 import contextlib
-import signal
+import math
+import operator
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import aioflow
+
+ATTEMPTS = 3
 
 
 class Links(HTMLParser):
@@ -30,49 +37,42 @@ async def read(page):
     return await asyncio.to_thread(page.read_text, encoding="utf-8")
 
 
-async def crawl(start, stop, fetch=read, workers=4):
-    """Return the pages that were read, the dead letters, and how many pages are left."""
+async def crawl(start, url=None, fetch=read, workers=4):
     start = start.resolve()
-    frontier = aioflow.FIFOQueue(max_attempts=3, retry_after_ms=100, name="frontier")
-    seen, visited, broken = {start}, [], []
+    async with aioflow.connect(url, container=f"crawl {start}", lease_ms=2000) as backend:
+        frontier = await backend.fifo_queue("frontier", unique_by=str, remember_ms=math.inf)
+        broken = await backend.fifo_queue(
+            "broken", unique_by=operator.itemgetter(0), remember_ms=math.inf
+        )
 
-    async def visit(page):
-        for link in Links(await fetch(page)).paths:
-            target = (page.parent / link).resolve()
-            if target.is_relative_to(start.parent) and target not in seen:
-                seen.add(target)
-                frontier.enqueue_nowait(target)
-        visited.append(page)
+        async def visit(name):
+            page = Path(name)
+            targets = [(page.parent / link).resolve() for link in Links(await fetch(page)).paths]
+            return [str(target) for target in targets if target.is_relative_to(start.parent)]
 
-    async def work():
-        while not frontier.closed:
-            # A page that fails has gone back to the frontier, or to its dead letters.
-            with contextlib.suppress(OSError, ValueError, aioflow.OutOfRangeError):
-                async with frontier.lease() as page:
-                    await visit(page)
+        async def note_broken(name, error):
+            await broken.enqueue((name, f"{type(error).__name__}: {error}"))
 
-    async def close_when_done():
-        await frontier.join()
-        await frontier.close()
-
-    await frontier.enqueue(start)
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(job()) for job in [work] * workers + [close_when_done]]
-        with contextlib.suppress(aioflow.OutOfRangeError):  # the dead letters end with the frontier
-            while (event := await aioflow.select(frontier.dead_letters, stop))[0] is not stop:
-                broken.append(event[1])
-        for task in tasks:
-            task.cancel()
-    return visited, broken, len(seen) - len(visited) - len(broken)
+        await frontier.enqueue(str(start))  # after a restart, it is dropped as a repeat
+        pages = aioflow.Pipeline(frontier).flat_map(
+            visit, workers=workers, retries=ATTEMPTS - 1, retry_after_ms=100, on_error=note_broken
+        )
+        try:
+            await pages.run(frontier, until_empty=True)
+        finally:
+            await report(frontier, broken)
 
 
-async def main(start):
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stop.set))
-    visited, broken, left = await crawl(start, stop)
-    for letter in broken:
-        print(f"{letter.value} failed {letter.attempts} times: {letter.reason}")
-    print(f"{len(visited)} pages read, {len(broken)} broken, {left} left")
+async def report(frontier, broken):
+    """List the broken pages that no earlier run has listed. The counts are of all runs."""
+    while await broken.size():
+        async with broken.lease() as (name, reason):
+            print(f"{name} failed {ATTEMPTS} times: {reason}", flush=True)
+    pages, failures = await frontier.statistics(), await broken.statistics()
+    failed = failures.total_in - failures.dropped
+    print(
+        f"{pages.total_out - failed} pages read, {failed} broken, {pages.size + pages.leased} left"
+    )
 
 
 if __name__ == "__main__":
@@ -80,4 +80,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "start", type=Path, help="the first page; links out of its folder are skipped"
     )
-    asyncio.run(main(parser.parse_args().start))
+    parser.add_argument("url", nargs="?", help="where to keep the frontier: SQLite or Redis")
+    arguments = parser.parse_args()
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(crawl(arguments.start, arguments.url))

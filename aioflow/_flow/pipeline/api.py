@@ -337,8 +337,8 @@ class Pipeline(Generic[T]):
         """Return a block, for `async with` or `with`, that gives a run to iterate over.
 
         An item is taken once the loop asks for the next, or the block ends without an error. With
-        `until_empty`, the run ends once its queue is empty and nothing of it is borrowed or waits
-        for a retry.
+        `until_empty`, the run ends once its queue is empty and nothing of it is borrowed or
+        delayed.
 
         Cancellation:
             However the block ends, the workers stop and the elements not yet taken go back.
