@@ -41,8 +41,8 @@ MUTATIONS = {
     ),
     "fast paths: a fast read passes rows that came back": (
         "_memory/queue/rules.py",
-        "or self.buffer.must_merge or (",
-        "or (",
+        "has_entries = self.buffer.must_merge or self.delayed",
+        "has_entries = self.delayed",
         "tests/memory/test_queue_fast_paths.py",
     ),
     "recounting: waiting inserts keep their first count": (

@@ -92,9 +92,8 @@ class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
         timeout_ms: float | None = None,
         max_hold_ms: float | None = None,
     ) -> AbstractContextManager[Any]:
-        limit = (
-            {} if max_hold_ms is None else {"max_hold_ms": max_hold_ms}
-        )  # an override may lack it
+        # An override of `lease` may lack the newer argument.
+        limit = {} if max_hold_ms is None else {"max_hold_ms": max_hold_ms}
         lease = self._flow_runner.current(self._target).lease(n, timeout_ms=timeout_ms, **limit)
         return self._flow_runner.block(lease, gives=lambda value: value, entry_waits=True)
 

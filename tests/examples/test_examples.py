@@ -1,5 +1,6 @@
 import asyncio
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -149,8 +150,8 @@ def test_crawler(site):
 
 
 @pytest.mark.virtual_time
-async def test_crawler_retries_a_flaky_page_and_stops_when_told(site):
-    tried, stop = set(), asyncio.Event()
+async def test_crawler_retries_a_flaky_page_and_says_what_a_stop_leaves(site, capsys):
+    tried = set()
 
     async def flaky(page):
         await asyncio.sleep(1)
@@ -159,10 +160,38 @@ async def test_crawler_retries_a_flaky_page_and_stops_when_told(site):
             raise OSError("try again")
         return await crawler.read(page)
 
-    visited, broken, left = await crawler.crawl(site, stop, flaky)
-    assert (len(visited), len(broken), left) == (3, 2, 0)
-    asyncio.get_running_loop().call_later(1.5, stop.set)
-    assert await crawler.crawl(site, stop, flaky) == ([site], [], 3)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(crawler.crawl(site, fetch=flaky), 2.5)
+    assert capsys.readouterr().out == "1 pages read, 0 broken, 3 left\n"
+    await crawler.crawl(site, fetch=flaky)
+    assert capsys.readouterr().out.endswith("3 pages read, 2 broken, 0 left\n")
+    aioflow.reset(f"crawl {site}")
+
+
+@pytest.mark.real_time
+async def test_crawler_goes_on_after_kills_and_ends_by_itself(tmp_path, own_store):
+    """Only one page leads to each, so a link that was lost would hide a part of the site."""
+    pages, rng = 3000, random.Random(0)
+    for n in range(pages):
+        links = [rng.randrange(n + 1), *(each for each in (2 * n + 1, 2 * n + 2) if each < pages)]
+        (tmp_path / f"{n}.html").write_text("".join(f'<a href="{to}.html"></a>' for to in links))
+    start = tmp_path / "0.html"
+    command = sys.executable, ROOT / "examples" / "crawler.py", start, own_store.url
+    async with aioflow.connect(own_store.url, container=f"crawl {start}") as backend:
+        for pages_read in range(1, pages // 2, 250):
+
+            async def has_come_so_far(least=pages_read):
+                return any(each.statistics.total_out >= least for each in await backend.list())
+
+            process = await asyncio.create_subprocess_exec(*command)
+            try:
+                await eventually(has_come_so_far)
+            finally:
+                process.kill()
+                await process.wait()
+    assert (
+        run_example("crawler.py", *command[2:]).stdout == f"{pages} pages read, 0 broken, 0 left\n"
+    )
 
 
 def test_sensor():

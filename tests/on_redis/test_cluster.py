@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from helpers import drain, until
 from servers import Cluster
 
 import aioflow
@@ -48,4 +49,23 @@ async def test_objects_spread_over_the_nodes_and_survive_slot_migrations():
                     got += await reads
             assert got == rows
             await here.reset()
+        assert cluster.keys() == []
+
+
+async def test_a_queue_with_every_option_keeps_to_one_slot():
+    with Cluster() as cluster:
+        async with aioflow.connect(cluster.url) as backend:
+            options = {"ttl_ms": 1e9, "unique_by": int, "remember_ms": 1e9, "max_attempts": 2}
+            q = await backend.priority_queue("q", retry_after_ms=[1, 2], **options)
+            await q.enqueue_many([3, 1, 2, 1], delay_ms=50)
+            await migrate(
+                cluster, cluster.nodes[0].admin.execute_command("CLUSTER", "KEYSLOT", "/q")
+            )
+            for _ in range(2):
+                await until(q, delayed=0)
+                with pytest.raises(aioflow.DeadlineExceededError, match="max_hold_ms"):
+                    async with q.lease(max_hold_ms=100):
+                        await asyncio.Event().wait()
+            assert await drain(q) == [2, 3] and (await q.dead_letters).value == 1
+            await backend.reset()
         assert cluster.keys() == []

@@ -3,15 +3,20 @@
 import asyncio
 import contextlib
 import dataclasses
+import http.client
 import json
 import os
+import re
 import signal
+import socket
 import sys
+import time
 
 import numpy as np
 import pydantic
 import pytest
 from helpers import drain, free_port
+from prometheus_client.parser import text_string_to_metric_families
 from value_samples import TYPES, Marked, Slotted, having, parsed
 
 import aioflow
@@ -188,3 +193,120 @@ async def test_retries_that_fall_due_with_no_client_are_shown(
     assert (await command("watch", "due", "--count", "1")).split("\n")[1].split()[2] == "5"
     for name, values in (("due", [0, 1, 2, 3]), ("not due", [3, 4])):
         assert [row["value"] for row in await command("peek", name, "-n4", "--json")] == values
+
+
+async def test_ls_shows_what_is_delayed_and_how_old_the_backlog_is(connect, command):
+    backend = await connect()
+    plain, later = await backend.fifo_queue("plain"), await backend.fifo_queue("later")
+    ranked, stale = (
+        await backend.priority_queue("ranked"),
+        await backend.fifo_queue("s", ttl_ms=2000),
+    )
+    await plain.enqueue("read")
+    await ranked.enqueue(2)
+    await stale.enqueue_many([1, 2])
+    await later.enqueue("due", delay_ms=2100)
+    await later.enqueue("far off", delay_ms=1e9)
+    await asyncio.sleep(2.1)
+    began = time.monotonic()
+    await plain.enqueue("new")
+    await ranked.enqueue(1)
+    await plain.dequeue()
+    await plain.size()
+    listed = {each["shared_name"]: each for each in await command("ls", "--json")}
+    took = time.monotonic() - began
+    oldest = {name: each["oldest_seconds"] for name, each in listed.items()}
+    assert oldest["ranked"] > 2.1 and oldest["s"] == 0
+    assert 0 < oldest["plain"] < took + 1 and 0 < oldest["later"] < took + 1
+    header, *rows = map(str.split, (await command("ls")).splitlines())
+    shown = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+    assert [shown["later"][column] for column in ("size", "delayed")] == ["1", "1"]
+    assert int(shown["ranked"]["oldest"]) >= 2
+    assert await command("peek", "ranked", "--json") == [{"value": 1}, {"value": 2}]
+
+
+async def test_what_falls_due_or_expires_with_no_client_is_shown(
+    shared_server, connect, command, aioflow_container
+):
+    async with aioflow.connect(shared_server.url, container=aioflow_container) as earlier:
+        q = await earlier.priority_queue("q", ttl_ms=1500)
+        await q.enqueue_many([1, 2])
+        await q.enqueue(3, delay_ms=300)
+        await q.enqueue(4, delay_ms=1e9)
+        fifo = await earlier.fifo_queue("fifo")
+        await fifo.enqueue(0, delay_ms=500)
+        await fifo.enqueue(1)
+    await asyncio.sleep(1.8)
+    fifo, ranked = [each["statistics"] for each in await command("ls", "--json")]
+    assert (fifo["size"], ranked["size"], ranked["delayed"], ranked["dropped"]) == (2, 0, 1, 3)
+    assert await command("peek", "q", "--json") == []
+    assert await command("peek", "fifo", "--json") == [{"value": 0}, {"value": 1}]
+
+
+async def test_holders_are_named(connect, command):
+    name = f"{NASTY} '%s' 猫\ud800"
+    named, unnamed = await connect(client_name=name), await connect()
+    q, other = await named.fifo_queue("q"), await unnamed.fifo_queue("q")
+    await q.enqueue_many(range(5))
+    assert await command("holders", "q") == "nobody\n"
+    async with q.lease(2), q.lease():
+        await asyncio.sleep(1)
+        async with other.lease():
+            first, second = await command("holders", "q", "--json")
+            table = (await command("holders", "q")).splitlines()
+    assert (first["client"], first["elements"]) == (name.replace("\ud800", r"\ud800"), 3)
+    assert (second["client"], second["elements"]) == (f"{socket.gethostname()}:{os.getpid()}", 1)
+    assert first["seconds"] >= second["seconds"] + 1
+    assert len(table) == 3 and table[0].split() == ["client", "elements", "seconds"]
+    await named.staging_map("m")
+    assert "has no leases" in await command("holders", "m", fails=True)
+
+
+@contextlib.asynccontextmanager
+async def exporting(spawn_command, *args):
+    """Give a function that scrapes, and returns the samples by their names and `name` labels."""
+    child = await spawn_command(*args, "export", "--port", "0")
+    try:
+        host, port = re.search(
+            r"on (.*), port (\d+)", (await child.stdout.readline()).decode()
+        ).groups()
+        assert host == "127.0.0.1"
+
+        def scrape():
+            with contextlib.closing(http.client.HTTPConnection(host, int(port))) as connection:
+                connection.request("GET", "/metrics")
+                response = connection.getresponse()
+                if response.status != 200:
+                    return response.status
+                families = text_string_to_metric_families(response.read().decode())
+                return {(s.name, s.labels["name"]): s.value for f in families for s in f.samples}
+
+        yield lambda: asyncio.to_thread(scrape)
+    finally:
+        child.send_signal(signal.SIGINT)
+        await child.communicate()
+    assert child.returncode == 130
+
+
+async def test_export_serves_the_present_state(connect, spawn_command, command):
+    backend, name = await connect(), f'{NASTY}"}} 1'
+    async with exporting(spawn_command) as scrape:
+        assert await scrape() == {}
+        q = await backend.priority_queue(name, 9)
+        await backend.staging_map("m")
+        await q.enqueue_many([1, 2])
+        samples = await scrape()
+    assert samples["aioflow_size", name] == samples["aioflow_in_total", name] == 2
+    assert samples["aioflow_capacity", name] == 9 and samples["aioflow_oldest_seconds", name] > 0
+    assert ("aioflow_memory_bytes", "m") in samples and ("aioflow_capacity", "m") not in samples
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert "cannot listen" in await command("export", "--port", port, fails=True)
+
+
+async def test_export_outlasts_an_outage(server, spawn_command):
+    async with exporting(spawn_command, "--url", server.url) as scrape:
+        server.kill()
+        assert await scrape() == 503
+        server.start()
+        assert await scrape() == {}

@@ -1,4 +1,4 @@
-"""An object moves to format 3 with its first value that 0.2 cannot read, and no sooner."""
+"""An object moves to format 3 with the first thing that 0.2 cannot read, and no sooner."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ import pydantic
 import pytest
 from helpers import ROOT, drain, waiting
 from released import released
+from servers import Proxy
 from value_samples import TYPES, Box, Marked, Slotted, StringDType, described, having, parsed
 
 import aioflow
@@ -126,6 +127,66 @@ async def test_dead_letters_move_with_their_queue(server, old, new, old_reader):
     assert await asyncio.to_thread(subprocess.check_output, command) == b"requeued 2\n"
     assert await q.dead_letters.size() == 0
     assert await drain(q) == [[URL, "taken in"], [URL, "buried"]]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"ttl_ms": 1e9},
+        {"unique_by": int},
+        {"overflow": "drop_oldest"},
+        {"retry_after_ms": [1, 2]},
+        {},
+    ],
+    ids=lambda settings: next(iter(settings), "priority"),
+)
+async def test_a_queue_with_a_new_option_is_closed_to_old_clients(old, new, settings):
+    q = await (new.fifo_queue if settings else new.priority_queue)("q", **settings)
+    await q.enqueue(1)
+    for call in (old.open("q"), old.fifo_queue("q"), old.delete("q")):
+        with pytest.raises(released("0.2").BackendError, match="format version 3"):
+            await call
+    assert await drain(q) == [1]
+
+
+async def test_a_delay_moves_a_queue(old, new):
+    q, old_q = await new.fifo_queue("q"), await old.fifo_queue("q")
+    read = await waiting(q, old_q.dequeue_many(2))
+    await q.enqueue(1, delay_ms=0)
+    await old_q.size()
+    await q.enqueue(2, delay_ms=1)
+    await fails(read, old_q.dequeue(), old_q.enqueue(3), old_q.close())
+    assert sorted(await drain(q)) == [1, 2]
+
+
+@pytest.mark.parametrize("what", ["queue", "dead letters"])
+async def test_a_hold_limit_moves_a_queue_and_its_dead_letters(server, old, new, what):
+    q, old_q = [await each.fifo_queue("q", max_attempts=1) for each in (new, old)]
+    for value in ("a", "b"):
+        await bury(q, value)
+    await q.enqueue("c")
+    async with (q if what == "queue" else q.dead_letters).lease(max_hold_ms=1e9):
+        await fails(old_q.dequeue(), old_q.dead_letters.dequeue())
+    command = sys.executable, "-m", "aioflow", "--url", server.url, "requeue", "q"
+    await asyncio.to_thread(subprocess.check_output, command)
+    assert await drain(q) == (["a", "b"] if what == "queue" else ["c", "b"])
+
+
+@pytest.mark.parametrize("maker", ["old", "new"])
+async def test_names_ages_and_plain_retries_move_nothing(server, old, new, maker):
+    await (old if maker == "old" else new).fifo_queue("q", retry_after_ms=1)
+    q, old_q = (
+        await new.fifo_queue("q", retry_after_ms=[1, 1], overflow="wait"),
+        await old.open("q"),
+    )
+    async with Proxy(server) as proxy:
+        block = aioflow.connect(proxy.url, lease_ms=300, client_name="doomed")
+        await q.enqueue_many([1, 2])
+        await (await (await block.__aenter__()).open("q")).lease().__aenter__()
+    assert sorted(await drain(old_q)) == [1, 2] and len(await old.list()) == 1
+    await block.__aexit__(None, None, None)
+    [calls] = server.keys("*:calls")
+    assert not any(b"doomed" in call for call in server.admin.hvals(calls))
 
 
 async def test_a_barrier_moves(old, new):

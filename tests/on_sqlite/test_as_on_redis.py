@@ -24,6 +24,10 @@ TESTS = {
         "test_dead_letters_are_shown_requeued_and_guarded",
         "test_watch_shows_rates_until_ctrl_c",
         "test_retries_that_fall_due_with_no_client_are_shown",
+        "test_ls_shows_what_is_delayed_and_how_old_the_backlog_is",
+        "test_what_falls_due_or_expires_with_no_client_is_shown",
+        "test_holders_are_named",
+        "test_export_serves_the_present_state",
     ],
     test_faults: [
         "test_what_a_killed_waiter_was_granted_comes_back",

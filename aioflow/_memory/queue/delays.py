@@ -38,7 +38,7 @@ class DelayRules(QueueRules):
         """The same, once they are sure to stay."""
         self.buffer.give_places(entries, self.size)
         self.total_in += len(entries)
-        self.bring_back(entries, delay)
+        self.place(entries, delay)
 
     def count_refused(self, count: int) -> None:
         """Count rows that are dropped as they are written."""
@@ -48,10 +48,10 @@ class DelayRules(QueueRules):
     def release(self, entries: list[Entry]) -> None:
         """Hear that these have left for good."""
 
-    def drop(self, entries: list[Entry]) -> None:
+    def forget(self, entries: list[Entry]) -> None:
         """Hear that these have left without being read."""
 
-    def bring_back(self, entries: list[Entry], delay: float) -> None:
+    def place(self, entries: list[Entry], delay: float) -> None:
         """Let entries take their places, now or later. The caller must settle."""
         if not delay:
             self.buffer.add(entries)
@@ -92,16 +92,6 @@ class DelayRules(QueueRules):
         else:
             deadlines.follow_loop()
         deadlines.start(keys, seconds)
-
-    def run_due_timers(self) -> None:
-        """Do what has fallen due while the loop was blocked, or while there was none."""
-        for deadlines in self.timers:
-            deadlines.catch_up()
-
-    def guard(self) -> None:
-        super().guard()
-        if self.timers and (self.lock is None or self.lock.is_in_a_step()):
-            self.run_due_timers()
 
     def snapshot_nowait(self) -> Statistics:
         if self.timers and self.lock is None and self.thread == get_ident():

@@ -48,7 +48,7 @@ class DroppingQueue(MemoryQueue):
         oldest_go = self.settings.options["overflow"] == "drop_oldest" and not self.readers.waiting
         count = min(most, self.spare()) if oldest_go else 0
         if count:
-            self.drop(self.buffer.drop(count, after=self.readers.held))
+            self.forget(self.buffer.drop(count, after=self.readers.held))
             self.size -= count
             self.dropped += count
         return count

@@ -50,7 +50,9 @@ def _plain_steps(rules: QueueRules, buffer: DequeBuffer) -> ThreadSteps:
 
     def take(taken: list[object]) -> None:
         is_fast = rules.size > rules.fast_read_above
-        if is_fast or (not rules.watched and not buffer.must_merge and rules.can_take(1)):
+        if is_fast or (
+            not (rules.watched or rules.delayed or buffer.must_merge) and rules.can_take(1)
+        ):
             taken += (buffer.rows[0],)
             del buffer.rows[0]
             rules.size -= 1

@@ -142,7 +142,7 @@ class EnqueueEntries(EnqueueMany):
 
     def enlist(self, caller: Caller) -> None:
         if not self.done:
-            self.rules.guard()
+            self.rules.run_due_timers()
             self._drop_repeats()
             if self.ignores_capacity or not self._left:
                 return self.enlist_over_capacity(caller)
@@ -221,6 +221,8 @@ class Borrow(Borrowing):
     rules: RetryRules
 
     def validate(self) -> None:
+        if self.rules.timers:
+            self.rules.run_due_timers()
         self.rules.watched |= self.terms.flushes
 
     def borrow(self, rows: int) -> LocalLoan:
@@ -248,6 +250,7 @@ class Join(Waiter[None]):
         return "join()"
 
     def validate(self) -> None:
+        self.rules.run_due_timers()
         self.rules.watched = True
 
     def move(self) -> None:

@@ -50,7 +50,7 @@ class RetryRules(DelayRules):
                 for entry in alike:
                     self._bury(DeadLetter(entry.element, attempts, reason))
             else:
-                self.bring_back(alike, self._pause_after(attempts))
+                self.place(alike, self._pause_after(attempts))
 
     def _pause_after(self, attempts: int) -> float:
         pauses = self._pauses_ms

@@ -140,6 +140,8 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def can_take(self, rows: int) -> bool:
         """Whether a read need not wait."""
+        if self.delayed:
+            self.run_due_timers()
         readers = self.readers
         if readers.waiting or self.size - self._floor - readers.held < rows:
             return False
@@ -199,9 +201,20 @@ class QueueRules(MemoryStorage[Statistics]):
     def count_delayed(self, change: int) -> None:
         """The caller must settle."""
         self.delayed += change
+        if self.delayed:
+            self.stop_fast_reads()
         self._away = self.leased + self.delayed - self.pipeline_loans.rows
         room = min(self.bound - self._away, _SMALL_INT)
         self._open_room = room if self.has_fast_writes and not self.closure.closed else 0
+
+    def run_due_timers(self) -> None:
+        """Do what has fallen due while the loop was blocked, or while there was none.
+
+        It changes the counts, so a call does it before it looks at them.
+        """
+        self.guard()
+        for deadlines in self.timers:
+            deadlines.catch_up()
 
     # Counting
 
@@ -287,7 +300,8 @@ class QueueRules(MemoryStorage[Statistics]):
             gathered = leaving if self._gathers and self._open_room else 0
             self.fast_write_below = self._open_room + gathered - writers.held
         # A writer that is already woken will wake the others when it runs, all in one go.
-        if readers.waiting or self.buffer.must_merge or (writers.waiting and not writers.woken):
+        has_entries = self.buffer.must_merge or self.delayed
+        if readers.waiting or has_entries or (writers.waiting and not writers.woken):
             self.fast_read_above = _UNBOUNDED
         else:
             self.fast_read_above = self._floor + readers.held

@@ -76,7 +76,7 @@ class TrackedQueue(MemoryQueue):
         return self.try_put_many([row], 1)
 
     def try_put_many(self, rows: Any, count: int) -> bool:
-        self.guard()
+        self.run_due_timers()
         entries = [entry for _, entry in self.without_repeats(list(enumerate(rows)))]
         if not self.can_put(len(entries)):
             return False
@@ -124,7 +124,7 @@ class TrackedQueue(MemoryQueue):
     # Reads
 
     def can_take(self, rows: int) -> bool:
-        self.guard()
+        self.run_due_timers()
         return super().can_take(rows)
 
     def take(self, is_fast: bool = False) -> Any:
@@ -155,27 +155,27 @@ class TrackedQueue(MemoryQueue):
         if not self._claimed:
             self._claimed.clear()  # this gives its memory back
 
-    def drop(self, entries: list[Entry]) -> None:
+    def forget(self, entries: list[Entry]) -> None:
         self.release(entries)
         self._remembered.stop(entry.key for entry in entries)
 
     def restore(self, borrowed: Borrowed) -> None:
-        self.bring_back(borrowed.entries, 0)
+        self.place(borrowed.entries, 0)
 
-    def bring_back(self, entries: list[Entry], delay: float) -> None:
+    def place(self, entries: list[Entry], delay: float) -> None:
         if self._ttl is not None:
             expired = [entry for entry in entries if entry not in self._lives]
             entries = [entry for entry in entries if entry in self._lives]
-            self.drop(expired)
+            self.forget(expired)
             self.dropped += len(expired)
-        super().bring_back(entries, delay)
+        super().place(entries, delay)
 
     def _expire(self, entries: list[Entry]) -> None:
         queued = [entry for entry in entries if entry.is_in_heap]
         self.buffer.remove(queued)
         self.size -= len(queued)
         expired = queued + self.stop_delays(entries)
-        self.drop(expired)
+        self.forget(expired)
         self.dropped += len(expired)
         if self.size < self.readers.held:
             self.readers.revoke_all()

@@ -19,6 +19,8 @@ from aioflow._stored.codec.payloads import Payload
 
 _TICK_BYTES = 1 << 22
 _TICK_OPERATIONS = 1000
+_TICK_ELEMENTS = 2000
+"""The most that its calls may move together. One call may move more."""
 
 
 class Exchange:
@@ -37,6 +39,9 @@ class Exchange:
         self.writes = writes
         self.is_shielded = is_shielded
         """Whether it goes out even if its caller is cancelled."""
+
+    def most_elements(self) -> int:
+        return len(self.request.get("pieces", ())) or self.request.get("want", 0)
 
     def has_gone(self) -> bool:
         """Whether its caller was cancelled, and is about to withdraw it."""
@@ -149,7 +154,7 @@ class TickMachine:
         items: list[Item] = []
         operations: list[Any] = []
         payloads: list[Payload] = []
-        weight = 0
+        weight = elements = 0
         self._unsent_positions.clear()
         if self.seq == 1:  # alone: a repeat of it could find the client dropped, and run again
             operations.append({"op": "hello", "id": 0, **self.hello})
@@ -159,6 +164,10 @@ class TickMachine:
             if isinstance(item, tuple):
                 operations.append(item)
             elif item.verdict is None and (item.is_shielded or not item.has_gone()):
+                if elements and elements + item.most_elements() > _TICK_ELEMENTS:
+                    self._outbox.appendleft(item)
+                    break
+                elements += item.most_elements()
                 item.client, most_calls = self.client, most_calls - 1
                 operations.append(item.request)
                 if item.payload is not None:

@@ -60,6 +60,10 @@ local function now_due(key, after_ms)
   return note_backlog(R('ZRANGE', BASE .. key, 0, now - (after_ms or 0), 'BYSCORE', 'LIMIT', 0, 1000))
 end
 
+local function first_score(key)
+  return tonumber(R('ZRANGE', BASE .. key, 0, 0, 'WITHSCORES')[2] or '')
+end
+
 local function next_number()
   S.order = S.order + 1
   return S.order

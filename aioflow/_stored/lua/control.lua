@@ -56,15 +56,12 @@ local function define_control(rare)
 
   -- Cut a queue's entry wherever a row that is named follows one that is not, or the reverse.
   local function runs_of(entry, is_named)
-    local runs, start, rest = {}, entry[1], entry[2]
-    for position = start + 1, start + rest[1] - 1 do
+    local runs = {entry}
+    for position = entry[1] + 1, entry[1] + entry[2][1] - 1 do
       if is_named[position] ~= is_named[position - 1] then
-        local head, tail = kind.split(rest, position - start)
-        table.insert(runs, {start, head, unpack(entry, 3)})
-        start, rest = position, tail
+        table.insert(runs, kind.cut(runs[#runs], position - runs[#runs][1]))
       end
     end
-    table.insert(runs, {start, rest, unpack(entry, 3)})
     return runs
   end
 
@@ -74,7 +71,7 @@ local function define_control(rare)
     local is_named, held, rest = {}, {}, {}
     for _, position in ipairs(positions) do is_named[position] = true end
     for _, entry in ipairs(read.held) do
-      for _, run in ipairs(kind.split and runs_of(entry, is_named) or {entry}) do
+      for _, run in ipairs(kind.cut and runs_of(entry, is_named) or {entry}) do
         table.insert(is_named[run[1]] and held or rest, run)
       end
     end

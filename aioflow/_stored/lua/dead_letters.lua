@@ -3,12 +3,12 @@
 -- From arguments.lua: PARENT
 -- From dead_letters_opening.lua: parent, parent_prefix
 -- From calls.lua: is_stale, note_backlog
--- From rows.lua: bring_back, entry_of_buried, number
+-- From rows.lua: place, entry_of_buried, number
 -- From queue.lua: is_drained
 
 function kind.expire()
   for _, packed in ipairs(note_backlog(R('LPOP', PARENT .. 'buried', 1000) or {})) do
-    bring_back(number(entry_of_buried(packed)))
+    place(number(entry_of_buried(packed)))
   end
   if is_stale then return end
   local queue = unpack_(parent[2] or parent[3] or parent[4])

@@ -1,6 +1,7 @@
 -- Leases with a max_hold. 'holds' has their calls, by when their elements go back.
+-- S.has_holds spares the other objects a look at it.
 --
--- From calls.lua: find, finish, has_time, spend, unseen_by
+-- From calls.lua: find, finish, first_score, has_time, spend, unseen_by
 
 local function define_holds(rare)
   local HELD_TOO_LONG = 'DeadlineExceededError: a lease was held for longer than its max_hold_ms'
@@ -20,7 +21,5 @@ end
 
 -- Return when the next of them is over.
 local function next_hold_end()
-  local deadline = S.has_holds and tonumber(R('ZRANGE', BASE .. 'holds', 0, 0, 'WITHSCORES')[2] or '')
-  S.has_holds = deadline and true
-  return deadline or math.huge
+  return S.has_holds and first_score('holds') or math.huge
 end

@@ -4,8 +4,8 @@
 --   room()       -> the room that is free, and whether a slot is
 --   apply(write), and drop(key, entry), which takes an entry out of the kind's own counts.
 --
--- From calls.lua: fail, find, grant, has_time, next_number, note_backlog, now_due, refer, release,
---   scan, spend, succeed, wait
+-- From calls.lua: fail, find, first_score, grant, has_time, next_number, note_backlog, now_due,
+--   refer, release, scan, spend, succeed, wait
 -- From remembered.lua: forget_old_keys, remember
 
 local NO_ROOM_NEEDED = -1e15
@@ -87,7 +87,7 @@ function kind.expire()
 end
 
 function kind.next_deadline()
-  return S.ttl and R('ZRANGE', BASE .. 'deadlines', 0, 0, 'WITHSCORES')[2]
+  return S.ttl and first_score('deadlines')
 end
 
 function kind.drop_incomplete(cursor)

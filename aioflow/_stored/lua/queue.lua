@@ -5,7 +5,7 @@
 -- From calls.lua: chunks_of, fail, first, has_time, refer, save, spend, succeed, upgrade, wait
 -- From counted.lua: begin_read, give, may_return, occupied, serve_readers, tell_flushers,
 --   ungathered
--- From rows.lua: ROWS, append, bring_back, pop, put, release_key
+-- From rows.lua: ROWS, append, place, pop, put, release_key
 
 local function is_drained(state)
   return state.size + state.held + state.writers + (state.retrying or 0) == 0
@@ -70,7 +70,7 @@ end
 function kind.restore(read, failure)
   S.held = S.held - read.rows
   for _, entry in ipairs(read.held) do
-    if failure and kind.count_failure then kind.count_failure(entry, failure, read) else bring_back(entry) end
+    if failure and kind.count_failure then kind.count_failure(entry, failure, read) else place(entry) end
   end
 end
 
@@ -129,7 +129,7 @@ local function serve_first_writer()
     write.enqueued = write.enqueued + rows
   end
   spend(2)
-  if write.enqueued == write.rows then succeed(write) else save(write) end
+  if write.enqueued == write.rows then succeed(write, write.some and write.rows) else save(write) end
   return true
 end
 

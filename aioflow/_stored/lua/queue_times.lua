@@ -1,8 +1,8 @@
 -- What time does to a queue: delays end, elements expire, keys are forgotten, and ages grow.
 --
 -- From arguments.lua: operations
--- From calls.lua: due, is_stale, now_due
--- From rows.lua: ROWS, bring_back, drop
+-- From calls.lua: due, first_score, is_stale, now_due
+-- From rows.lua: ROWS, drop, place
 -- From queue.lua: is_drained
 -- From remembered.lua: forget_old_keys
 
@@ -13,11 +13,11 @@ local function note_arrivals()
   local key = BASE .. 'arrivals'
   S.noted_at = math.floor(now)
   R('ZADD', key, S.noted_at, string.format('%d', S.total_in))
-  local head = R('ZRANGE', ROWS, 0, 0, 'WITHSCORES')[2]
+  local head = first_score('rows')
   local kept_ms = S.held + (S.retrying or 0) > 0 and 10 * 60 * 1000 or 0
   local old = R('ZRANGE', key, 0, now - kept_ms, 'BYSCORE', 'LIMIT', 0, 100)
   for i = 2, #old do
-    if head and tonumber(old[i]) > tonumber(head) then break end
+    if head and tonumber(old[i]) > head then break end
     R('ZREM', key, old[i - 1])
   end
 end
@@ -42,7 +42,7 @@ function kind.expire()
     local entry = unpack_(packed)
     R('ZREM', BASE .. 'retrying', packed)
     S.retrying = S.retrying - entry[2][1]
-    bring_back(entry)
+    place(entry)
   end
   if S.ttl then
     for _, packed in ipairs(now_due('dated', S.ttl)) do
@@ -52,17 +52,14 @@ function kind.expire()
       S.size = S.size - entry[2][1]
       drop(entry)
     end
-    -- Until all are gone, a reader could get an expired element, and a writer be refused for one.
-    kind.is_paused = is_stale
   end
+  -- Until all are taken in, a reader could get the wrong element or an expired one, and a write
+  -- be dropped for the sake of one that has expired.
+  kind.is_paused = S.is_dated and is_stale
   if S.remember then
     local most = 1000 + keys_in_this_tick()
     if #forget_old_keys(most) == most then due(now) end
   end
-end
-
-local function first_score(key)
-  return tonumber(R('ZRANGE', BASE .. key, 0, 0, 'WITHSCORES')[2])
 end
 
 function kind.next_deadline()

@@ -4,7 +4,7 @@
 --
 -- From opening.lua: format
 -- From calls.lua: HOLDER_DIED, fail, has_time, spend, succeed
--- From rows.lua: append, bring_back, entry_of_buried, release_key
+-- From rows.lua: append, place, entry_of_buried, release_key
 -- From queue.lua: is_drained
 
 -- Its dead letters hold its values, so they move with it.
@@ -49,7 +49,7 @@ function kind.define_retries()
       R('RPUSH', BASE .. 'buried', pack({entry[2], entry[3], reason, entry[6], entry[7]}))
       S.dead, has_buried = (S.dead or 0) + entry[2][1], true
     else
-      bring_back(entry, backs_off and pauses[math.min(entry[3], #pauses)] or pauses)
+      place(entry, backs_off and pauses[math.min(entry[3], #pauses)] or pauses)
     end
   end
 

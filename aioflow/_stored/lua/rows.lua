@@ -26,14 +26,14 @@ local function split(piece, rows)
   return {rows, string.sub(piece[2], 1, bytes)}, {rest, string.sub(piece[2], bytes + 1)}
 end
 
-kind.split = split
-
 -- Leave an entry its first rows, and return an entry of the others.
 local function cut(entry, rows)
   local head, tail = split(entry[2], rows)
   entry[2] = head
   return {entry[1] + rows, tail, unpack(entry, 3)}
 end
+
+kind.cut = cut
 
 -- Store pieces as entries, from a position on, and return the next position. A batch's small pieces
 -- of one row come packed already, which halves the time for which a large batch blocks the server.
@@ -105,7 +105,9 @@ end
 
 -- Hear that an entry is no longer queued, delayed or borrowed.
 local function release_key(entry)
-  if S.unique_by then R('HDEL', BASE .. 'claimed', entry[6]) end
+  if S.unique_by and R('HINCRBY', BASE .. 'claimed', entry[6], -1) <= 0 then
+    R('HDEL', BASE .. 'claimed', entry[6])
+  end
 end
 
 -- Count and free an entry that leaves without being read.
@@ -118,7 +120,7 @@ end
 
 -- Let an entry take its place: now, or after a delay. 'retrying' holds those that wait, by when
 -- they are due or else expire.
-local function bring_back(entry, delay)
+local function place(entry, delay)
   if S.ttl and entry[5] <= now - S.ttl then
     drop(entry)
   elseif delay and delay > 0 then

@@ -91,7 +91,9 @@ if kind.finish_tick then kind.finish_tick() end
 
 -- Any client may block or die, so all have a timer for S.deadline, and are woken if it moves closer.
 -- Where deadlines come thick and fast, only the client that last moved it ticks for each.
-local deadline = math.min(next_hold_end(), tonumber(kind.next_deadline and kind.next_deadline() or math.huge))
+local hold_end = next_hold_end()
+if hold_end == math.huge then S.has_holds = nil end
+local deadline = math.min(hold_end, kind.next_deadline and kind.next_deadline() or math.huge)
 if deadline < (S.deadline or math.huge) then wake_everyone() end
 if deadline < (S.deadline or math.huge) or (S.deadline or math.huge) <= now then
   S.deadline = deadline < math.huge and deadline or nil

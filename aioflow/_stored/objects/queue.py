@@ -70,9 +70,9 @@ class StoredQueue(StoredObject, QueueStorage):
 
     def _checked(self, value: object) -> _Checked:
         payload = Payload(self.label, [(1, self._encode(value))])
-        return payload, self._describe(
-            [self._schema.own(value)]
-        ) if self._describes_elements else {}
+        if not self._describes_elements:
+            return payload, {}
+        return payload, self._describe([self._schema.own(value)])
 
     def check_many(self, values: object) -> tuple[int, _Checked]:
         blocks = self._schema.check_many(values)
@@ -123,9 +123,8 @@ class StoredQueue(StoredObject, QueueStorage):
         payload, request = rows
         request["op"], request["rows"] = "enqueue", count
         write = self.write(f"enqueue_many({count} rows)", request, payload)
-        if (
-            len(payload.pieces) > 1 and not self._describes_elements
-        ):  # each has one row; see `put` in rows.lua
+        if len(payload.pieces) > 1 and not self._describes_elements:
+            # Each has one row. See `put` in rows.lua.
             pack = msgpack.Packer(use_bin_type=False).pack
             request["pieces"] = [pack(each) if len(each) == 2 else each for each in payload.pieces]
         return write

@@ -96,6 +96,7 @@ class Read(Call):
         self.caller.wake()
 
     def ready(self) -> bool:
+        """A grant that has expired meanwhile goes back, and the read begins again."""
         if self.verdict is None or self._fetching is not None:
             return False
         if self._expiry == math.inf or not self._has_expired():
