@@ -3,15 +3,17 @@
 import asyncio
 import dataclasses
 import math
+from functools import partial
 
 from hypothesis import settings, strategies as st
-from hypothesis.stateful import initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, precondition, rule, run_state_machine_as_test
 from test_state_machines import TURNS, Machine
 
 import aioflow
 from aioflow.testing import VirtualTimeLoop
 
 TIMEOUTS = st.sampled_from([None, None, None, 0, 2000])
+DELAYS = st.sampled_from([0, 0, 1, 3])
 ROWS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 5)), min_size=1, max_size=3)
 
 
@@ -34,7 +36,7 @@ class Model:
     def __init__(self, by_priority, ttl, is_unique, remember, pauses, max_attempts):
         self.by_priority, self.ttl, self.is_unique = by_priority, ttl or math.inf, is_unique
         self.remember, self.pauses, self.max_attempts = remember or 0, pauses, max_attempts
-        self.rows, self.remembered = [], {}
+        self.rows, self.remembered, self.accepted_keys = [], {}, []
         self.dropped = self.dead = self.now = 0
 
     def advance(self, now):
@@ -43,21 +45,35 @@ class Model:
             self.fail(row)
         self.now = now
         for row in [row for row in self.rows if row.expires <= now and not row.hold_ends]:
-            self.rows.remove(row)
-            self.remembered.pop(row.value[1], None)
-            self.dropped += 1
+            self.drop(row)
+
+    def drop(self, row):
+        self.rows.remove(row)
+        self.remembered.pop(row.value[1], None)
+        self.dropped += 1
 
     def is_taken(self, key):
         is_there = any(row.value[1] == key for row in self.rows)
         return self.is_unique and (is_there or self.remembered.get(key, -1) > self.now)
 
-    def write(self, values, delay):
+    def write(self, values, delay, seen_taken):
         for value in values:
-            if self.is_taken(value[1]):
+            if self.is_taken(value[1]) or value[1] in seen_taken:
                 self.dropped += 1
             else:
+                self.accepted_keys.append(value[1])
                 self.rows.append(Row(value, self.now + delay, self.now + delay + self.ttl))
                 self.remembered[value[1]] = self.now + self.remember
+
+    def write_or_drop(self, value, delay, overflow, capacity, a_reader_waits):
+        spare = [] if a_reader_waits else self.readable()
+        is_full = len(self.rows) - len(self.readable()) + len(spare) >= capacity
+        if is_full and not self.is_taken(value[1]):
+            if overflow == "drop_newest" or not spare:
+                self.dropped += 1
+                return
+            self.drop(spare[0])
+        self.write([value], delay, ())
 
     def readable(self):
         rows = [row for row in self.rows if row.due <= self.now and not row.hold_ends]
@@ -85,7 +101,9 @@ class QueuesWithOptions(Machine):
     make_loop = VirtualTimeLoop
 
     @initialize(
-        by_priority=st.booleans(),
+        kind=st.sampled_from(
+            ["wait", "wait", "priority", "priority", "drop_oldest", "drop_newest"]
+        ),
         capacity=st.sampled_from([None, 3, 4]),
         ttl=st.sampled_from([None, None, 2, 5]),
         is_unique=st.booleans(),
@@ -93,10 +111,13 @@ class QueuesWithOptions(Machine):
         pauses=st.sampled_from([[0], [1], [0, 2, 1]]),
         max_attempts=st.sampled_from([None, 2, 3]),
     )
-    def make(self, by_priority, capacity, ttl, is_unique, remember, pauses, max_attempts):
+    def make(self, kind, capacity, ttl, is_unique, remember, pauses, max_attempts):
         self.capacity, self.gates = capacity or 99, []
+        by_priority, self.overflow = kind == "priority", kind.startswith("drop") and kind
         self._model = Model(by_priority, ttl, is_unique, remember, pauses, max_attempts)
-        self.target = (aioflow.PriorityQueue if by_priority else aioflow.FIFOQueue)(
+        self.target = (
+            aioflow.PriorityQueue if by_priority else partial(aioflow.FIFOQueue, overflow=kind)
+        )(
             capacity,
             ttl_ms=ms(ttl),
             unique_by=(lambda value: value[1]) if is_unique else None,
@@ -114,18 +135,37 @@ class QueuesWithOptions(Machine):
     def let_time_pass(self):
         self.loop.run_until_complete(asyncio.sleep(1))
 
-    @rule(rows=ROWS, delay=st.sampled_from([0, 0, 1, 3]), timeout=TIMEOUTS, turns=TURNS)
+    @precondition(lambda self: self.overflow and not self.closed)
+    @rule(key=st.integers(0, 5), delay=DELAYS)
+    def write_or_drop(self, key, delay):
+        """The model knows nothing of reserved rows, so this waits until none are."""
+        self.nobody_waits_in_vain()
+        value, a_reader_waits = (
+            (0, key, self.fresh()),
+            any(k == "read" for k, _ in self.calls.values()),
+        )
+        self.target.enqueue_nowait(value, delay_ms=ms(delay))
+        self.model.write_or_drop(value, delay, self.overflow, self.capacity, a_reader_waits)
+
+    @precondition(lambda self: not self.overflow)
+    @rule(rows=ROWS, delay=DELAYS, timeout=TIMEOUTS, turns=TURNS)
     def write(self, rows, delay, timeout, turns):
         values, q = [(*row, self.fresh()) for row in rows], self.target
+        is_unique = self._model.is_unique
 
         async def call():
+            taken_at_first = {key for _, key, _ in values if self.model.is_taken(key)}
+            accepted_before = len(self.model.accepted_keys)
             if len(values) > 1:
                 await q.enqueue_many(values, delay_ms=ms(delay), timeout_ms=timeout)
             elif timeout == 0:
                 q.enqueue_nowait(values[0], delay_ms=ms(delay))
             else:
                 await q.enqueue(values[0], delay_ms=ms(delay), timeout_ms=timeout)
-            self.model.write(values, delay)
+            # A key that came and went while the write waited may count either way.
+            came_meanwhile = set(self.model.accepted_keys[accepted_before:]) if is_unique else set()
+            seen_meanwhile = came_meanwhile - getattr(q._flow_storage, "_claimed", set())
+            self.model.write(values, delay, taken_at_first | seen_meanwhile)
 
         self.begin(call, ("write", len(values)), turns)
 

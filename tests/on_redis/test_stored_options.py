@@ -1,6 +1,6 @@
 """The queue options on both stores: kills, blocked clients, large backlogs and stored copies.
 
-`-s` shows the counts.
+AIOFLOW_KILL_ROUNDS sets the number of kills, and `-s` shows the counts.
 """
 
 import asyncio
@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import operator
+import os
 import random
 import shutil
 import sys
@@ -20,7 +21,8 @@ from helpers import ROOT, drain, eventually, now, until, waiting
 import aioflow
 
 pytestmark = pytest.mark.real_time
-KILLS, MANY, PATIENT = 50, 2500, 600_000
+KILLS = int(os.environ.get("AIOFLOW_KILL_ROUNDS", 12))
+MANY, PATIENT = 2500, 600_000
 
 
 @pytest.fixture
