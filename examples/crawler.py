@@ -28,9 +28,10 @@ class Links(HTMLParser):
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
-        url = urlsplit(dict(attributes).get("href") or "")
-        if tag == "a" and url.path and not (url.scheme or url.netloc):
-            self.paths.append(unquote(url.path))
+        with contextlib.suppress(ValueError):  # a malformed link leads nowhere
+            url = urlsplit(dict(attributes).get("href") or "")
+            if tag == "a" and url.path and not (url.scheme or url.netloc):
+                self.paths.append(unquote(url.path))
 
 
 async def read(page):

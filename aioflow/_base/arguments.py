@@ -55,7 +55,9 @@ def amount(name: str, value: object) -> float:
 def finite_amount(name: str, value: object) -> float:
     number = amount(name, value)
     if number >= FOR_EVER_MS:
-        raise InvalidArgumentError(f"{name} must be finite; got {brief(value)}")
+        raise InvalidArgumentError(
+            f"{name} must be finite, and under {FOR_EVER_MS:g}; got {brief(value)}"
+        )
     return number
 
 
@@ -131,7 +133,9 @@ def text(name: str, value: object) -> str:
 
 def callback(name: str, function: object) -> object:
     """Accept None or a plain function."""
-    if function is not None and (not callable(function) or is_async(function)):
+    if function is not None and not callable(function):
+        raise InvalidArgumentError(f"{name} must be a plain function; got {brief(function)}")
+    if is_async(function):
         raise InvalidArgumentError(f"{name} must be a plain function, not async; got {function!r}")
     return function
 

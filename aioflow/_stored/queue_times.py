@@ -1,7 +1,6 @@
 """What time has done to a queue since its last tick, found by reading alone.
 
-This follows `queue_times.lua`. It takes time in proportion to what is overdue, which is little
-while any client is connected.
+This follows `queue_times.lua`. Little is overdue while any client is connected.
 """
 
 import heapq
@@ -14,6 +13,9 @@ import msgpack
 from aioflow._stored.codec.entries import Entry
 from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.store import Connection
+
+_MOST_READ = 2000
+"""Of more overdue entries than this, only the number is asked for."""
 
 
 class Overdue(NamedTuple):
@@ -52,25 +54,43 @@ class QueueTimes:
     def _has_expired(self, entry: Entry) -> bool:
         return entry.first_due <= self._expired_up_to
 
-    def _due(self) -> AsyncIterator[Entry]:
-        return self._entries(b"retrying", up_to=self._now)
+    async def _due(self, most: float = math.inf) -> AsyncIterator[Entry]:
+        """Yield the entries whose delay is over and that have not expired, the earliest first."""
+        async for entry in self._entries(b"retrying", above=self._expired_up_to, up_to=self._now):
+            if (most := most - 1) < 0:
+                return
+            if not self._has_expired(entry):
+                yield entry
+
+    async def _count_rows(self, name: bytes, rows_in_all: int, up_to: float) -> int:
+        """If there are many entries, they are taken to have equally many rows."""
+        key = self._keys.key(name)
+        entries = await self._connection.count_sorted(key, up_to) if up_to > -math.inf else 0
+        if entries <= _MOST_READ:
+            return (
+                sum([each.rows async for each in self._entries(name, up_to=up_to)])
+                if entries
+                else 0
+            )
+        return rows_in_all * entries // max(entries, await self._connection.count_sorted(key))
 
     async def overdue(self) -> Overdue:
-        if not self._state.get("retrying") and "ttl" not in self._state:
+        delayed, size = self._state.get("retrying", 0), self._state["size"]
+        if not delayed and "ttl" not in self._state:
             return NOTHING_OVERDUE
         await self._read_clock()
-        due = expired = 0
-        async for entry in self._due():
-            due += entry.rows
-            expired += entry.rows if self._has_expired(entry) else 0
-        async for entry in self._entries(b"dated", up_to=self._expired_up_to):
-            expired += entry.rows
+        due = await self._count_rows(b"retrying", delayed, self._now)
+        expired = await self._count_rows(b"dated", size, self._expired_up_to)
+        if due > _MOST_READ:  # this misses the retries that have expired lately
+            expired += await self._count_rows(b"retrying", delayed, self._expired_up_to)
+        elif due and "ttl" in self._state:
+            expired += max(0, due - sum([entry.rows async for entry in self._due()]))
         return Overdue(due, expired)
 
     async def first_entries(self, limit: int) -> list[Entry]:
         """Those whose delay is over take their places, as they will once a client comes."""
         await self._read_clock()
-        found = {each.position: each async for each in self._due() if not self._has_expired(each)}
+        found = {each.position: each async for each in self._due()}
         wanted = len(found) + limit
         async for entry in self._entries(b"rows"):
             if not self._has_expired(entry):
@@ -96,9 +116,8 @@ class QueueTimes:
 
     async def _candidates_for_oldest(self) -> AsyncIterator[Entry]:
         """If any entry in `rows` has no date, the first has none."""
-        async for entry in self._due():
-            if not self._has_expired(entry):
-                yield entry
+        async for entry in self._due(_MOST_READ):
+            yield entry
         for first in self._entries(b"rows"), self._entries(b"dated", above=self._expired_up_to):
             async for entry in first:
                 if not self._has_expired(entry):

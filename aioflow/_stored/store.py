@@ -134,6 +134,9 @@ class Connection(Protocol):
     ) -> AsyncIterator[tuple[bytes, float]]:
         """Yield the members whose scores are in this range, with those. The first few are cheap."""
 
+    async def count_sorted(self, key: bytes, up_to: float = math.inf) -> int:
+        """Count the members whose scores are no higher."""
+
     async def time(self) -> float:
         """Return the ms of the scripts' clock."""
 

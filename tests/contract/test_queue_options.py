@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import cancel, drain, now, until, waiting
+from helpers import cancel, drain, now, turns, until, waiting
 
 import aioflow
 from aioflow import DeadlineExceededError, InvalidArgumentError, Pipeline
@@ -185,6 +185,26 @@ async def test_a_key_is_taken_while_its_element_is_queued_delayed_or_borrowed(bo
         (2, "first"),
     ]
     assert await counts(q, "total_in", "dropped") == (10, 6)
+
+
+async def test_a_key_is_free_as_soon_as_a_read_has_returned(both):
+    q, other = await both("fifo_queue", "q", unique_by=str)
+    for _ in range(30):
+        await other.enqueue("a")
+        assert await q.dequeue(timeout_ms=0) == "a"
+
+
+async def test_a_key_that_a_cancelled_read_gives_back_is_taken_again(both):
+    q, other = await both("fifo_queue", "q", unique_by=str)
+    await q.enqueue("a")
+    for count in range(8):
+        reader = asyncio.create_task(q.dequeue())
+        await turns(count)
+        reader.cancel()
+        await asyncio.wait([reader])
+        await until(q, leased=0, waiting_readers=0)
+        await other.enqueue("a")
+        assert await q.size() == 1
 
 
 async def test_a_key_is_remembered_from_its_acceptance(here):

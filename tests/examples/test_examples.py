@@ -132,6 +132,7 @@ def site(tmp_path):
             "gone.html",
             "https://example.org/x",
             "../out",
+            "http://[malformed",
         ],
         "a.html": ["index.html", "binary.html"],
         "sub/b c.html": ["../a.html"],

@@ -144,8 +144,12 @@ class QueuesWithOptions(Machine):
             (0, key, self.fresh()),
             any(k == "read" for k, _ in self.calls.values()),
         )
-        self.target.enqueue_nowait(value, delay_ms=ms(delay))
-        self.model.write_or_drop(value, delay, self.overflow, self.capacity, a_reader_waits)
+
+        async def write():
+            self.target.enqueue_nowait(value, delay_ms=ms(delay))
+            self.model.write_or_drop(value, delay, self.overflow, self.capacity, a_reader_waits)
+
+        self.loop.run_until_complete(write())
 
     @precondition(lambda self: not self.overflow)
     @rule(rows=ROWS, delay=DELAYS, timeout=TIMEOUTS, turns=TURNS)

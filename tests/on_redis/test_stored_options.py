@@ -19,6 +19,7 @@ import stages
 from helpers import ROOT, drain, eventually, now, until, waiting
 
 import aioflow
+from aioflow._stored import queue_times
 
 pytestmark = pytest.mark.real_time
 KILLS = int(os.environ.get("AIOFLOW_KILL_ROUNDS", 12))
@@ -115,11 +116,42 @@ async def test_calls_wait_until_a_backlog_is_taken_in(connect_to_store, happens)
     assert (first, counts.size, counts.dropped) == expected
 
 
-async def test_large_writes_do_not_share_a_tick(server, backend):
-    q = await backend.fifo_queue("q", unique_by=int)
-    before = server.scripts_run()
+@pytest.mark.parametrize("ending", [None, KeyError])
+async def test_large_calls_do_not_share_a_tick(server, backend, ending):
+    q, all_hold = await backend.fifo_queue("q", unique_by=int), asyncio.Barrier(9)
+    counts = [server.scripts_run()]
+
+    async def hold():
+        with contextlib.suppress(KeyError):
+            async with q.lease(1500):
+                await all_hold.wait()
+                if ending:
+                    raise ending
+
     await asyncio.gather(*(q.enqueue_many(range(n, n + 1500)) for n in range(0, 12_000, 1500)))
-    assert server.scripts_run() - before >= 8 and await q.size() == 12_000
+    counts.append(server.scripts_run())
+    holders = asyncio.gather(*(hold() for _ in range(8)))
+    await all_hold.wait()
+    counts.append(server.scripts_run())
+    await holders
+    assert await q.size() == (12_000 if ending else 0)
+    counts.append(server.scripts_run())
+    assert all(after - before >= 8 for before, after in itertools.pairwise(counts))
+
+
+async def test_a_large_backlog_is_listed_without_being_read(
+    store, connect_to_store, aioflow_container, monkeypatch
+):
+    monkeypatch.setattr(queue_times, "_MOST_READ", 10)
+    async with aioflow.connect(store.url, container=aioflow_container) as earlier:
+        q = await earlier.fifo_queue("q", ttl_ms=1500)
+        for delay_ms, count in ((0, 20), (200, 30), (1700, 40), (1e9, 50)):
+            await q.enqueue_many(range(count), delay_ms=delay_ms)
+    await asyncio.sleep(1.75)
+    monkeypatch.setattr(queue_times.QueueTimes, "_entries", None)
+    [listed] = await (await connect_to_store()).list()
+    counts = listed.statistics
+    assert (counts.size + counts.dropped, counts.delayed) == (90, 50) and counts.dropped in (50, 90)
 
 
 async def test_nothing_is_left_of_what_expired_or_was_forgotten(

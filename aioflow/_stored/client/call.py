@@ -43,6 +43,7 @@ class Call(Exchange):
 
     def carry(self, payload: Payload) -> None:
         self.payload, self.request["pieces"] = payload, payload.pieces
+        self.entries = len(payload.pieces)
         if payload.format > 1:
             self.request["format"] = payload.format
         if payload.nbytes:

@@ -19,8 +19,8 @@ from aioflow._stored.codec.payloads import Payload
 
 _TICK_BYTES = 1 << 22
 _TICK_OPERATIONS = 1000
-_TICK_ELEMENTS = 2000
-"""The most that its calls may move together. One call may move more."""
+_TICK_ENTRIES = 1000
+"""A tick takes nothing more once it has reached one of these."""
 
 
 class Exchange:
@@ -31,6 +31,8 @@ class Exchange:
     client = b""
     """The id under which it was sent. Empty until it is."""
     cancelled = False
+    entries = 0
+    """How many the store may have to move for it, or for its end."""
 
     def __init__(
         self, request: Request, *, writes: bool = False, is_shielded: bool = False
@@ -39,9 +41,6 @@ class Exchange:
         self.writes = writes
         self.is_shielded = is_shielded
         """Whether it goes out even if its caller is cancelled."""
-
-    def most_elements(self) -> int:
-        return len(self.request.get("pieces", ())) or self.request.get("want", 0)
 
     def has_gone(self) -> bool:
         """Whether its caller was cancelled, and is about to withdraw it."""
@@ -87,6 +86,8 @@ class TickMachine:
     def _become_new_client(self) -> None:
         self.client = self._client_prefix + os.urandom(8).hex().encode()
         self.seq = 0
+        self._large_grants: dict[int, int] = {}
+        """By call, the entries of those whose end is in the outbox."""
         self.in_flight: Batch | None = None
         self._tries = 0
         """Of the tick in flight: those that the server may have applied."""
@@ -120,6 +121,8 @@ class TickMachine:
         ending = what, exchange.request["id"], failure
         if position is None:
             self._outbox.append(ending)
+            if exchange.entries > 1:
+                self._large_grants[ending[1]] = exchange.entries
         elif positions := self._unsent_positions.get(ending):
             positions.append(position)
         else:
@@ -154,20 +157,20 @@ class TickMachine:
         items: list[Item] = []
         operations: list[Any] = []
         payloads: list[Payload] = []
-        weight = elements = 0
+        weight = entries = 0
         self._unsent_positions.clear()
         if self.seq == 1:  # alone: a repeat of it could find the client dropped, and run again
             operations.append({"op": "hello", "id": 0, **self.hello})
-        while self.seq > 1 and self._outbox and most_calls and weight < _TICK_BYTES:
+        while self.seq > 1 and self._outbox and most_calls:
+            if weight >= _TICK_BYTES or entries >= _TICK_ENTRIES:
+                break
             item = self._outbox.popleft()
             weight += _TICK_BYTES // _TICK_OPERATIONS
             if isinstance(item, tuple):
                 operations.append(item)
+                entries += len(item[3]) if len(item) == 4 else self._large_grants.pop(item[1], 1)
             elif item.verdict is None and (item.is_shielded or not item.has_gone()):
-                if elements and elements + item.most_elements() > _TICK_ELEMENTS:
-                    self._outbox.appendleft(item)
-                    break
-                elements += item.most_elements()
+                entries += item.entries
                 item.client, most_calls = self.client, most_calls - 1
                 operations.append(item.request)
                 if item.payload is not None:

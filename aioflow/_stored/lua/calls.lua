@@ -37,8 +37,11 @@ end
 local function scan(hash, cursor, pattern, visit)
   while has_time() do
     local page = R('HSCAN', BASE .. hash, cursor, 'MATCH', pattern, 'COUNT', 100)
+    for i = 1, #page[2], 2 do
+      if not has_time() then return cursor end -- the page is visited again
+      visit(page[2][i])
+    end
     spend(1 + #page[2] / 2)
-    for i = 1, #page[2], 2 do visit(page[2][i]) end
     cursor = page[1]
     if cursor == '0' then return nil end
   end

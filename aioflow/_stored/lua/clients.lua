@@ -13,7 +13,7 @@ local function define_clients(rare)
     local function visit(name)
       local call = find(name)
       if call and call.client == client then
-        spend((call.rows or 0) / 10)
+        spend((call.rows or 0) / 3)
         cancel(call, client ~= me and call.lease and not unseen[call.id] and HOLDER_DIED)
       end
     end

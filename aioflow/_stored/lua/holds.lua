@@ -13,7 +13,7 @@ local function define_holds(rare)
       if not name then return end
       local lease = find(name)
       unseen[lease.client] = unseen[lease.client] or unseen_by(lease.client)
-      spend(1 + lease.rows / 10)
+      spend(1 + #lease.held / 2)
       finish(lease, false, not unseen[lease.client][lease.id] and HELD_TOO_LONG)
     end
   end

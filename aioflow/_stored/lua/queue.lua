@@ -5,7 +5,7 @@
 -- From calls.lua: chunks_of, fail, first, has_time, refer, save, spend, succeed, upgrade, wait
 -- From counted.lua: begin_read, give, may_return, occupied, serve_readers, tell_flushers,
 --   ungathered
--- From rows.lua: ROWS, append, place, pop, put, release_key
+-- From rows.lua: ROWS, append, claim_key, place, pop, put, release_key
 
 local function is_drained(state)
   return state.size + state.held + state.writers + (state.retrying or 0) == 0
@@ -47,8 +47,14 @@ function ops.join(call)
   wait(call, 'joiners')
 end
 
-function kind.take(rows, read)
-  return pop(ROWS, rows, read)
+-- A plain read frees its keys at once. It returns before it is acknowledged, and a write that its
+-- caller then causes must not be dropped.
+function kind.take(wanted, read)
+  local entries, rows = pop(ROWS, wanted, read)
+  if S.unique_by and not read.lease then
+    for _, entry in ipairs(entries) do release_key(entry) end
+  end
+  return entries, rows
 end
 
 function kind.left(call)
@@ -62,7 +68,7 @@ end
 function kind.acknowledge(read)
   S.held, S.total_out = S.held - read.rows, S.total_out + read.rows
   for _, entry in ipairs(read.held) do
-    release_key(entry)
+    if read.lease then release_key(entry) end
     refer(entry[2], -1)
   end
 end
@@ -70,6 +76,7 @@ end
 function kind.restore(read, failure)
   S.held = S.held - read.rows
   for _, entry in ipairs(read.held) do
+    if not read.lease then claim_key(entry) end
     if failure and kind.count_failure then kind.count_failure(entry, failure, read) else place(entry) end
   end
 end

@@ -1,12 +1,10 @@
 -- Writes to a queue with delays, expiry, keys, priorities or overflow. They go entry by entry.
 --
 -- An entry says when it was first due if its queue has a ttl, priorities, or has ever had a delay.
--- 'claimed' counts, by key, the entries that are queued, delayed or borrowed. Only `requeue` can
--- make that more than one.
 --
 -- From calls.lua: refer, save, spend, succeed, upgrade, wait
 -- From counted.lua: serve_readers, ungathered
--- From rows.lua: ROWS, place, cut, drop, number, pop, put_entry
+-- From rows.lua: ROWS, claim_key, cut, drop, number, place, pop, put_entry
 -- From queue.lua: room, staged_rows
 -- From remembered.lua: is_remembered, remember
 
@@ -47,10 +45,8 @@ local function define_options()
   function kind.accept(entries, delay)
     for _, entry in ipairs(entries) do
       entry[3], entry[4], entry[5] = false, false, S.is_dated and now + (delay or 0) or false
-      if S.unique_by then
-        R('HINCRBY', BASE .. 'claimed', entry[6], 1)
-        remember(entry[6])
-      end
+      claim_key(entry)
+      remember(entry[6])
       place(number(entry), delay)
     end
     spend(#entries / 4)

@@ -103,7 +103,12 @@ local function entry_of_buried(packed)
   return {0, piece, attempts, reason}
 end
 
--- Hear that an entry is no longer queued, delayed or borrowed.
+-- 'claimed' counts, by key, the entries that are queued, delayed or leased. A key has several only
+-- if one was requeued, or came back from a plain read.
+local function claim_key(entry)
+  if S.unique_by then R('HINCRBY', BASE .. 'claimed', entry[6], 1) end
+end
+
 local function release_key(entry)
   if S.unique_by and R('HINCRBY', BASE .. 'claimed', entry[6], -1) <= 0 then
     R('HDEL', BASE .. 'claimed', entry[6])

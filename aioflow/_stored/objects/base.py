@@ -178,11 +178,12 @@ class StoredObject(Storage[Any]):
         return verdict.value
 
     async def change(
-        self, request: Request, *, writes: bool = True, is_shielded: bool = False
+        self, request: Request, *, writes: bool = True, is_shielded: bool = False, entries: int = 0
     ) -> Any:
         """Make a call that never waits. A reset object has nothing left to change."""
         what = f"{request['op']}()"
         call = Call(self.session, what, request, writes=writes, is_shielded=is_shielded)
+        call.entries = entries
         verdict = await run_write(self.driver, call, None)
         if verdict.code not in (Code.OK, Code.RESET):
             raise self.error(call, verdict)

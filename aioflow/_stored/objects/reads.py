@@ -60,6 +60,7 @@ class Read(Call):
     def __init__(self, stored: StoredObject, what: str, request: Request, decoder: Decoder) -> None:
         super().__init__(stored.session, what, request)
         self.stored, self._decoder = stored, decoder
+        self.entries = request.get("want", 1)
 
     def decide(self, verdict: Verdict) -> None:
         if verdict.code is Code.OK and self.verdict is None and not self.cancelled:
@@ -71,7 +72,7 @@ class Read(Call):
         super().decide(verdict)
 
     def _gather(self, pieces: list[Piece]) -> None:
-        self._sizes = list(map(size_of, pieces))
+        self._sizes, self.entries = list(map(size_of, pieces)), len(pieces)
         if self._is_too_large():
             raise ResourceExhaustedError(
                 f"{self.stored.label}: {self.what} is over the limit of {MAX_BYTES} bytes for "
@@ -223,7 +224,9 @@ class Borrow(Read):
         had_gone_back = False
         try:
             with contextlib.suppress(BrokenError):  # it was deleted, so nothing can come back
-                had_gone_back = await self.stored.change(request, is_shielded=True)
+                had_gone_back = await self.stored.change(
+                    request, is_shielded=True, entries=self.entries
+                )
         except (BackendError, asyncio.CancelledError):
             # The store is away. Unlike a call, a follow-up waits for it however long that takes.
             self.session.follow_up(FollowUp.ACKNOWLEDGE, self)

@@ -113,8 +113,8 @@ class RedisConnection(Route, Connection):
     async def sorted_items(
         self, key: bytes, above: float = -math.inf, up_to: float = math.inf
     ) -> AsyncIterator[tuple[bytes, float]]:
-        start, stop = await self.request(*[(b"ZCOUNT", key, b"-inf", s) for s in (above, up_to)])
-        start, size = start if above > -math.inf else 0, FIRST_PAGE
+        start = await self.count_sorted(key, above) if above > -math.inf else 0
+        stop, size = await self.count_sorted(key, up_to), FIRST_PAGE
         while start < stop:
             page = await self._ask(
                 b"ZRANGE", key, start, min(start + size, stop) - 1, b"WITHSCORES"
@@ -122,6 +122,9 @@ class RedisConnection(Route, Connection):
             for member, score in zip(page[::2], page[1::2], strict=True):
                 yield member, float(score)
             start, size = start + size, _PAGE
+
+    async def count_sorted(self, key: bytes, up_to: float = math.inf) -> int:
+        return int(await self._ask(b"ZCOUNT", key, b"-inf", up_to))
 
     async def time(self) -> float:
         seconds, microseconds = map(int, await self._ask(b"TIME"))

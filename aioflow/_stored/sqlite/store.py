@@ -104,6 +104,9 @@ class SqliteConnection(Connection):
         async for score, member in _rows(self._link, tables.sorted_page, FIRST_PAGE, **which):
             yield member, score
 
+    async def count_sorted(self, key: bytes, up_to: float = math.inf) -> int:
+        return await self._link.read(partial(tables.count_sorted, key=key, most=up_to))
+
     async def time(self) -> float:
         return await self._link.read(lambda database: database.present_time() / 1000)
 

@@ -94,6 +94,11 @@ def sorted_page(
     ).fetchall()
 
 
+def count_sorted(database: Database, key: bytes, most: float) -> int:
+    statement = "SELECT count(*) FROM sorted_sets WHERE key = ? AND score <= ?"
+    return int(database.sql.execute(statement, (key, most)).fetchall()[0][0])
+
+
 def object_page(
     database: Database, last: Row | None, container: str, names: Sequence[bytes]
 ) -> list[Row]:
