@@ -132,6 +132,8 @@ class Borrowing(CountedRead[list[Loan[Any]]]):
 
     def move(self) -> list[Loan[Any]]:
         spare, line = self._spare(), self.line
+        if self.terms.most_loans == 1:
+            return [self.borrow(self.rows_to_take(spare))]
         share = 1 if line.waiting else math.ceil(spare / (1 + len(line.woken)))
         loans: list[Loan[Any]] = [self.borrow(self.rows_to_take(spare))]
         with contextlib.suppress(MemoryError):  # that element has gone back, and will be the first

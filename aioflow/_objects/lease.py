@@ -1,27 +1,40 @@
 """The block of `lease`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
-from aioflow._waiting.seam import Loan, held_too_long
+from aioflow._objects.settings import Settings
+from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation, held_too_long
+from aioflow._waiting.threads.drivers import ThreadDriver
 
 T = TypeVar("T")
-Borrow = Callable[[], Awaitable[list[Loan[T]]]]
+
+
+class Lender(Protocol):
+    settings: Settings[Any]
+
+    def borrow_op(self, terms: LoanTerms) -> Operation[list[Loan[Any]]]: ...
 
 
 class Lease(AbstractAsyncContextManager[T]):
     """A class, because `contextlib` assigns to an exception, which a frozen one does not allow."""
 
-    def __init__(self, borrow: Borrow[T]) -> None:
-        self._borrow: Borrow[T] | None = borrow
+    _is_used = False
+
+    def __init__(
+        self, lender: Lender, driver: Driver, terms: LoanTerms, timeout: float | None
+    ) -> None:
+        self._lender, self._driver, self._terms, self._longest_wait = lender, driver, terms, timeout
 
     async def __aenter__(self) -> T:
-        borrow, self._borrow = self._borrow, None
-        if borrow is None:
+        if self._is_used:
             raise RuntimeError("a lease is for one block: call lease() again")
-        [self._loan] = await borrow()
+        self._is_used = True
+        loans: list[Loan[T]] = await self._driver.run(
+            self._lender.borrow_op(self._terms), self._longest_wait
+        )
+        [self._loan] = loans
         return self._loan.value
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -36,19 +49,15 @@ class Lease(AbstractAsyncContextManager[T]):
 class LimitedLease(Lease[T]):
     """One with `max_hold_ms`. Its storage takes the elements back, and this tells the block.
 
-    A plain `with` on a stored object enters in a task of its own, which has ended by the time that
-    it would be cancelled.
+    A plain `with` has no task to cancel. On a stored object it enters in a task of its own, which
+    has ended by then.
     """
 
     _timeout: asyncio.Timeout | None = None
 
-    def __init__(self, borrow: Borrow[T], label: str, *, cancels_its_task: bool) -> None:
-        super().__init__(borrow)
-        self._label, self._cancels_its_task = label, cancels_its_task
-
     async def __aenter__(self) -> T:
         value = await super().__aenter__()
-        if self._cancels_its_task:
+        if not isinstance(self._driver, ThreadDriver):
             self._timeout = await asyncio.timeout(self._loan.time_left()).__aenter__()
         return value
 
@@ -59,7 +68,7 @@ class LimitedLease(Lease[T]):
             return await super().__aexit__(kind, error, traceback)
         await super().__aexit__(kind, held_too_long(), traceback)
         if error is None or is_our_cancellation:
-            raise held_too_long(self._label) from error
+            raise held_too_long(self._lender.settings.label) from error
         return None
 
     async def _end_timeout(self, error: BaseException | None) -> bool:

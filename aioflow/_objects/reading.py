@@ -12,7 +12,6 @@ from aioflow._objects.expiry import time_to_live
 from aioflow._objects.front import Storage
 from aioflow._objects.lease import Lease, LimitedLease
 from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation
-from aioflow._waiting.threads.drivers import ThreadDriver
 
 One = TypeVar("One")
 Many = TypeVar("Many")
@@ -120,14 +119,10 @@ class Borrowable(Readable[One], Generic[One, Many]):
         timeout = arguments.timeout(timeout_ms)
         max_hold = None if max_hold_ms is None else _max_hold(max_hold_ms)
         terms = LoanTerms(rows, linger=0, is_lease=True, max_hold=max_hold)
-
-        def borrow() -> Awaitable[list[Loan[Any]]]:
-            return self._reading.run(self._flow_storage.borrow_op(terms), timeout)
-
+        storage, reading = self._flow_storage, self._reading
         if max_hold is None:
-            return Lease(borrow)
-        is_async = not isinstance(self._reading, ThreadDriver)
-        return LimitedLease(borrow, self._flow_storage.settings.label, cancels_its_task=is_async)
+            return Lease(storage, reading, terms, timeout)
+        return LimitedLease(storage, reading, terms, timeout)
 
 
 def _max_hold(max_hold_ms: object) -> float | None:

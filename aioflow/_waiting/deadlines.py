@@ -7,12 +7,14 @@ import time
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import Context
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 from weakref import WeakMethod
 
 from aioflow._workers.portal import running_loop
 
 OnDue = Callable[[list[Any]], None]
+_Group = tuple[float, int, tuple[Hashable, ...]]
+"""A deadline, a serial number, and the keys that were started together, running or not."""
 
 
 class Cancellable(Protocol):
@@ -25,14 +27,6 @@ class Clock(Protocol):
     def time(self) -> float: ...
     def call_at(self, when: float, callback: Any, *args: Any, context: Context) -> Cancellable: ...
     def is_closed(self) -> bool: ...
-
-
-class _Group(NamedTuple):
-    """Keys that were started together. Some may have been stopped since."""
-
-    due: float
-    number: int
-    keys: tuple[Hashable, ...]
 
 
 class Deadlines:
@@ -61,29 +55,35 @@ class Deadlines:
 
     def start(self, keys: Iterable[Hashable], seconds: float) -> None:
         """A key that is running starts again."""
-        group = _Group(self._now() + seconds, next(self._numbers), tuple(keys))
-        self._group_numbers.update(dict.fromkeys(group.keys, group.number))
-        self._started += len(group.keys)
-        if group.keys and seconds < math.inf:
-            heapq.heappush(self._heap, group)
-            if group.due < self._rings_at:
+        due, number, started = self._now() + seconds, next(self._numbers), tuple(keys)
+        for key in started:
+            self._group_numbers[key] = number
+        self._started += len(started)
+        if started and seconds < math.inf:
+            heapq.heappush(self._heap, (due, number, started))
+            if self._timer is None or due < self._rings_at:
                 self._disarm()
-            self._arm()
+                self._arm()
         self._tidy()
 
     def stop(self, keys: Iterable[Hashable]) -> None:
         if self._group_numbers:
             for key in keys:
                 self._group_numbers.pop(key, None)
-            self._tidy()
+            if self._group_numbers:
+                self._tidy()
+            else:
+                self.stop_all()
 
     def stop_all(self) -> None:
         self._group_numbers.clear()
-        self._tidy()
+        self._heap.clear()
+        self._started = 0
+        self._disarm()
 
     def catch_up(self) -> None:
         """End the keys that are due, though the timer has had no chance to ring."""
-        if self._heap and self._heap[0].due <= self._now() and (on_due := self._on_due()):
+        if self._heap and self._heap[0][0] <= self._now() and (on_due := self._on_due()):
             self._disarm()
             self._ring(-math.inf, on_due)
 
@@ -111,27 +111,25 @@ class Deadlines:
             return 0 if self._waits_for_a_loop else time.monotonic()
         return self._offset + self._loop.time()
 
-    def _running(self, group: _Group) -> list[Hashable]:
+    def _running(self, number: int, keys: Iterable[Hashable]) -> tuple[Hashable, ...]:
         number_of = self._group_numbers.get
-        return [key for key in group.keys if number_of(key) == group.number]
+        return tuple([key for key in keys if number_of(key) == number])
 
     def _tidy(self) -> None:
         """Once most keys have ended, give back their memory. A dict does not shrink by itself."""
-        running = len(self._group_numbers)
-        if running and self._started < 4 * running + 64:
+        if self._started < 4 * len(self._group_numbers) + 64:
             return
-        groups = [(group, self._running(group)) for group in self._heap] if running else []
-        self._heap = sorted(group._replace(keys=tuple(keys)) for group, keys in groups if keys)
-        self._group_numbers, self._started = dict(self._group_numbers), running
-        if not self._heap:
-            self._disarm()
+        groups = [(due, number, self._running(number, keys)) for due, number, keys in self._heap]
+        self._heap = sorted(group for group in groups if group[2])
+        self._group_numbers = dict(self._group_numbers)
+        self._started = len(self._group_numbers)
 
     def _arm(self) -> None:
         if self._timer is not None or not self._heap:
             return
         loop, on_due = self._loop, self._on_due()
         if on_due and loop and not loop.is_closed():
-            due = self._rings_at = self._heap[0].due
+            due = self._rings_at = self._heap[0][0]
             # An empty context: no caller's variables should reach a callback or stay alive.
             when = due - self._offset
             self._timer = loop.call_at(when, self._ring, due, on_due, context=Context())
@@ -145,8 +143,9 @@ class Deadlines:
         self._timer = None
         now = max(due, self._now())  # a loop may run a timer a little early
         keys: dict[Hashable, None] = {}
-        while self._heap and self._heap[0].due <= now:
-            keys |= dict.fromkeys(self._running(heapq.heappop(self._heap)))
+        while self._heap and self._heap[0][0] <= now:
+            _, number, started = heapq.heappop(self._heap)
+            keys |= dict.fromkeys(self._running(number, started))
         self.stop(keys)
         self._arm()
         if keys:

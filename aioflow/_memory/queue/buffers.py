@@ -130,7 +130,9 @@ class Buffer:
         return self.entries_of(self.borrow(1))[0].element
 
     def pop_many(self, count: int) -> Any:
-        return self.batch_or_restore(self.borrow(count))
+        if self.must_merge or self.schema.typed:
+            return self.batch_or_restore(self.borrow(count))
+        return self.batch(self.take(count))
 
     def batch_or_restore(self, borrowed: Borrowed) -> Any:
         try:

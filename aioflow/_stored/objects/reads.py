@@ -160,8 +160,6 @@ class Borrow(Read):
 
     failed_before = False
     time_alone: float | None = None
-    _hold_ends = math.inf
-    """By the store's clock."""
 
     def __init__(
         self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
@@ -172,27 +170,16 @@ class Borrow(Read):
             request["unawaited"] = not terms.delays_end
             if stored.counts_attempts:
                 request["isolates"] = True
-        if terms.max_hold is not None:
-            request["max_hold"] = min(1000 * terms.max_hold, FOR_EVER_MS)
         super().__init__(stored, terms.describe(), request, decoder)
         self._is_lease = terms.is_lease
 
-    def decide(self, verdict: Verdict) -> None:
-        if verdict.code is Code.OK and "max_hold" in self.request:
-            granted_at, held = verdict.value
-            self._hold_ends, verdict = granted_at + self.request["max_hold"], Verdict(Code.OK, held)
-        super().decide(verdict)
-
     def time_left(self) -> float:
-        return (self._hold_ends - self.session.store_clock.now()) / 1000
+        return math.inf
 
     def commit(self) -> list[Loan[Any]]:
         assert self.verdict is not None
         if self.verdict.code is Code.DRY:
             raise RanDry
-        if self.verdict.code is Code.OK and self._hold_ends < math.inf and self.time_left() <= 0:
-            self.put_back(held_too_long())
-            raise held_too_long(self.stored.label)
         self.value = self.decoded()
         self._front = self.stored.front()  # the client must stay for as long as the loan
         if self.stored.counts_attempts:  # then an element that has failed comes alone
@@ -241,6 +228,27 @@ class Borrow(Read):
         text = reason is not None and reason.encode()
         end = partial(self.session.follow_up, FollowUp.CANCEL, self, text, position)
         self.session.home.run_at_home(end)
+
+
+class LimitedBorrow(Borrow):
+    """A lease with a `max_hold`, which runs from the grant and on the store's clock."""
+
+    def decide(self, verdict: Verdict) -> None:
+        if verdict.code is Code.OK:
+            self._granted_at, held = verdict.value
+            verdict = Verdict(Code.OK, held)
+        super().decide(verdict)
+
+    def time_left(self) -> float:
+        held_for: float = self.session.store_clock.now() - self._granted_at
+        return (self.request["max_hold"] - held_for) / 1000
+
+    def commit(self) -> list[Loan[Any]]:
+        assert self.verdict is not None
+        if self.verdict.code is Code.OK and self.time_left() <= 0:
+            self.put_back(held_too_long())
+            raise held_too_long(self.stored.label)
+        return super().commit()
 
 
 class BulkBorrow(Borrow):
@@ -300,7 +308,11 @@ def borrow(
         return BulkBorrow(stored, request, decoders.each, terms)
     stored.single_borrows_left = max(0, stored.single_borrows_left - 1)
     request = counted_read(stored, request, terms.rows or 1, True, terms.linger, most_rows)
-    return Borrow(stored, request, decoders.many if terms.rows else decoders.one, terms)
+    decoder = decoders.many if terms.rows else decoders.one
+    if terms.max_hold is None:
+        return Borrow(stored, request, decoder, terms)
+    request["max_hold"] = min(1000 * terms.max_hold, FOR_EVER_MS)
+    return LimitedBorrow(stored, request, decoder, terms)
 
 
 def counted_read(
