@@ -73,8 +73,8 @@ async def with_arq(server, jobs):
         await asyncio.sleep(0.002)
     await asyncio.gather(*worker.tasks.values())
     seconds = time.perf_counter() - began
-    working.cancel()
-    await asyncio.wait([working])
+    worker.burst = True  # it ends once its queue is empty
+    await working
     await pool.aclose()
     return seconds
 

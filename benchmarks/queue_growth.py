@@ -62,6 +62,9 @@ def megabytes(server):
 async def all_at_once(server, size, settings, delay_ms, keeps_elements):
     """Everything falls due while no client is connected. Time the first client's catching up."""
     wait_ms = max(delay_ms, *(value for name, value in settings.items() if name.endswith("_ms")), 0)
+    while server.admin.info("memory")["lazyfree_pending_objects"]:
+        await asyncio.sleep(0.1)
+    server.admin.slowlog_reset()
     empty = megabytes(server)
     async with aioflow.connect(server.url) as backend:
         await fill(await backend.fifo_queue("q", **settings), size, delay_ms, keeps_elements)
@@ -69,9 +72,10 @@ async def all_at_once(server, size, settings, delay_ms, keeps_elements):
     await asyncio.sleep(wait_ms / 1000)
     async with aioflow.connect(server.url) as backend:
         began = time.perf_counter()
-        await backend.open("q")
+        queue = await backend.open("q")
         while server.keys("*:remembered"):
             await asyncio.sleep(0.05)
+        assert await queue.size() == (size if delay_ms else 0)
         seconds, left = time.perf_counter() - began, megabytes(server)
         await backend.reset()
     return f"{seconds:.1f}", f"{full - empty:.0f}", f"{left - empty:.1f}"
