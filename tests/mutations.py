@@ -375,6 +375,54 @@ MUTATIONS = {
         "False",
         "tests/on_sqlite/test_waking.py",
     ),
+    "options: a delayed element loses its place": (
+        "_memory/queue/buffers.py",
+        "return bool(entry.rank <= self._next_number)",
+        "return True",
+        "tests/memory/test_options_machine.py",
+    ),
+    "options: a read passes the parts of a delayed stream": (
+        "_memory/queue/rules.py",
+        "        if self.delayed:\n            self.stop_fast_reads()\n",
+        "",
+        "tests/memory/test_queue_times.py",
+    ),
+    "options: a woken reader gets what has expired": (
+        "_memory/queue/tracked.py",
+        "self.rules.run_due_timers()",
+        "pass",
+        "tests/contract/test_queue_options.py",
+    ),
+    "options: a grant that has expired in the mail is read": (
+        "_stored/objects/reads.py",
+        "self._expiry = self.stored.expiry_of(verdict.value)",
+        "pass",
+        "tests/contract/test_queue_options.py",
+    ),
+    "options: a waiting write keeps its first count of repeats": (
+        "_stored/lua/queue.lua",
+        "if S.unique_by and not write.has_come_first then",
+        "if false then",
+        "tests/contract/test_queue_options.py",
+    ),
+    "options: reads go on beside a backlog": (
+        "_stored/lua/queue_times.lua",
+        "kind.is_paused = S.is_dated and is_stale",
+        "",
+        "tests/on_redis/test_stored_options.py",
+    ),
+    "options: only a deadline's maker has a timer for it": (
+        "_stored/lua/tick.lua",
+        "math.huge) then wake_everyone() end",
+        "math.huge) then end",
+        "tests/on_redis/test_stored_options.py",
+    ),
+    "options: a key is not remembered": (
+        "_stored/lua/queue_options.lua",
+        "      remember(entry[6])\n",
+        "",
+        "tests/on_redis/test_stored_options.py",
+    ),
 }
 
 
