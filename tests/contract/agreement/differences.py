@@ -5,6 +5,7 @@ reach: it has small values and plain keys, makes no `_nowait` call, takes one st
 looks at neither messages, `repr` nor `__cause__`.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -105,6 +106,16 @@ def _writes_passed_each_other(side, seen):
     )
 
 
+def _repeat_raced_a_read(side, seen):
+    is_unique = any(call.step.options.get("unique_by") for call in side.calls.values())
+    methods = [step.method for step in side.waiting_before]
+    is_race = sum(each in WRITES for each in methods) > 1 and any(each in READS for each in methods)
+    if not (is_unique and is_race and seen.what == "statistics"):
+        return False
+    here, there = (re.findall(r"dropped=\d+", str(each)) for each in (seen.here, seen.there))
+    return here != there
+
+
 def _keys_of(write):
     if write.method == "insert_many":
         return set(write.args[1])
@@ -147,6 +158,11 @@ DIFFERENCES = [
         '"counted again as other parts arrive". One process wakes all the writes that fit at once, '
         "and Redis counts again after each.",
         ends_run=_writes_passed_each_other,
+    ),
+    Difference(
+        'deployment.md: waiting writes go in one by one, so "a key may be read before or after its '
+        'repeat comes".',
+        ends_run=_repeat_raced_a_read,
     ),
 ]
 
