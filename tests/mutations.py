@@ -379,7 +379,7 @@ MUTATIONS = {
         "_memory/queue/buffers.py",
         "return bool(entry.rank <= self._next_number)",
         "return True",
-        "tests/memory/test_options_machine.py",
+        "tests/contract/test_queue_options.py",
     ),
     "options: a read passes the parts of a delayed stream": (
         "_memory/queue/rules.py",
@@ -391,7 +391,7 @@ MUTATIONS = {
         "_memory/queue/tracked.py",
         "self.rules.run_due_timers()",
         "pass",
-        "tests/contract/test_queue_options.py",
+        "tests/memory/test_queue_times.py",
     ),
     "options: a grant that has expired in the mail is read": (
         "_stored/objects/reads.py",

@@ -1,40 +1,30 @@
 """The block of `lease`."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
-from aioflow._objects.settings import Settings
-from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation, held_too_long
-from aioflow._waiting.threads.drivers import ThreadDriver
+import anyio.lowlevel
+
+from aioflow._waiting.seam import Loan, held_too_long
 
 T = TypeVar("T")
-
-
-class Lender(Protocol):
-    settings: Settings[Any]
-
-    def borrow_op(self, terms: LoanTerms) -> Operation[list[Loan[Any]]]: ...
+StartBorrowing = Callable[[], Awaitable[list[Loan[T]]]]
+"""It must refer to the front, since a stored object leaves once nobody holds that."""
 
 
 class Lease(AbstractAsyncContextManager[T]):
     """A class, because `contextlib` assigns to an exception, which a frozen one does not allow."""
 
-    _is_used = False
-
-    def __init__(
-        self, lender: Lender, driver: Driver, terms: LoanTerms, timeout: float | None
-    ) -> None:
-        self._lender, self._driver, self._terms, self._longest_wait = lender, driver, terms, timeout
+    def __init__(self, borrow: StartBorrowing[T]) -> None:
+        self._borrow: StartBorrowing[T] | None = borrow
 
     async def __aenter__(self) -> T:
-        if self._is_used:
+        borrow, self._borrow = self._borrow, None
+        if borrow is None:
             raise RuntimeError("a lease is for one block: call lease() again")
-        self._is_used = True
-        loans: list[Loan[T]] = await self._driver.run(
-            self._lender.borrow_op(self._terms), self._longest_wait
-        )
-        [self._loan] = loans
+        [self._loan] = await borrow()
         return self._loan.value
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -55,9 +45,13 @@ class LimitedLease(Lease[T]):
 
     _timeout: asyncio.Timeout | None = None
 
+    def __init__(self, borrow: StartBorrowing[T], label: str, *, cancels_its_task: bool) -> None:
+        super().__init__(borrow)
+        self._label, self._cancels_its_task = label, cancels_its_task
+
     async def __aenter__(self) -> T:
         value = await super().__aenter__()
-        if not isinstance(self._driver, ThreadDriver):
+        if self._cancels_its_task:
             self._timeout = await asyncio.timeout(self._loan.time_left()).__aenter__()
         return value
 
@@ -68,7 +62,10 @@ class LimitedLease(Lease[T]):
             return await super().__aexit__(kind, error, traceback)
         await super().__aexit__(kind, held_too_long(), traceback)
         if error is None or is_our_cancellation:
-            raise held_too_long(self._lender.settings.label) from error
+            raise held_too_long(self._label) from error
+        if has_rung and isinstance(error, asyncio.CancelledError):
+            # An anyio scope that has run out too would not take our cancellation for its own.
+            await anyio.lowlevel.checkpoint_if_cancelled()
         return None
 
     async def _end_timeout(self, error: BaseException | None) -> bool:

@@ -241,7 +241,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         """
         if timeout_ms is not None:
             timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
-        if delay_ms and (delay := arguments.delay(delay_ms)):
+        if delay_ms != 0 and (delay := arguments.delay(delay_ms)):
             await self._writing.run(self._flow_storage.delayed_op(value, delay), timeout_ms)
             return
         if self._check is not None:
@@ -381,7 +381,7 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
     join = twin(QueueFront.join)
 
     def enqueue(self, value: T, *, timeout_ms: float | None = None, delay_ms: float = 0) -> None:
-        if delay_ms:
+        if delay_ms != 0:
             self._enqueue(value, timeout_ms=timeout_ms, delay_ms=delay_ms)
             return
         if timeout_ms is not None:

@@ -1,17 +1,19 @@
 """`await x` and `async for`, for all that can be read; and `lease`, for what can be borrowed."""
 
 import enum
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from aioflow._base import arguments
-from aioflow._base.errors import OutOfRangeError
+from aioflow._base.errors import InvalidArgumentError, OutOfRangeError
 from aioflow._elements.schema import Schema
-from aioflow._objects.expiry import time_to_live
 from aioflow._objects.front import Storage
 from aioflow._objects.lease import Lease, LimitedLease
 from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation
+from aioflow._waiting.threads.drivers import ThreadDriver
 
 One = TypeVar("One")
 Many = TypeVar("Many")
@@ -119,12 +121,20 @@ class Borrowable(Readable[One], Generic[One, Many]):
         timeout = arguments.timeout(timeout_ms)
         max_hold = None if max_hold_ms is None else _max_hold(max_hold_ms)
         terms = LoanTerms(rows, linger=0, is_lease=True, max_hold=max_hold)
-        storage, reading = self._flow_storage, self._reading
+        borrow = partial(self._borrow_for_a_lease, terms, timeout)
         if max_hold is None:
-            return Lease(storage, reading, terms, timeout)
-        return LimitedLease(storage, reading, terms, timeout)
+            return Lease(borrow)
+        is_async = not isinstance(self._reading, ThreadDriver)
+        return LimitedLease(borrow, self._flow_storage.settings.label, cancels_its_task=is_async)
+
+    def _borrow_for_a_lease(
+        self, terms: LoanTerms, timeout: float | None
+    ) -> Awaitable[list[Loan[Any]]]:
+        return self._reading.run(self._flow_storage.borrow_op(terms), timeout)
 
 
 def _max_hold(max_hold_ms: object) -> float | None:
-    milliseconds = time_to_live("max_hold_ms", max_hold_ms)
-    return milliseconds and milliseconds / 1000
+    seconds = arguments.duration("max_hold_ms", max_hold_ms)
+    if not seconds:
+        raise InvalidArgumentError("max_hold_ms=0 leaves a block no time: use None for no limit")
+    return None if seconds == math.inf else seconds

@@ -30,6 +30,8 @@ class StoredBackend(Backend):
         super().__init__(catalog.container)
         self._client, self._catalog = client, catalog
         self._by_prefix = weakref.WeakValueDictionary[bytes, StoredObject]()
+        self._unique: dict[bytes, tuple[ObjectKeys, Settings[Any]]] = {}
+        """By prefix, each unique queue's first settings, so that its function outlives a handle."""
 
     async def _create(self, kind: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         settings = KINDS[kind].settings_type(kind, *args, options)
@@ -47,6 +49,8 @@ class StoredBackend(Backend):
         self, settings: Settings[Any], connection: Connection, keys: ObjectKeys
     ) -> Any:
         has_restarted, kind = await connection.check(), KINDS[keys.kind]
+        if settings.shared.get("unique_by"):
+            settings = self._first_settings(keys, settings)
         stored = self._by_prefix.get(keys.prefix)
         if stored is None or stored.session.ended or stored.session.keys != keys:
             stored = kind(settings, self._client, connection, keys, {"restarted": has_restarted})
@@ -57,6 +61,13 @@ class StoredBackend(Backend):
         await stored.snapshot()
         await stored.session.ticker.wait_until_listening()
         return front
+
+    def _first_settings(self, keys: ObjectKeys, settings: Settings[Any]) -> Settings[Any]:
+        first_keys, first = self._unique.get(keys.prefix, (None, settings))
+        if first_keys != keys:
+            self._unique[keys.prefix], first = (keys, settings), settings
+        first.adopt_callbacks(settings)
+        return first
 
     async def list(self) -> "builtins.list[ObjectInfo]":
         return [record.info() for record in await self._catalog.records()]
@@ -69,11 +80,14 @@ class StoredBackend(Backend):
 
     async def delete(self, shared_name: str) -> None:
         await self._catalog.delete(shared_name)
-        if (stored := self._by_prefix.get(prefix_of(self._container, shared_name))) is not None:
+        prefix = prefix_of(self._container, shared_name)
+        self._unique.pop(prefix, None)
+        if (stored := self._by_prefix.get(prefix)) is not None:
             await stored.catch_up()
 
     async def reset(self) -> None:
         await self._catalog.reset()
+        self._unique.clear()
         for each in list(self._client.objects):
             await each.catch_up()
 

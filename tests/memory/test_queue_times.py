@@ -8,6 +8,7 @@ import math
 import time
 import weakref
 
+import anyio
 import numpy as np
 import pytest
 from helpers import drain, now, start, tracing_memory
@@ -157,7 +158,7 @@ async def test_a_read_between_the_parts_of_a_delayed_stream_keeps_the_order():
     storage = q._flow_storage
     write = storage.delayed_many_op([2, 3, 4, 5], 1)
     assert await q._writing.run(write, None)  # another thread could now take a step
-    assert [q.dequeue_nowait(), q.dequeue_nowait()] == [0, 1]
+    assert [await q.dequeue(), await q.dequeue()] == [0, 1]
     write.withdraw()
     assert await drain(q) == [2]
 
@@ -176,3 +177,53 @@ def test_an_element_cannot_expire_between_a_reads_look_and_its_take(monkeypatch)
             assert q.dequeue_nowait() == 1
         counts = q.statistics_nowait()
         assert counts.total_out + counts.dropped == 1
+
+
+@pytest.mark.real_time
+async def test_an_element_that_expires_after_it_woke_a_reader_is_not_read():
+    q = FIFOQueue(ttl_ms=200)
+    reader = await start(q.dequeue())
+    await q.enqueue("stale")
+    time.sleep(0.21)
+    await asyncio.sleep(0)
+    await q.enqueue("fresh")
+    assert await reader == "fresh"
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("call", ["dequeue", "select", "enqueue", "enqueue_many"])
+async def test_a_call_that_cannot_wait_sees_a_delay_that_is_over(call):
+    q = FIFOQueue(1, overflow="drop_oldest")
+    await q.enqueue("due", delay_ms=1)
+    time.sleep(0.005)
+    if call == "dequeue":
+        assert await q.dequeue(timeout_ms=0) == "due"
+    elif call == "select":
+        assert await aioflow.select(q, timeout_ms=0) == (q, "due")
+    else:
+        await (q.enqueue("new") if call == "enqueue" else q.enqueue_many(["new"]))
+        assert await drain(q) == ["new"]
+
+
+async def test_an_element_that_was_read_is_not_kept_by_its_timer():
+    q, element = FIFOQueue(ttl_ms=1000), {1}
+    await q.enqueue_many([element, "another"])
+    reference = weakref.ref(element)
+    del element
+    await q.dequeue()
+    assert reference() is None
+
+
+async def test_an_anyio_scope_that_runs_out_with_the_hold_limit_ends_normally():
+    q = FIFOQueue()
+    await q.enqueue(1)
+    with anyio.CancelScope() as scope:
+        async with q.lease(max_hold_ms=1000):
+            try:
+                await asyncio.Event().wait()
+            finally:  # as a stored write does, while it waits for its verdict
+                scope.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.sleep(1)
+    assert scope.cancelled_caught and not asyncio.current_task().cancelling()
+    assert await drain(q) == [1]

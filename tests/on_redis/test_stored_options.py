@@ -12,6 +12,8 @@ import os
 import random
 import shutil
 import sys
+import threading
+import time
 from subprocess import PIPE
 
 import pytest
@@ -20,6 +22,7 @@ from helpers import ROOT, drain, eventually, now, until, waiting
 
 import aioflow
 from aioflow._stored import queue_times
+from aioflow._stored.objects import base
 
 pytestmark = pytest.mark.real_time
 KILLS = int(os.environ.get("AIOFLOW_KILL_ROUNDS", 12))
@@ -184,6 +187,46 @@ async def test_a_requeued_letter_keeps_its_key_and_priority_and_lives_anew(conne
     assert await q.dequeue_many(2) == [4, 5]
     await q.enqueue(5)
     assert await drain(q) == [5, 6]
+
+
+async def test_a_lease_and_a_key_function_outlive_their_handle(connect_to_store):
+    backend, other = await connect_to_store(), await connect_to_store()
+    await (await backend.fifo_queue("unused", unique_by=int)).enqueue(1)
+    watcher = await other.fifo_queue("q")
+    await watcher.enqueue(1)
+    async with (await backend.open("q")).lease():
+        await asyncio.sleep(2 * base._UNUSED_SECONDS)
+        assert (await watcher.statistics()).leased == 1
+    by_name = await backend.open("unused")
+    await by_name.enqueue_many([1, 2])
+    assert await drain(watcher) == [] and await drain(by_name) == [1, 2]
+
+
+async def test_a_grant_that_its_client_never_saw_costs_no_attempt(
+    store, connect_to_store, aioflow_container
+):
+    q = await (await connect_to_store()).fifo_queue("q", max_attempts=1)
+    lease = await waiting(q, q.lease(max_hold_ms=500).__aenter__())
+
+    def write():
+        with aioflow.connect(store.url, container=aioflow_container) as backend:
+            backend.open("q").enqueue(1)
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    writer.join()
+    time.sleep(0.55)
+    with pytest.raises(aioflow.DeadlineExceededError, match="max_hold_ms"):
+        await lease
+    assert await drain(q) == [1]
+
+
+async def test_plain_batch_reads_share_a_tick(server, backend):
+    q = await backend.fifo_queue("q", None, "int8", ())
+    await q.enqueue_many([0] * 32 * 1024)
+    before = server.scripts_run()
+    await asyncio.gather(*(q.dequeue_many(1024) for _ in range(32)))
+    assert server.scripts_run() - before < 16
 
 
 async def opens_whole(url):

@@ -75,7 +75,7 @@ class _Queue(LocalReader[T, B], QueueFront[T, B]):
     def enqueue_nowait(self, value: T, *, delay_ms: float = 0) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
         storage = self._flow_storage
-        if delay_ms and (delay := arguments.delay(delay_ms)):
+        if delay_ms != 0 and (delay := arguments.delay(delay_ms)):
             self._now(storage.delayed_op(value, delay))
             return
         row = value if self._check is None else self._check(value)

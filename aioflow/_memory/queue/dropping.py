@@ -11,6 +11,8 @@ class DroppingQueue(MemoryQueue):
     """No writer waits. Its rows arrive one after another, and each finds room or makes some."""
 
     def put(self, row: object, is_fast: bool = False) -> None:
+        if self.delayed and not is_fast:
+            self.run_due_timers()
         if is_fast or self._free() > 0 or self._drop_oldest(1):
             super().put(row, is_fast)
         else:
@@ -30,6 +32,8 @@ class DroppingQueue(MemoryQueue):
         self, put: Callable[[int, int], None], start: int, stop: int, are_delayed: bool
     ) -> None:
         """A batch's last rows push out its first ones, unless those are delayed."""
+        if self.delayed:
+            self.run_due_timers()
         while start < stop and (free := self._free()) > 0:
             end = min(stop, start + free)
             put(start, end)

@@ -169,6 +169,10 @@ class EnqueueEntry(EnqueueEntries):
 class _Reading(CountedRead[Any]):
     rules: QueueRules
 
+    def validate(self) -> None:
+        if self.rules.delayed:
+            self.rules.run_due_timers()
+
     def enlist(self, caller: Caller) -> Any:
         """A read that waits behind another affects nobody."""
         rules = self.rules

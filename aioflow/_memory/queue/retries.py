@@ -46,9 +46,9 @@ class RetryRules(DelayRules):
         for attempts, group in itertools.groupby(entries, lambda entry: entry.attempts):
             alike = list(group)
             if attempts == self._max_attempts:
-                self.release(alike)
                 for entry in alike:
                     self._bury(DeadLetter(entry.element, attempts, reason))
+                self.release(alike)
             else:
                 self.place(alike, self._pause_after(attempts))
 

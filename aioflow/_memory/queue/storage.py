@@ -45,7 +45,7 @@ class MemoryQueue(RetryRules, QueueStorage):
     def poll(self) -> Any:
         if self.lock is not None:
             return _UNSURE
-        if self.size and (element := self.try_take()) is not NOT_YET:
+        if (self.size or self.delayed) and (element := self.try_take()) is not NOT_YET:
             return element
         return _UNSURE if self.closure.closed else _NOTHING
 

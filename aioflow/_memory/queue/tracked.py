@@ -152,6 +152,7 @@ class TrackedQueue(MemoryQueue):
         self._lives.stop(entries)
         for entry in entries:
             self._claimed.discard(entry.key)
+            entry.element = None  # the timer may refer to the entry for a while yet
         if not self._claimed:
             self._claimed.clear()  # this gives its memory back
 

@@ -42,7 +42,11 @@ function kind.define_retries()
     local backs_off = type(pauses) == 'table'
     if S.max_attempts or backs_off then
       entry[3] = (entry[3] or 0) + 1
-      entry[4] = S.max_attempts and reason == HOLDER_DIED and time_alone(entry, read) or entry[4] and false
+      if S.max_attempts and reason == HOLDER_DIED then
+        entry[4] = time_alone(entry, read)
+      elseif entry[4] then
+        entry[4] = false -- nil would leave a hole in the list
+      end
     end
     if S.max_attempts and entry[3] >= most_attempts(reason, read) then
       release_key(entry)

@@ -124,7 +124,7 @@ local function drop(entry)
 end
 
 -- Let an entry take its place: now, or after a delay. 'retrying' holds those that wait, by when
--- they are due or else expire.
+-- they are due or else expire, and S.retrying counts them. Released scripts need those names.
 local function place(entry, delay)
   if S.ttl and entry[5] <= now - S.ttl then
     drop(entry)

@@ -54,13 +54,14 @@ if after_outage and (seq > 1 or operations[1].restarted) then rare().extend_ever
 -- Before anything expires, so that a newcomer hears of what fell due while nobody was connected.
 if seq == 1 and operations[1].listens then R('SADD', BASE .. 'listeners', me) end
 
+-- While this client's mail is still there, to show which grants it has yet to hear of.
+if next_hold_end() <= now then rare().end_overdue_leases() end
 if mail[1] then R('LTRIM', BASE .. 'mail:' .. me, #mail, -1) end
 if mail_is_left then due(now) end
 for i, packed in ipairs(mail) do results[i] = unpack_(packed) end
 
 if seq == 1 or now >= S.reap_at then rare().drop_dead_clients() end
 due(S.reap_at)
-if next_hold_end() <= now then rare().end_overdue_leases() end
 if kind.expire then kind.expire() end
 if S.closed then rare().go_on_closing() end
 kind.settle()
@@ -83,7 +84,7 @@ if leaving then
   if kind.client_left then kind.client_left() end
   -- Someone else must take over this client's timer for the next expiry or slice.
   local heir = R('SRANDMEMBER', BASE .. 'listeners') or R('ZRANGE', BASE .. 'clients', -1, -1)[1]
-  if heir and (S.deadline or S.ttl or S.retry_after or unfinished) then to_wake[heir] = true end
+  if heir and (S.deadline or unfinished) then to_wake[heir] = true end
   if S.timekeeper == me then S.timekeeper = heir end
 end
 

@@ -63,6 +63,8 @@ class StoredObject(Storage[Any]):
     statistics_type: ClassVar[type[Statistics]]
     is_remote = True
     counts_attempts = False
+    has_costly_entries = False
+    """Whether the store works on several keys for each element that is read."""
     single_borrows_left = 0
     """How many more times pipelines must borrow one element at a time, to find a bad one."""
 

@@ -59,6 +59,7 @@ class StoredQueue(StoredObject, QueueStorage):
         self._schema, self.check = self.settings.schema, self._checked
         self._describes_elements = self.settings.is_unique
         self._ttl_ms = self.settings.options["ttl_ms"]
+        self.has_costly_entries = self.settings.is_unique or self._ttl_ms is not None
         self._rows = Rows(self.label, self._schema.components, self.client.types)
         self._decoders = Decoders(
             *(Decoder(_pieces, f) for f in (self.element, self.batch, self._each))
@@ -204,7 +205,7 @@ class StoredPriorityQueue(StoredQueue):
 
     def prepare(self) -> None:
         super().prepare()
-        self._describes_elements = True
+        self._describes_elements = self.has_costly_entries = True
 
     def _describe(self, elements: list[Any]) -> Request:
         found = map(self.settings.schema.priority_of, elements)

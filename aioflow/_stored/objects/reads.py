@@ -60,7 +60,7 @@ class Read(Call):
     def __init__(self, stored: StoredObject, what: str, request: Request, decoder: Decoder) -> None:
         super().__init__(stored.session, what, request)
         self.stored, self._decoder = stored, decoder
-        self.entries = request.get("want", 1)
+        self.entries = request.get("want", 1) if stored.has_costly_entries else 1
 
     def decide(self, verdict: Verdict) -> None:
         if verdict.code is Code.OK and self.verdict is None and not self.cancelled:
