@@ -27,6 +27,8 @@ from aioflow._waiting.seam import NOT_YET, Driver, Operation
 from aioflow._waiting.threads.runner import BlockingIterator, Runner
 from aioflow._workers.errands import put_off_ctrl_c
 
+NO_DELAY = 0
+"""The default of `delay_ms`. Telling it by identity is the fastest way to skip its check."""
 Rows = Any
 """One checked element, or a checked batch, in its storage's own form."""
 
@@ -241,7 +243,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         """
         if timeout_ms is not None:
             timeout_ms = arguments.timeout(timeout_ms)  # now in seconds
-        if delay_ms != 0 and (delay := arguments.delay(delay_ms)):
+        if delay_ms is not NO_DELAY and (delay := arguments.delay(delay_ms)):
             await self._writing.run(self._flow_storage.delayed_op(value, delay), timeout_ms)
             return
         if self._check is not None:
@@ -276,7 +278,7 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         """
         timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
         storage, writing = self._flow_storage, self._writing
-        if (type(delay_ms) is not int or delay_ms) and (delay := arguments.delay(delay_ms)):
+        if delay_ms is not NO_DELAY and (delay := arguments.delay(delay_ms)):
             write = storage.delayed_many_op(values, delay)
         else:
             count, rows = storage.check_many(values)
@@ -381,7 +383,7 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
     join = twin(QueueFront.join)
 
     def enqueue(self, value: T, *, timeout_ms: float | None = None, delay_ms: float = 0) -> None:
-        if delay_ms != 0:
+        if delay_ms is not NO_DELAY:
             self._enqueue(value, timeout_ms=timeout_ms, delay_ms=delay_ms)
             return
         if timeout_ms is not None:

@@ -14,6 +14,7 @@ from aioflow._objects.settings import Handling, Option, Settings
 
 Overflow = Literal["wait", "drop_oldest", "drop_newest"]
 UniqueKey = str | bytes | int
+KeyFunction = Callable[[Any], UniqueKey]
 
 
 def _overflow(name: str, overflow: object) -> object:
@@ -56,9 +57,7 @@ class _Behaviour(TypedDict, total=False):
         float | Sequence[float], Option(0, _pauses, stored_format=_format_of_pauses)
     ]
     ttl_ms: Annotated[float | None, Option(None, time_to_live, stored_format=3)]
-    unique_by: Annotated[
-        Callable[[Any], UniqueKey] | None, Option(None, arguments.callback, stored_format=3)
-    ]
+    unique_by: Annotated[KeyFunction | None, Option(None, arguments.callback, stored_format=3)]
     remember_ms: Annotated[float | None, Option(None, time_to_remember, stored_format=3)]
 
 

@@ -13,6 +13,7 @@ import anyio
 
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.backend import Backend, ObjectInfo, new_capacity
+from aioflow._objects.queue_settings import KeyFunction, QueueOptions, QueueSettings
 from aioflow._objects.settings import Settings
 from aioflow._stored.catalog import KINDS, Catalog
 from aioflow._stored.client.call import Call
@@ -30,8 +31,8 @@ class StoredBackend(Backend):
         super().__init__(catalog.container)
         self._client, self._catalog = client, catalog
         self._by_prefix = weakref.WeakValueDictionary[bytes, StoredObject]()
-        self._unique: dict[bytes, tuple[ObjectKeys, Settings[Any]]] = {}
-        """By prefix, each unique queue's first settings, so that its function outlives a handle."""
+        self._key_functions: dict[bytes, tuple[ObjectKeys, KeyFunction | None]] = {}
+        """By prefix, each unique queue's `unique_by`, which outlives its handles."""
 
     async def _create(self, kind: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         settings = KINDS[kind].settings_type(kind, *args, options)
@@ -49,8 +50,8 @@ class StoredBackend(Backend):
         self, settings: Settings[Any], connection: Connection, keys: ObjectKeys
     ) -> Any:
         has_restarted, kind = await connection.check(), KINDS[keys.kind]
-        if settings.shared.get("unique_by"):
-            settings = self._first_settings(keys, settings)
+        if isinstance(settings, QueueSettings) and settings.is_unique:
+            self._use_first_key_function(keys, settings.options)
         stored = self._by_prefix.get(keys.prefix)
         if stored is None or stored.session.ended or stored.session.keys != keys:
             stored = kind(settings, self._client, connection, keys, {"restarted": has_restarted})
@@ -62,12 +63,12 @@ class StoredBackend(Backend):
         await stored.session.ticker.wait_until_listening()
         return front
 
-    def _first_settings(self, keys: ObjectKeys, settings: Settings[Any]) -> Settings[Any]:
-        first_keys, first = self._unique.get(keys.prefix, (None, settings))
-        if first_keys != keys:
-            self._unique[keys.prefix], first = (keys, settings), settings
-        first.adopt_callbacks(settings)
-        return first
+    def _use_first_key_function(self, keys: ObjectKeys, options: QueueOptions) -> None:
+        first_keys, first = self._key_functions.get(keys.prefix, (None, None))
+        if first is not None and first_keys == keys:
+            options["unique_by"] = first
+        else:
+            self._key_functions[keys.prefix] = keys, options["unique_by"]
 
     async def list(self) -> "builtins.list[ObjectInfo]":
         return [record.info() for record in await self._catalog.records()]
@@ -81,13 +82,13 @@ class StoredBackend(Backend):
     async def delete(self, shared_name: str) -> None:
         await self._catalog.delete(shared_name)
         prefix = prefix_of(self._container, shared_name)
-        self._unique.pop(prefix, None)
+        self._key_functions.pop(prefix, None)
         if (stored := self._by_prefix.get(prefix)) is not None:
             await stored.catch_up()
 
     async def reset(self) -> None:
         await self._catalog.reset()
-        self._unique.clear()
+        self._key_functions.clear()
         for each in list(self._client.objects):
             await each.catch_up()
 

@@ -486,7 +486,7 @@ async def test_a_bad_setting_makes_nothing(here, settings):
 async def test_a_bad_time_changes_nothing(here):
     q = await here.fifo_queue("q")
     await q.enqueue(0)
-    for bad in (*BAD_TIMES, math.inf, ""):
+    for bad in (*BAD_TIMES, math.inf, "", False, np.ones(2)):
         for write in (q.enqueue(1, delay_ms=bad), q.enqueue_many([1], delay_ms=bad)):
             with pytest.raises(InvalidArgumentError, match="delay_ms"):
                 await write

@@ -13,6 +13,7 @@ from aioflow._memory.queue.reordering import HeapBuffer, ShuffleBuffer
 from aioflow._memory.queue.storage import MemoryQueue
 from aioflow._memory.queue.tracked import new_queue
 from aioflow._objects.queue import (
+    NO_DELAY,
     AnyQueue,
     BlockingQueue,
     DeadLetter,
@@ -75,7 +76,7 @@ class _Queue(LocalReader[T, B], QueueFront[T, B]):
     def enqueue_nowait(self, value: T, *, delay_ms: float = 0) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
         storage = self._flow_storage
-        if delay_ms != 0 and (delay := arguments.delay(delay_ms)):
+        if delay_ms is not NO_DELAY and (delay := arguments.delay(delay_ms)):
             self._now(storage.delayed_op(value, delay))
             return
         row = value if self._check is None else self._check(value)

@@ -120,7 +120,8 @@ local function define_options()
     if write.over_capacity then -- it waits only for the pause, so it goes before those that lack room
       R('ZADD', BASE .. 'writers', write.order - 2 ^ 50, write.name)
     end
-    if write.now and staged_rows(write) <= (S.capacity or 0) then kind.settle() end -- see `is_deadlocked`
+    -- Even one that may not wait goes in over the capacity, if the queue `is_deadlocked`.
+    if write.now and staged_rows(write) <= (S.capacity or 0) then kind.settle() end
   end
 
   -- The writes before this one may have brought its keys, and then it needs less room.
