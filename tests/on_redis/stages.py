@@ -43,7 +43,7 @@ async def write_with_a_wrong_clock(backend, delay_ms):
     queue = await backend.open("q")
     say("ready")
     sys.stdin.readline()
-    await queue.enqueue("delayed", delay_ms=float(delay_ms))
+    await queue.enqueue(1, delay_ms=float(delay_ms))
     os._exit(0)
 
 

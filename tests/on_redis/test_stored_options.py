@@ -56,6 +56,11 @@ async def test_each_element_is_handed_over_exactly_once_through_kills(connect_to
     backend, rng, numbers = await connect_to_store(), random.Random(0), itertools.count()
     queues = [await backend.fifo_queue(f"q{n}", **stages.UNIQUE) for n in range(4)]
     processes = [await spawn(stages.stage, n) for n in range(3)]
+
+    async def read_all():
+        return [each async for each in queues[3]]
+
+    reader = asyncio.create_task(read_all())  # or what is still queued would keep its repeats out
     for _ in range(KILLS):
         await queues[0].enqueue_many(itertools.islice(numbers, 60))
         await asyncio.sleep(rng.uniform(0, 0.15))
@@ -67,13 +72,14 @@ async def test_each_element_is_handed_over_exactly_once_through_kills(connect_to
         await q.join(timeout_ms=60_000)
     repeats = [(await q.statistics()).dropped for q in queues[1:]]
     print(f"{KILLS} kills; repeated writes that were dropped, by queue: {repeats}")
-    assert sorted(await drain(queues[3])) == list(range(next(numbers)))
+    await queues[3].close()
+    assert sorted(await reader) == list(range(next(numbers)))
     assert sum(repeats) > 0
 
 
 async def test_a_delay_ends_on_time_though_its_writer_has_gone(connect_to_store, spawn):
-    """Left alone, the reader would next tick after 200 seconds."""
-    q = await (await connect_to_store(lease_ms=PATIENT)).fifo_queue("q")
+    """The reader's own next tick is after 200 seconds. A move to format 3 would wake it."""
+    q = await (await connect_to_store(lease_ms=PATIENT)).priority_queue("q")
     writer, reader = (
         await spawn(stages.write_with_a_wrong_clock, 500),
         await waiting(q, q.dequeue()),
@@ -81,7 +87,7 @@ async def test_a_delay_ends_on_time_though_its_writer_has_gone(connect_to_store,
     began = now()
     await writer.communicate(b"\n")
     async with asyncio.timeout(30):
-        assert await reader == "delayed" and now() - began >= 0.5
+        assert await reader == 1 and now() - began >= 0.5
 
 
 async def test_a_blocked_holder_loses_its_element_to_a_waiting_reader(connect_to_store, spawn):
