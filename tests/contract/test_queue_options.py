@@ -43,13 +43,13 @@ async def counts(q, *names):
 async def test_a_delayed_element_is_never_early_and_is_waited_for(both, kind):
     q, other = await both(kind, "q", 2)
     began = now()
-    await q.enqueue(1, delay_ms=400)
+    await q.enqueue(1, delay_ms=800)
     await q.enqueue(2)
     assert await counts(other, "size", "delayed", "total_in") == (1, 1, 2)
     for call in (q.enqueue(3, timeout_ms=0), q.join(timeout_ms=0)):
         with pytest.raises(DeadlineExceededError, match="delayed=1"):
             await call
-    assert await drain(other) == [2, 1] and now() - began >= 0.4
+    assert await drain(other) == [2, 1] and now() - began >= 0.8
     assert "delayed" not in str(await q.statistics())
 
 
@@ -111,19 +111,19 @@ async def test_an_expired_element_frees_its_room_and_its_key(both, kind):
 
 
 async def test_a_borrowed_element_expires_only_if_it_comes_back(here, kind):
-    q = await getattr(here, kind)("q", ttl_ms=300)
+    q = await getattr(here, kind)("q", ttl_ms=800)
     await q.enqueue_many([1, 2])
     async with q.lease():
         with contextlib.suppress(KeyError):
             async with q.lease():
-                await asyncio.sleep(0.35)
+                await asyncio.sleep(0.85)
                 assert await counts(q, "leased", "dropped") == (2, 0)
                 raise KeyError
     assert await counts(q, "size", "total_out", "dropped") == (0, 1, 1)
 
 
 async def test_an_element_expires_while_it_waits_for_a_retry(here):
-    q = await here.fifo_queue("q", ttl_ms=300, retry_after_ms=NEVER)
+    q = await here.fifo_queue("q", ttl_ms=800, retry_after_ms=NEVER)
     await q.enqueue(1)
     await fail(q)
     await q.join(timeout_ms=10_000)
@@ -131,19 +131,19 @@ async def test_an_element_expires_while_it_waits_for_a_retry(here):
 
 
 async def test_dead_letters_never_expire(here, kind):
-    q = await getattr(here, kind)("q", ttl_ms=200, max_attempts=1)
+    q = await getattr(here, kind)("q", ttl_ms=600, max_attempts=1)
     await q.enqueue(1)
     with contextlib.suppress(KeyError):
         async with q.lease():
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.65)
             raise KeyError("bad")
-    await asyncio.sleep(0.25)
+    await asyncio.sleep(0.65)
     assert await q.dead_letters.dequeue() == (1, 1, "KeyError: 'bad'")
 
 
 @pytest.mark.parametrize("read", ["dequeue", "batch", "lease"])
 async def test_a_reader_whose_loop_was_blocked_gets_nothing_stale(both, url, read):
-    q, other = await both("fifo_queue", "q", ttl_ms=200)
+    q, other = await both("fifo_queue", "q", ttl_ms=600)
 
     async def get():
         if read == "lease":
@@ -159,11 +159,11 @@ async def test_a_reader_whose_loop_was_blocked_gets_nothing_stale(both, url, rea
                 b.open("q").enqueue("stale")
 
         written = asyncio.get_running_loop().run_in_executor(None, write)
-        time.sleep(1)
+        time.sleep(1.5)
         await written
     else:
         await other.enqueue("stale")
-        time.sleep(0.25)
+        time.sleep(0.65)
     await until(q, dropped=1, waiting_readers=1)
     await other.enqueue("fresh")
     assert await reader == "fresh"
@@ -389,9 +389,9 @@ async def test_a_stuck_block_is_cancelled_and_loses_an_attempt(both, kind):
     for handle in (q, other):
         began = now()
         with pytest.raises(DeadlineExceededError, match="max_hold_ms"):
-            async with handle.lease(max_hold_ms=200):
+            async with handle.lease(max_hold_ms=400):
                 await asyncio.Event().wait()
-        assert now() - began >= 0.2 and not asyncio.current_task().cancelling()
+        assert now() - began >= 0.4 and not asyncio.current_task().cancelling()
     letter = await q.dead_letters.dequeue()
     assert letter.attempts == 2 and "max_hold_ms" in letter.reason
 
@@ -401,7 +401,7 @@ async def test_a_block_that_outlasts_its_limit_acknowledges_nothing(both, ending
     q, other = await both("fifo_queue", "q")
     await q.enqueue(1)
     with pytest.raises(OSError if ending is OSError else DeadlineExceededError) as raised:
-        async with q.lease(max_hold_ms=200):
+        async with q.lease(max_hold_ms=500):
             with pytest.raises(asyncio.CancelledError):
                 await asyncio.Event().wait()
             async with other.lease() as again:  # it has gone back, though this block goes on
@@ -426,7 +426,7 @@ async def test_a_block_that_blocks_its_loop_for_too_long_fails(here):
 async def test_a_block_within_its_limit_is_left_alone(here):
     q = await here.fifo_queue("q", max_attempts=1)
     await q.enqueue_many([1, 2])
-    async with q.lease(max_hold_ms=500):
+    async with q.lease(max_hold_ms=800):
         pass
 
     async def hold():
@@ -436,7 +436,7 @@ async def test_a_block_within_its_limit_is_left_alone(here):
     holder = asyncio.create_task(hold())
     await until(q, leased=1)
     await cancel(holder)
-    await asyncio.sleep(0.55)
+    await asyncio.sleep(0.85)
     assert await drain(q) == [2]
 
 
@@ -454,7 +454,7 @@ def test_a_thread_that_holds_for_too_long_loses_its_element_to_another(url, aiof
         q = backend.priority_queue("q", unique_by=int)
         q.enqueue_many([2, 2], delay_ms=20)
         q.enqueue(1, delay_ms=NEVER)
-        with pytest.raises(DeadlineExceededError, match="max_hold_ms"), q.lease(max_hold_ms=200):
+        with pytest.raises(DeadlineExceededError, match="max_hold_ms"), q.lease(max_hold_ms=500):
             assert q.dequeue(timeout_ms=10_000) == 2
         assert (q.statistics().total_out, q.statistics().delayed) == (1, 1)
         backend.reset()

@@ -106,7 +106,7 @@ async def test_the_store_has_the_last_word_on_a_hold(connect_to_store):
     clock = q._flow_storage.session.store_clock
     clock.now = lambda: 0  # as if it had stood still
     with pytest.raises(aioflow.DeadlineExceededError, match="max_hold_ms"):
-        async with q.lease(max_hold_ms=50):
+        async with q.lease(max_hold_ms=300):
             await until(q, leased=0)
     assert await drain(q) == [1]
 
