@@ -1,6 +1,5 @@
 """Where a queue keeps its rows. A buffer knows their order, and nothing of waiting or capacity."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -46,8 +45,7 @@ class Buffer:
         self.entries = EntryHeap()
         self.must_merge = False
         """Whether reads must use `borrow`: it has entries, or one is to come among its rows."""
-        self._next_number = self._highest_rank = 0
-        self._arrivals = itertools.count()
+        self._next_number = self._highest_rank = self._next_arrival = 0
 
     # Plain rows
 
@@ -96,8 +94,9 @@ class Buffer:
     def give_places(self, entries: list[Entry], size: int) -> None:
         """Place new entries behind the `size` rows that it has, whenever they are to go in."""
         rank = self._highest_rank = self._next_number + size - len(self.entries)
-        for entry, arrival in zip(entries, self._arrivals, strict=False):
+        for arrival, entry in enumerate(entries, self._next_arrival):
             entry.rank, entry.arrival = rank, arrival
+        self._next_arrival += len(entries)
         self._review()
 
     def add(self, entries: Iterable[Entry]) -> None:

@@ -20,7 +20,8 @@ class HeapBuffer(Buffer):
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
         heap: list[tuple[Any, int, Any]] = []
-        self._heap, arrivals = heap, self._arrivals
+        arrivals = itertools.count()
+        self._heap, self._arrivals = heap, arrivals
         self.check = self._ranked
         self.push = lambda row: heapq.heappush(heap, (row[0], next(arrivals), row[1]))
         self.pop = self._unpacking(lambda: heapq.heappop(heap)[2])
