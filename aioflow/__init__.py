@@ -31,6 +31,7 @@ __all__ = [
     "ClosedError",
     "DeadLetter",
     "DeadlineExceededError",
+    "Done",
     "EnqueueCancelledError",
     "Expired",
     "FIFOQueue",

@@ -26,7 +26,7 @@ from aioflow._blocking_backend import BlockingBackend as BlockingBackend
 from aioflow._connect import connect as connect
 from aioflow._flow.batcher.api import Batcher as Batcher, BlockingBatcher as BlockingBatcher
 from aioflow._flow.batcher.decorator import Batched as Batched, batch as batch
-from aioflow._flow.batcher.streams import DONE as DONE
+from aioflow._flow.batcher.streams import DONE as DONE, Done as Done
 from aioflow._flow.pipe import pipe as pipe
 from aioflow._flow.pipeline.api import Pipeline as Pipeline
 from aioflow._flow.pipeline.report import Report as Report, StepReport as StepReport

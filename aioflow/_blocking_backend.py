@@ -143,9 +143,9 @@ class _Reopening(Runner):
         """A group's member lasts only for its block, and is not opened again."""
         return self.handle() if isinstance(target, Front) else target
 
-    def attribute(self, name: str) -> tuple[Any, Runner]:
+    def derive(self, other_of: Callable[[Any], Any]) -> tuple[Any, Runner]:
         async def look_up(handle: Any) -> Any:
-            return getattr(handle, name)
+            return other_of(handle)
 
         runner = _Reopening(self._client, lambda: self.call(partial(look_up, self.handle())))
         return runner.handle(), runner
@@ -177,6 +177,8 @@ class BlockingBackend:
     """Create or open a map. Returns a `BlockingStagingMap`."""
     broadcast_group = _factory(abc.Backend.broadcast_group, BlockingBroadcastGroup)
     """Create or open a group. Returns a `BlockingBroadcastGroup`."""
+    topic = _factory(abc.Backend.topic, BlockingTopic[Any])
+    """Create or open a topic. Returns a `BlockingTopic`."""
 
     def list(self) -> "builtins.list[ObjectInfo]":
         """Describe every object in the container, by name."""

@@ -6,21 +6,29 @@ methods, so implement them at your own risk.
 
 import builtins as _builtins
 import typing as _t
-from collections.abc import AsyncIterator, Generator, Hashable, Iterable
+from collections.abc import AsyncIterator, Generator, Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Unpack, overload, runtime_checkable
 
 from aioflow._base.statistics import KeyedStatistics, MapStatistics, Statistics
-from aioflow._base.variables import B, T
+from aioflow._base.variables import B, ReadBatch as _Batch, T
 from aioflow._objects.backend import ObjectInfo
 from aioflow._objects.barrier import BarrierOptions, Taken, TakenBatch
 from aioflow._objects.broadcast import GroupMember
 from aioflow._objects.map_settings import Indices, MapOptions
 from aioflow._objects.queue import DeadLetter
-from aioflow._objects.queue_settings import PriorityOptions, QueueOptions
+from aioflow._objects.queue_settings import Overflow, PriorityOptions, QueueOptions
 from aioflow._objects.settings import Handling, spelled_out
 
-__all__ = ["Backend", "Barrier", "BroadcastGroup", "FIFOQueue", "StagingMap"]
+__all__ = [
+    "Backend",
+    "Barrier",
+    "BroadcastGroup",
+    "FIFOQueue",
+    "StagingMap",
+    "Subscription",
+    "Topic",
+]
 
 _V = _t.TypeVar("_V")
 _One = _t.TypeVar("_One", covariant=True)
@@ -58,8 +66,23 @@ class _Leasable(Protocol[_One, _Many]):
     ) -> Any: ...
 
 
+class _QueueReads(_Closable, _Leasable[T, _Batch], Protocol[T, _Batch]):
+    async def dequeue(self, *, timeout_ms: float | None = None) -> T: ...
+    async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> _Batch: ...
+    async def dequeue_up_to(
+        self, n: int, /, *, linger_ms: float | None = None, timeout_ms: float | None = None
+    ) -> _Batch: ...
+    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[_Batch]: ...
+    @property
+    def dead_letters(self) -> "FIFOQueue[DeadLetter[T]]": ...
+    async def size(self) -> int: ...
+    async def statistics(self) -> Statistics: ...
+    def __await__(self) -> Generator[Any, None, T]: ...
+    def __aiter__(self) -> AsyncIterator[T]: ...
+
+
 @runtime_checkable
-class FIFOQueue(_Writable, _Leasable[T, B], Protocol[T, B]):
+class FIFOQueue(_Writable, _QueueReads[T, B], Protocol[T, B]):
     """The part of `aioflow.FIFOQueue` that works on every back end, for annotations.
 
     It lacks the `_nowait` calls, `closed`, `blocking` and `async with`.
@@ -71,19 +94,41 @@ class FIFOQueue(_Writable, _Leasable[T, B], Protocol[T, B]):
     async def enqueue_many(
         self, values: B, *, timeout_ms: float | None = None, delay_ms: float = 0
     ) -> None: ...
-    async def dequeue(self, *, timeout_ms: float | None = None) -> T: ...
-    async def dequeue_many(self, n: int, /, *, timeout_ms: float | None = None) -> B: ...
-    async def dequeue_up_to(
-        self, n: int, /, *, linger_ms: float | None = None, timeout_ms: float | None = None
-    ) -> B: ...
-    def batches(self, n: int, *, linger_ms: float | None = None) -> AsyncIterator[B]: ...
-    @property
-    def dead_letters(self) -> "FIFOQueue[DeadLetter[T]]": ...
     async def join(self, timeout_ms: float | None = None) -> None: ...
-    async def size(self) -> int: ...
+
+
+@runtime_checkable
+class Subscription(_QueueReads[T, _Batch], Protocol[T, _Batch]):
+    """The part of `aioflow.Subscription` that works on every back end, for annotations.
+
+    It lacks the `_nowait` calls, `closed` and `blocking`. Read it inside its `async with` block.
+    """
+
+    async def __aenter__(self) -> _t.Self: ...
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: object
+    ) -> None: ...
+
+
+@runtime_checkable
+class Topic(_Writable, Protocol[T]):
+    """The part of `aioflow.Topic` that works on every back end, for annotations.
+
+    It lacks the `_nowait` calls, `closed`, `blocking` and `async with`.
+    """
+
+    async def publish(self, value: T, *, timeout_ms: float | None = None) -> None: ...
+    def subscribe(
+        self,
+        capacity: int | None = None,
+        overflow: Overflow = "wait",
+        *,
+        name: str | None = None,
+        max_attempts: int | None = None,
+        retry_after_ms: float | Sequence[float] = 0,
+    ) -> Subscription[T, Any]: ...
+    async def unsubscribe(self, name: str) -> None: ...
     async def statistics(self) -> Statistics: ...
-    def __await__(self) -> Generator[Any, None, T]: ...
-    def __aiter__(self) -> AsyncIterator[T]: ...
 
 
 @runtime_checkable
@@ -233,6 +278,12 @@ class Backend(Protocol):
         self, group_size: int, group_key: int | str, **options: Unpack[Handling]
     ) -> BroadcastGroup:
         """Create or open a group. The settings are those of `aioflow.BroadcastGroup`."""
+
+    @spelled_out
+    async def topic(
+        self, shared_name: str, dtypes: Any = None, shapes: Any = None, **options: Unpack[Handling]
+    ) -> Topic[Any]:
+        """Create or open a topic. The settings are those of `aioflow.Topic`."""
 
     async def list(self) -> "_builtins.list[ObjectInfo]":
         """Describe every object in the container, by name. It changes nothing."""

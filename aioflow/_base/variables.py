@@ -12,6 +12,8 @@ T = TypeVar("T", default=Any)
 """An element."""
 B = TypeVar("B", default=list[T])
 """A batch of elements."""
+ReadBatch = TypeVar("ReadBatch", default=list[T], covariant=True)
+"""A batch, where it is never written."""
 K = TypeVar("K", default=Any)
 """A key."""
 V = TypeVar("V", default=Any)

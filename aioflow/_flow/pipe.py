@@ -93,4 +93,6 @@ async def pipe(
 
 def _is_ours_alone(end: object) -> bool:
     storage = storage_of(end)
-    return storage is not None and storage.settings.names.shared_name is None
+    if storage is None or storage.is_remote:
+        return False
+    return storage.settings.names.shared_name is None

@@ -8,10 +8,12 @@ from aioflow._memory.barrier.api import Barrier
 from aioflow._memory.broadcast.api import BroadcastGroup
 from aioflow._memory.queue.api import FIFOQueue, PriorityQueue
 from aioflow._memory.staging_map.api import StagingMap
+from aioflow._memory.topic.api import Topic
 from aioflow._objects.backend import Backend, ObjectInfo, info, new_capacity
 
 _CLASSES = {
-    cls.__name__: cls for cls in (FIFOQueue, PriorityQueue, Barrier, StagingMap, BroadcastGroup)
+    cls.__name__: cls
+    for cls in (FIFOQueue, PriorityQueue, Barrier, StagingMap, BroadcastGroup, Topic)
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from aioflow._base.statistics import S
@@ -25,7 +26,8 @@ class _Registered(type):
 
         def __call__(cls, *args, **kwargs):
             new = super().__call__(*args, **kwargs)
-            return registry.register(new, new._flow_storage)
+            storage = new._flow_storage
+            return registry.register(new, storage) if isinstance(storage, MemoryStorage) else new
 
     @property
     def __signature__(cls: Any) -> inspect.Signature:
@@ -97,8 +99,8 @@ class _LocalRunner(Runner):
     def call_whole(self, start: Start[T], what: str = "this call") -> T:
         return self._lock.call_whole(lambda: to_its_end(start))
 
-    def attribute(self, name: str) -> tuple[Any, Runner]:
-        other = self._lock.call_whole(lambda: getattr(self._original, name))
+    def derive(self, other_of: Callable[[Any], Any]) -> tuple[Any, Runner]:
+        other = self._lock.call_whole(lambda: other_of(self._original))
         return for_threads(other, self._may_block_a_loop)
 
     def home(self) -> tuple[object, None]:

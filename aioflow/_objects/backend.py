@@ -108,3 +108,9 @@ class Backend:
     ) -> Any:
         named = self._named(arguments.text("group_key", group_name(group_key, None)), options)
         return await self._create("BroadcastGroup", (group_size,), named)
+
+    @spelled_out
+    async def topic(
+        self, shared_name: str, dtypes: Any = None, shapes: Any = None, **options: Unpack[Handling]
+    ) -> Any:
+        return await self._create("Topic", (dtypes, shapes), self._named(shared_name, options))

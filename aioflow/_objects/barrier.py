@@ -19,7 +19,7 @@ from aioflow._objects.blocking import (
     twin,
 )
 from aioflow._objects.expiry import KeyOptions
-from aioflow._objects.front import Writable
+from aioflow._objects.front import Writable, WritableStorage
 from aioflow._objects.reading import Borrowable, BorrowableStorage
 from aioflow._objects.settings import Handling, Option, Settings
 from aioflow._waiting.seam import Operation
@@ -82,7 +82,7 @@ def too_many_keys(label: str, count: int, capacity: float) -> FlowError:
     )
 
 
-class BarrierStorage(BorrowableStorage, Protocol):
+class BarrierStorage(BorrowableStorage, WritableStorage[Any], Protocol):
     """A `place` is the position of a component."""
 
     settings: BarrierSettings

@@ -17,7 +17,7 @@ from aioflow._base.statistics import S
 from aioflow._objects.settings import Settings
 from aioflow._waiting.seam import Driver
 
-W = TypeVar("W", bound="Front[Any]")
+W = TypeVar("W", bound="Writable[Any]")
 
 
 class Storage(Protocol[S]):
@@ -43,6 +43,8 @@ class Storage(Protocol[S]):
         """Return once a store has applied all that this client has told it, and has answered."""
         return None
 
+
+class WritableStorage(Storage[S], Protocol[S]):
     async def begin_writer(self, of: int) -> None: ...
 
     async def finish_writer(self, name: str | None) -> None: ...
@@ -100,6 +102,8 @@ class Front(Generic[S]):
 
 
 class Writable(Front[S]):
+    _flow_storage: WritableStorage[S]
+
     def writer(self, *, of: int = 1, name: str | None = None) -> AbstractAsyncContextManager[Self]:
         """Mark an `async with` block as one of `of` producers. The last to finish closes this.
 

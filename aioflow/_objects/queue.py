@@ -1,6 +1,7 @@
 """A queue, wherever it is kept: its storage's protocol, its methods and its twin."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from operator import attrgetter
 from typing import (
     Any,
     Generic,
@@ -20,7 +21,7 @@ from aioflow._objects.blocking import (
     iterator_twin,
     twin,
 )
-from aioflow._objects.front import Front, Writable, is_replaced
+from aioflow._objects.front import Front, Writable, WritableStorage, is_replaced
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Borrowable, BorrowableStorage
 from aioflow._waiting.seam import NOT_YET, Driver, Operation
@@ -28,7 +29,7 @@ from aioflow._waiting.threads.runner import BlockingIterator, Runner
 from aioflow._workers.errands import put_off_ctrl_c
 
 NO_DELAY = 0
-"""The default of `delay_ms`. Telling it by identity is the fastest way to skip its check."""
+"""The default of a pause. Telling it by identity is the fastest way to skip its check."""
 Rows = Any
 """One checked element, or a checked batch, in its storage's own form."""
 
@@ -55,32 +56,23 @@ class ThreadSteps(NamedTuple):
     """Moves an element into its list, unless that must wait."""
 
 
-class QueueStorage(BorrowableStorage, Protocol):
+class ReaderStorage(BorrowableStorage, Protocol):
+    """The read side of a queue."""
+
     settings: QueueSettings
-    check: Callable[[Any], Rows] | None
-    """Checks one element. It is None if a value needs no check, and is its own row."""
 
     # The fast paths, which a storage opens by moving their bounds
 
     size: int = 0
-    total_in: int = 0
     total_out: int = 0
-    fast_write_below: int = 0
-    """While `size` is below this, a write only has to `push` its row and count it."""
     fast_read_above: int = 0
     """While `size` is above this, a read only has to `pop` its element and count it."""
 
     def ends(self) -> tuple[Callable[[Rows], object], Callable[[], Any]]:
-        """Return `push` and `pop`."""
+        """Return `push`, for the writes of a `QueueStorage`, and `pop`."""
         return NotImplemented, NotImplemented
 
     # Calls that need not wait. A read that must wait gives `NOT_YET`.
-
-    def try_put(self, row: Rows) -> bool:
-        return False
-
-    def try_put_many(self, rows: Rows, count: int) -> bool:
-        return False
 
     def try_take(self) -> Any:
         return NOT_YET
@@ -92,6 +84,28 @@ class QueueStorage(BorrowableStorage, Protocol):
         return ThreadSteps(lambda step, argument: None, NotImplemented, NotImplemented)
 
     # The rest
+
+    def dequeue_many_op(
+        self, method: str, count: int, small: bool, linger: float | None
+    ) -> Operation[Any]:
+        """With `small`, it takes a short batch from a closed queue."""
+
+    def dead_letters(self, wrap: "WrapQueue") -> "AnyQueue":
+        """Return their front. `wrap` makes one, if there is none."""
+
+
+class QueueStorage(ReaderStorage, WritableStorage[Any], Protocol):
+    check: Callable[[Any], Rows] | None
+    """Checks one element. It is None if a value needs no check, and is its own row."""
+    total_in: int = 0
+    fast_write_below: int = 0
+    """While `size` is below this, a write only has to `push` its row and count it."""
+
+    def try_put(self, row: Rows) -> bool:
+        return False
+
+    def try_put_many(self, rows: Rows, count: int) -> bool:
+        return False
 
     def check_many(self, values: object) -> tuple[int, Rows]:
         """Check a batch, and count its elements."""
@@ -107,15 +121,7 @@ class QueueStorage(BorrowableStorage, Protocol):
     def delayed_many_op(self, values: object, seconds: float) -> Operation[object] | None:
         """Check a batch, and return a write like that of `enqueue_many_op`; None if it is empty."""
 
-    def dequeue_many_op(
-        self, method: str, count: int, small: bool, linger: float | None
-    ) -> Operation[Any]:
-        """With `small`, it takes a short batch from a closed queue."""
-
     def join_op(self) -> Operation[object]: ...
-
-    def dead_letters(self, wrap: Callable[["QueueStorage"], "AnyQueue"]) -> "AnyQueue":
-        """Return their front. `wrap` makes one, if there is none."""
 
 
 @runtime_checkable
@@ -129,11 +135,11 @@ class WritesInBulk(Protocol):
 class QueueReader(Front[Statistics], Borrowable[T, B]):
     """The read side, which is all that a subscription has."""
 
-    _flow_storage: QueueStorage
+    _flow_storage: ReaderStorage
 
-    def __init__(self, storage: QueueStorage) -> None:
+    def __init__(self, storage: ReaderStorage) -> None:
         super().__init__(storage)
-        self._schema, self._check = storage.settings.schema, storage.check
+        self._schema = storage.settings.schema
         self._push, self._pop = storage.ends()
 
     async def dequeue(self, *, timeout_ms: float | None = None) -> T:
@@ -228,8 +234,22 @@ class QueueReader(Front[Statistics], Borrowable[T, B]):
     def _read_one(self) -> Coroutine[Any, Any, T]:
         return self.dequeue()
 
+    @property
+    def dead_letters(self) -> "QueueFront[DeadLetter[T]]":
+        """The elements that have used up `max_attempts`. It closes when this queue has ended."""
+        return self._flow_storage.dead_letters(self._wrap_dead_letters)
+
+    def _wrap_dead_letters(self, storage: QueueStorage) -> "AnyQueue":
+        return QueueFront(storage)
+
 
 class QueueFront(QueueReader[T, B], Writable[Statistics]):
+    _flow_storage: QueueStorage
+
+    def __init__(self, storage: QueueStorage) -> None:
+        super().__init__(storage)
+        self._check = storage.check
+
     async def enqueue(
         self, value: T, *, timeout_ms: float | None = None, delay_ms: float = 0
     ) -> None:
@@ -305,16 +325,9 @@ class QueueFront(QueueReader[T, B], Writable[Statistics]):
         timeout = arguments.timeout(timeout_ms)
         await self._reading.run(self._flow_storage.join_op(), timeout)
 
-    @property
-    def dead_letters(self) -> "QueueFront[DeadLetter[T]]":
-        """The elements that have used up `max_attempts`. It closes when this queue has ended."""
-        return self._flow_storage.dead_letters(self._wrap_dead_letters)
-
-    def _wrap_dead_letters(self, storage: QueueStorage) -> "AnyQueue":
-        return QueueFront(storage)
-
 
 AnyQueue = QueueFront[Any, Any]
+WrapQueue = Callable[[QueueStorage], AnyQueue]
 
 
 # Kept for `is_replaced`, since a user may patch a method on the class itself.
@@ -355,6 +368,10 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
         if is_replaced(self._target, ORIGINAL_DEQUEUE):
             return super().__iter__()
         return _Dequeues(self)
+
+    @property
+    def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
+        return BlockingQueue(*self._flow_runner.derive(attrgetter("dead_letters")))
 
 
 class _Dequeues(BlockingIterator[T]):
@@ -399,7 +416,3 @@ class BlockingQueue(BlockingSubscription[T, B], BlockingWritable):
             put_off_ctrl_c()
         if unwritten:
             self._enqueue(value, timeout_ms=timeout_ms)
-
-    @property
-    def dead_letters(self) -> "BlockingQueue[DeadLetter[T]]":
-        return BlockingQueue(*self._flow_runner.attribute("dead_letters"))

@@ -51,11 +51,14 @@ class _Overflowing(TypedDict, total=False):
     overflow: Annotated[Overflow, Option("wait", _overflow, stored_format=3)]
 
 
-class _Behaviour(TypedDict, total=False):
+class _Retrying(TypedDict, total=False):
     max_attempts: Annotated[int | None, Option(None, arguments.positive, stored_format=2)]
     retry_after_ms: Annotated[
         float | Sequence[float], Option(0, _pauses, stored_format=_format_of_pauses)
     ]
+
+
+class _Behaviour(_Retrying, total=False):
     ttl_ms: Annotated[float | None, Option(None, time_to_live, stored_format=3)]
     unique_by: Annotated[KeyFunction | None, Option(None, arguments.callback, stored_format=3)]
     remember_ms: Annotated[float | None, Option(None, time_to_remember, stored_format=3)]
@@ -66,6 +69,10 @@ class PriorityOptions(_Behaviour, Handling, total=False):
 
 
 class QueueOptions(_Overflowing, _Behaviour, Handling, total=False):
+    pass
+
+
+class SubscriptionOptions(_Overflowing, _Retrying, Handling, total=False):
     pass
 
 

@@ -119,14 +119,17 @@ class Settings(Generic[Options]):
 
 
 def require_same(
-    existing: Mapping[str, object], current_capacity: int | None, settings: Settings[Any]
+    existing: Mapping[str, object],
+    current_capacity: int | None,
+    settings: Settings[Any],
+    what: str | None = None,
 ) -> None:
     """Refuse to reach a shared object as another kind, or with other settings.
 
     A resized object has two capacities that will do: its first, and its current one. One that an
     older release has stored has the defaults of the options that came later.
     """
-    wanted, name_in_use = settings.shared, settings.names.shared_name
+    wanted, what = settings.shared, what or f"shared_name {settings.names.shared_name!r}"
     defaults = {name: each.checked(name, each.default) for name, each in settings.declared.items()}
     existing = {**defaults, **existing}
     if wanted.get("capacity") != existing.get("capacity"):
@@ -138,6 +141,4 @@ def require_same(
         if existing.get(name) != wanted[name]
     ]
     if differences:
-        raise InvalidArgumentError(
-            f"shared_name {name_in_use!r} already exists with {'; '.join(differences)}"
-        )
+        raise InvalidArgumentError(f"{what} already exists with {'; '.join(differences)}")

@@ -7,7 +7,7 @@ from aioflow._base import arguments
 from aioflow._base.statistics import MapStatistics
 from aioflow._base.variables import K, V
 from aioflow._objects.blocking import BlockingFront, BlockingReadable, BlockingWritable, twin
-from aioflow._objects.front import Writable
+from aioflow._objects.front import Writable, WritableStorage
 from aioflow._objects.map_settings import Indices, MapSettings
 from aioflow._objects.reading import Readable, ReadableStorage
 from aioflow._waiting.seam import NOT_YET, Operation
@@ -16,7 +16,7 @@ Staged = Any
 """A key and its checked parts, in its storage's own form."""
 
 
-class MapStorage(ReadableStorage, Protocol):
+class MapStorage(ReadableStorage, WritableStorage[Any], Protocol):
     """`places` are the positions of components. A read that must wait gives `NOT_YET`."""
 
     settings: MapSettings

@@ -14,7 +14,7 @@ from aioflow._base import arguments
 from aioflow._base.arguments import brief
 from aioflow._base.errors import BackendError, InvalidArgumentError
 from aioflow._objects.backend import ObjectInfo, info, not_found
-from aioflow._objects.queue_settings import PrioritySettings, QueueSettings, unknown_key_function
+from aioflow._objects.queue_settings import unknown_key_function
 from aioflow._objects.settings import Settings, require_same
 from aioflow._stored import keys
 from aioflow._stored.home import Home
@@ -24,7 +24,9 @@ from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.broadcast import StoredGroup
 from aioflow._stored.objects.queue import StoredPriorityQueue, StoredQueue
 from aioflow._stored.objects.staging_map import StoredMap
+from aioflow._stored.objects.topic import StoredTopic
 from aioflow._stored.queue_times import NOTHING_OVERDUE, Overdue, QueueTimes
+from aioflow._stored.states import first_state
 from aioflow._stored.store import Connection, Store
 
 KINDS: dict[str, type[StoredObject]] = {
@@ -33,14 +35,11 @@ KINDS: dict[str, type[StoredObject]] = {
     "Barrier": StoredBarrier,
     "StagingMap": StoredMap,
     "BroadcastGroup": StoredGroup,
+    "Topic": StoredTopic,
 }
 QUEUES = "FIFOQueue", "PriorityQueue"
 _NEWEST_FORMAT = 3
 _META = b"format", b"settings", b"incarnation", b"state", b"state2", b"state3"
-_COUNTERS = (
-    *("order", "last_tick", "size", "held", "readers", "writers", "pending", "index"),
-    *("total_in", "total_out", "incomplete", "expired", "nbytes"),
-)
 
 
 class Record(NamedTuple):
@@ -135,39 +134,11 @@ def _parse(label: str, prefix: bytes, fields: list[Any]) -> Record:
 
 
 def _oldest_format(settings: Settings[Any]) -> int:
-    if settings.names.kind == "PriorityQueue":
+    if settings.names.kind in ("PriorityQueue", "Topic"):
         return 3
     return max(
         each.format_for(name, settings.options[name]) for name, each in settings.declared.items()
     )
-
-
-def _first_state(settings: Settings[Any]) -> dict[str, object]:
-    """The scripts find each setting that is a number or a flag here, without its `_ms`."""
-    state: dict[str, object] = dict.fromkeys(_COUNTERS, 0)
-    state |= dict.fromkeys(("closed", "cancelled", "reason"), False)
-    for name, value in settings.shared.items():
-        if isinstance(value, int | float):
-            state[name.removesuffix("_ms")] = min(value, 1 << 50)
-    if isinstance(settings, QueueSettings):
-        state |= _queue_state(settings)
-    elif "ttl_ms" in settings.shared:
-        dtypes = settings.shared["dtypes"]
-        state["width"] = len(dtypes) if isinstance(dtypes, list) else 1
-    return state
-
-
-def _queue_state(settings: QueueSettings) -> dict[str, object]:
-    """Return the rest of what a queue's scripts need. What is not in use costs a tick nothing."""
-    options, is_ranked = settings.options, isinstance(settings, PrioritySettings)
-    overflow = options.get("overflow", "wait")
-    state = {
-        "is_ranked": is_ranked,
-        "is_dated": is_ranked or options["ttl_ms"] is not None,
-        "overflow": overflow != "wait" and overflow,
-        "retry_after": options["retry_after_ms"],
-    }
-    return {name: value for name, value in state.items() if value}
 
 
 class Catalog:
@@ -208,7 +179,7 @@ class Catalog:
 
     async def create_or_find(self, connection: Connection, settings: Settings[Any]) -> Record:
         prefix = keys.prefix_of(self.container, settings.names.shared_name or "")
-        shared, state = json.dumps(settings.shared), msgpack.packb(_first_state(settings))
+        shared, state = json.dumps(settings.shared), msgpack.packb(first_state(settings))
         incarnation, version = os.urandom(8).hex(), _oldest_format(settings)
         fields = await connection.run("open", prefix, version, shared, incarnation, state)
         record = _parse(settings.label, prefix, fields)

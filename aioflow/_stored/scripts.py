@@ -10,16 +10,17 @@ def _tick(*rules: str, opening: tuple[str, ...] = ("opening",)) -> tuple[str, ..
     return "arguments", *opening, "calls", *rules, "clients", "control", "holds", "tick"
 
 
-_QUEUE = _tick(
-    *("counted", "rows", "queue", "remembered", "queue_options", "queue_times", "retries"),
-    opening=("opening", "fast_path"),
-)
+_PLAIN_QUEUE = "counted", "rows", "queue"
+_QUEUE_RULES = *_PLAIN_QUEUE, "remembered", "queue_options", "queue_times", "retries"
+_QUEUE = _tick(*_QUEUE_RULES, opening=("opening", "fast_path"))
 _TICK_PARTS = {
     "FIFOQueue": _QUEUE,
     "PriorityQueue": _QUEUE,
     "DeadLetters": _tick(
-        "counted", "rows", "queue", "dead_letters", opening=("dead_letters_opening", "opening")
+        *(*_PLAIN_QUEUE, "buried", "dead_letters"),
+        opening=("empty_state", "dead_letters_opening", "opening"),
     ),
+    "Topic": _tick(*_QUEUE_RULES, "empty_state", "buried", "log", "subscriptions", "topic"),
     "Barrier": _tick("counted", "remembered", "keyed", "barrier"),
     "StagingMap": _tick("remembered", "keyed", "map"),
     "BroadcastGroup": _tick("members", "broadcast"),

@@ -13,6 +13,7 @@ from aioflow._flow.pipeline.item import END
 from aioflow._objects.blocking import runner_of
 from aioflow._objects.front import is_replaced, storage_of, writers_sources
 from aioflow._objects.queue import ORIGINAL_ENQUEUE, WritesInBulk
+from aioflow._objects.topic import ORIGINAL_PUBLISH
 from aioflow._workers.calls import call_on_the_loop
 from aioflow._workers.cancelling import Canceller
 from aioflow._workers.portal import running_loop
@@ -89,9 +90,10 @@ class Delivery:
     async def _write_all(self) -> None:
         sink: Any = self._sink
         writers_sources.set(self._sources)
-        if isinstance(self._storage, WritesInBulk) and not is_replaced(sink, ORIGINAL_ENQUEUE):
-            return await self._write_in_bulk(self._storage)
         is_queue = hasattr(sink, "enqueue")
+        write = ORIGINAL_ENQUEUE if is_queue else ORIGINAL_PUBLISH
+        if isinstance(self._storage, WritesInBulk) and not is_replaced(sink, write):
+            return await self._write_in_bulk(self._storage)
         while (item := await self._consumer.next()) is not END:
             if sink is not None:
                 self._being_written = 1

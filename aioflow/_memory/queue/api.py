@@ -58,20 +58,31 @@ class _ShuffleOptions(_Shuffling, ConstructorOptions, total=False):
 class LocalReader(Primitive[Statistics], QueueReader[T, B]):
     _flow_storage: MemoryQueue
 
+    def __init__(self, storage: MemoryQueue) -> None:
+        super().__init__(storage)
+        if storage.counts_attempts:
+            storage.dead_letters(self._wrap_dead_letters)
+
     def dequeue_nowait(self) -> T:
         """As `dequeue`, but raise `WouldBlockError` in place of waiting."""
         storage = self._flow_storage
         element: T = NOT_YET if storage.lock else storage.try_take()
         return self._now(storage.read_op()) if element is NOT_YET else element
 
+    def _wrap_dead_letters(self, storage: QueueStorage) -> AnyQueue:
+        return _DeadLetters(storage)
+
+    if TYPE_CHECKING:
+
+        @property
+        def dead_letters(self) -> "FIFOQueue[DeadLetter[T]]":
+            """The elements that have used up `max_attempts`. It closes when this queue ends."""
+
 
 class _Queue(LocalReader[T, B], QueueFront[T, B]):
     """All four have dead letters, so that each is an `aioflow.abc.FIFOQueue`."""
 
-    def __init__(self, storage: MemoryQueue) -> None:
-        super().__init__(storage)
-        if storage.counts_attempts:
-            storage.dead_letters(self._wrap_dead_letters)
+    _flow_storage: MemoryQueue
 
     def enqueue_nowait(self, value: T, *, delay_ms: float = 0) -> None:
         """As `enqueue`, but raise `WouldBlockError` in place of waiting."""
@@ -87,15 +98,6 @@ class _Queue(LocalReader[T, B], QueueFront[T, B]):
     def blocking(self) -> BlockingQueue[T, B]:
         """The same calls for plain threads. It needs `thread_safe=True`."""
         return BlockingQueue(*for_threads(self))
-
-    def _wrap_dead_letters(self, storage: QueueStorage) -> AnyQueue:
-        return _DeadLetters(storage)
-
-    if TYPE_CHECKING:
-
-        @property
-        def dead_letters(self) -> "FIFOQueue[DeadLetter[T]]":
-            """The elements that have used up `max_attempts`. It closes when this queue ends."""
 
 
 class FIFOQueue(_Queue[T, B]):

@@ -98,7 +98,8 @@ class DelayRules(QueueRules):
             self.run_due_timers()
         return super().snapshot_nowait()
 
-    def delete(self) -> None:
-        super().delete()
+    def discard(self) -> None:
         for deadlines in self.timers:
             deadlines.stop_all()
+        self.count_delayed(-self.delayed)
+        super().discard()

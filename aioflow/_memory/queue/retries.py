@@ -84,6 +84,12 @@ class RetryRules(DelayRules):
             self.letters.delete()
         super().delete()
 
+    def discard(self) -> None:
+        super().discard()
+        if self.letters is not None:
+            self.letters.close_in_step(cancel=True, error=None)
+            self.letters.discard()
+
     def reset(self) -> None:
         super().reset()
         if self.letters is not None:

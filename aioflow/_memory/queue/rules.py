@@ -52,7 +52,7 @@ class QueueRules(MemoryStorage[Statistics]):
     writers: Line[WaitingCall]
     readers: CountedLine
     has_fast_writes = True
-    _was_reset = False
+    _was_reset = _is_discarded = False
 
     def __init__(self, settings: QueueSettings, buffer: Buffer) -> None:
         super().__init__(settings, Line(), CountedLine())
@@ -91,8 +91,15 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def delete(self) -> None:
         super().delete()
+        self.discard()
+
+    def discard(self) -> None:
+        """Drop the rows of a closed queue, and end its readers at once."""
+        self._is_discarded = True
+        self.readers.revoke_all()
         self.buffer.borrow(self.size)
         self.size, self._floor = 0, _UNBOUNDED  # nor can a leased row that comes back be read
+        self.settle()
 
     # Moving rows
 
@@ -195,12 +202,15 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def count_leased(self, change: int) -> None:
         self.leased += change
-        self.count_delayed(0)
+        self._recount_room()
         self.settle()
 
     def count_delayed(self, change: int) -> None:
         """The caller must settle."""
         self.delayed += change
+        self._recount_room()
+
+    def _recount_room(self) -> None:
         if self.delayed:
             self.stop_fast_reads()
         self._away = self.leased + self.delayed - self.pipeline_loans.rows
@@ -240,7 +250,7 @@ class QueueRules(MemoryStorage[Statistics]):
         return self.size - self._floor - self.readers.held
 
     def leftovers(self) -> int:
-        return self.size + self.leased + self.delayed
+        return 0 if self._is_discarded else self.size + self.leased + self.delayed
 
     def statistics(self) -> Statistics:
         counts = self.counts(self.counted(), self.total_in, self.total_out)
@@ -358,6 +368,8 @@ class QueueRules(MemoryStorage[Statistics]):
         return not self._away and next(iter(readers.waiting)).least > self.spare()
 
     def once_closed(self, read: CountedRead[Any], spare: int) -> int | None:
+        if self._is_discarded:
+            return 0
         if self.writers.count():
             return None
         if read.small and spare > 0:
@@ -368,5 +380,5 @@ class QueueRules(MemoryStorage[Statistics]):
         return 0 if within_reach < (1 if read.small else read.want) else None
 
     def after_close(self) -> None:
-        self._floor = self._open_room = 0
+        self._floor, self._open_room = _UNBOUNDED if self._is_discarded else 0, 0
         self.settle()

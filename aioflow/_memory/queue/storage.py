@@ -19,7 +19,7 @@ from aioflow._memory.queue.operations import (
 )
 from aioflow._memory.queue.retries import RetryRules
 from aioflow._objects.front import writers_sources
-from aioflow._objects.queue import AnyQueue, QueueStorage, Rows, ThreadSteps
+from aioflow._objects.queue import AnyQueue, QueueStorage, Rows, ThreadSteps, WrapQueue
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Poll
 from aioflow._waiting.rules import Waiter
@@ -91,10 +91,10 @@ class MemoryQueue(RetryRules, QueueStorage):
     def join_op(self) -> Join:
         return Join(self)
 
-    def dead_letters(self, wrap: Callable[[QueueStorage], AnyQueue]) -> AnyQueue:
+    def dead_letters(self, wrap: WrapQueue) -> AnyQueue:
         return self.exclusively(self._open_dead_letters, wrap)
 
-    def _open_dead_letters(self, wrap: Callable[[QueueStorage], AnyQueue]) -> AnyQueue:
+    def _open_dead_letters(self, wrap: WrapQueue) -> AnyQueue:
         if self.letters is None:
             name = f"{self.names.name} dead letters" if self.names.name else "dead letters"
             options = {"name": name, "container": self.names.container}

@@ -1,26 +1,29 @@
 """`Topic` and `Subscription` in one process."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from aioflow._base.statistics import Statistics
 from aioflow._base.variables import B, T
 from aioflow._memory.primitive import Primitive, for_threads
 from aioflow._memory.queue.api import LocalReader
-from aioflow._memory.queue.buffers import SharedElementBuffer
-from aioflow._memory.topic.rules import DroppingSubscriptionRules, SubscriptionRules, TopicRules
+from aioflow._memory.topic.rules import SubscriptionRules, TopicRules
 from aioflow._objects.queue import BlockingSubscription
-from aioflow._objects.queue_settings import Overflow, QueueSettings
+from aioflow._objects.queue_settings import Overflow
 from aioflow._objects.settings import ConstructorOptions, spelled_out
-from aioflow._objects.topic import BlockingTopic, TopicFront, TopicSettings
+from aioflow._objects.topic import BlockingTopic, SubscriptionFront, TopicFront, TopicSettings
 
 
-class Subscription(LocalReader[T, B]):
+class Subscription(LocalReader[T, B], SubscriptionFront[T, B]):
     """The read side of a FIFO queue that a topic writes to. `Topic.subscribe` makes one.
 
-    Closing it, or leaving its `async with` block, unsubscribes. It has `FIFOQueue`'s methods for
-    reading, leasing, closing and statistics.
+    Closing it, or leaving its `async with` block, unsubscribes. If it has a name, that only ends
+    the reads through this handle. It has `FIFOQueue`'s methods for reading, leasing, closing and
+    statistics, and its `dead_letters`.
     """
+
+    _flow_storage: SubscriptionRules
 
     def __init__(self, rules: SubscriptionRules, thread_safe: bool) -> None:
         super().__init__(rules)
@@ -52,26 +55,20 @@ class Topic(Primitive[Statistics], TopicFront[T]):
     ) -> None:
         super().__init__(TopicRules(TopicSettings(type(self).__name__, dtypes, shapes, options)))
 
-    def subscribe(
-        self, capacity: int | None = None, overflow: Overflow = "wait"
-    ) -> Subscription[T, Any]:
-        """Return a queue of all that is published from now on.
+    def _wrap_subscription(self, storage: Any) -> Subscription[T, Any]:
+        return Subscription(storage, thread_safe=False)
 
-        When it is full the publishers wait, unless `overflow` says which value to drop.
-        """
-        topic, schema = self._flow_storage, self._flow_storage.settings.schema
-        options = {
-            "overflow": overflow,
-            "name": topic.names.name,
-            "container": topic.names.container,
-        }
-        settings = QueueSettings("Subscription", capacity, None, None, options)
-        settings.schema = schema
-        kind = SubscriptionRules if overflow == "wait" else DroppingSubscriptionRules
-        rules = kind(settings, SharedElementBuffer(schema))
-        rules.use_lock(topic.lock)
-        topic.exclusively(topic.subscribe, rules)
-        return Subscription(rules, thread_safe=False)
+    if TYPE_CHECKING:
+
+        def subscribe(
+            self,
+            capacity: int | None = None,
+            overflow: Overflow = "wait",
+            *,
+            name: str | None = None,
+            max_attempts: int | None = None,
+            retry_after_ms: float | Sequence[float] = 0,
+        ) -> Subscription[T, Any]: ...
 
     def publish_nowait(self, value: T) -> None:
         """As `publish`, but raise `WouldBlockError` in place of waiting."""

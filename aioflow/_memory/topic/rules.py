@@ -9,19 +9,43 @@ Invariants:
 
 from typing import Any
 
+from aioflow._base.closing import deleted
 from aioflow._base.statistics import Statistics
+from aioflow._memory.queue.buffers import SharedElementBuffer
 from aioflow._memory.queue.dropping import DroppingQueue
 from aioflow._memory.queue.storage import MemoryQueue
 from aioflow._memory.storage import MemoryStorage
-from aioflow._objects.front import writers_sources
-from aioflow._objects.topic import TopicSettings, TopicStorage
+from aioflow._memory.topic.attachment import (
+    AttachedBorrow,
+    AttachedDequeue,
+    AttachedDequeueMany,
+    Attachment,
+)
+from aioflow._objects.front import Storage, writers_sources
+from aioflow._objects.topic import (
+    SubscriptionSettings,
+    SubscriptionStorage,
+    TopicSettings,
+    TopicStorage,
+)
 from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.rules import Rules, Waiter
 from aioflow._waiting.seam import Caller
+from aioflow._waiting.tracking import track
 
 
-class SubscriptionRules(MemoryQueue):
+class SubscriptionRules(MemoryQueue, SubscriptionStorage):
+    settings: SubscriptionSettings
     topic: "TopicRules | None" = None
+
+    def __init__(self, settings: SubscriptionSettings) -> None:
+        super().__init__(settings, SharedElementBuffer(settings.schema))
+        if settings.subscription_name is not None:
+            self.dequeue_type, self.dequeue_many_type = AttachedDequeue, AttachedDequeueMany
+            self.borrow_type = AttachedBorrow
+
+    async def end(self, error: BaseException | None) -> None:
+        self.close_nowait(True, error)
 
     def serve_watchers(self) -> None:
         super().serve_watchers()
@@ -37,7 +61,7 @@ class SubscriptionRules(MemoryQueue):
         topic, self.topic = self.topic, None
         super().after_close()
         if topic is not None:
-            topic.unsubscribe(self)
+            topic.remove(self)
 
 
 class DroppingSubscriptionRules(SubscriptionRules, DroppingQueue):
@@ -52,25 +76,69 @@ class TopicRules(MemoryStorage[Statistics], TopicStorage):
         super().__init__(settings, Line(), Line())
         self._schema = settings.schema
         self._subscriptions: dict[SubscriptionRules, None] = {}
+        self._named: dict[str, SubscriptionRules] = {}
         self._full: set[SubscriptionRules] = set()
         self._held_when_full = 0
         self._all_were_guarded = False
         """Whether the last `guard` passed for every subscription."""
         self._published = self._handed_over = self._dropped = 0
 
-    def subscribe(self, subscription: SubscriptionRules) -> None:
+    def subscribe(self, settings: SubscriptionSettings) -> SubscriptionStorage:
+        waits = settings.options["overflow"] == "wait"
+        new = (SubscriptionRules if waits else DroppingSubscriptionRules)(settings)
+        new.use_lock(self.lock)
+        subscription = self.exclusively(self._add_or_find, new)
+        if settings.subscription_name is None:
+            return subscription
+        if subscription is new:
+            track(subscription)
+        settings.require_same_as(subscription.settings.shared)
+        return Attachment(subscription)
+
+    def _add_or_find(self, subscription: SubscriptionRules) -> SubscriptionRules:
         """This takes constant time, unless the topic was last used by another thread."""
         last_thread = self.thread
         super().guard()
         if self.thread != last_thread or not self._all_were_guarded:
             self.guard()
+        if (name := subscription.settings.subscription_name) is not None:
+            if name in self._named:
+                return self._named[name]
+            self._named[name] = subscription
         self._subscriptions[subscription] = None
         if self._has_ended():
             self._end(subscription)
         else:
             subscription.topic = self
+        return subscription
 
-    def unsubscribe(self, subscription: SubscriptionRules) -> None:
+    async def unsubscribe(self, name: str) -> bool:
+        return self.exclusively(self._unsubscribe, name)
+
+    def _unsubscribe(self, name: str) -> bool:
+        super().guard()
+        if (subscription := self._named.get(name)) is None:
+            return False
+        subscription.close_in_step(cancel=True, error=None)
+        del self._named[name]
+        self._subscriptions.pop(subscription, None)
+        subscription.discard()
+        return True
+
+    def delete(self) -> None:
+        self.guard()
+        self.writers.fail_all(lambda: deleted(self.label))
+        subscriptions, self._subscriptions, self._named = self._subscriptions, {}, {}
+        for each in subscriptions:
+            each.delete()
+        super().delete()
+
+    def reset(self) -> None:
+        super().reset()
+        for each in list(self._subscriptions):
+            each.reset()
+
+    def remove(self, subscription: SubscriptionRules) -> None:
         self._subscriptions.pop(subscription, None)
         self._full.discard(subscription)
         if not self._has_ended():
@@ -105,8 +173,12 @@ class TopicRules(MemoryStorage[Statistics], TopicStorage):
         return schema.pack([component.read_only(cell) for component, cell in cells])
 
     def publish_op(self, shared: object) -> "Publish":
-        feeds_its_writer = any(source in self._subscriptions for source in writers_sources.get())
+        feeds_its_writer = any(map(self._feeds, writers_sources.get()))
         return (PublishOverCapacity if feeds_its_writer else Publish)(self, shared)
+
+    def _feeds(self, source: Storage[Any]) -> bool:
+        queue = source.subscription if isinstance(source, Attachment) else source
+        return queue in self._subscriptions
 
     def try_publish(self, shared: object) -> bool:
         if self.closure.closed:

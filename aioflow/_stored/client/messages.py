@@ -30,6 +30,8 @@ class Request(TypedDict, total=False):
         "member",
         "resize",
         "requeue",
+        "subscribe",
+        "unsubscribe",
     ]
     id: int
     now: bool
@@ -83,6 +85,14 @@ class Request(TypedDict, total=False):
     places: list[int]
     sizes: list[int]
     peek: bool
+    # Topics
+    subscription: int
+    """The id of the subscription that it is for."""
+    letters: bool
+    """It is for that subscription's dead letters."""
+    subscription_name: bytes
+    state: dict[str, object]
+    settings: str
     # Broadcasts
     sends: bool
     facts: dict[Any, Any]

@@ -15,6 +15,7 @@ local head, operations = unpack_(ARGV[1])
 local incarnation, me, seq, grace, server_is_full, idle = unpack(head)
 local META = KEYS[1]
 local BASE = string.sub(META, 1, -5) .. incarnation .. ':'
+local ROOT = BASE -- it stays, while a topic points BASE at one of its subscriptions
 
 -- A queue's dead letters are an object under its keys, and share its blobs.
 local PARENT = string.sub(META, -10) == ':dead:meta' and string.sub(META, 1, -10)

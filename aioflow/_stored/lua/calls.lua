@@ -3,8 +3,8 @@
 -- A call is waiting (in the 'readers' or 'writers' line), or holds what it was granted until its
 -- client acknowledges or cancels it, or is over. Each call gets exactly one verdict.
 --
--- From arguments.lua: PARENT, server_is_full
--- From opening.lua: format, mail, results
+-- From arguments.lua: PARENT, ROOT, server_is_full
+-- From opening.lua: format, mail, results, root
 
 local HOLDER_DIED = 'its holder died'
 local BLOBS = PARENT or BASE
@@ -73,7 +73,7 @@ local function next_number()
 end
 
 local function wake_everyone()
-  for _, client in ipairs(R('ZRANGE', BASE .. 'clients', 0, -1)) do to_wake[client] = true end
+  for _, client in ipairs(R('ZRANGE', ROOT .. 'clients', 0, -1)) do to_wake[client] = true end
 end
 
 -- Call this before storing anything that an older format lacks. Each format keeps the state in a
@@ -132,7 +132,7 @@ local cached, unsaved, stored = {}, {}, {}
 
 local function find(name)
   if cached[name] == nil then
-    local packed = R('HGET', BASE .. 'calls', name)
+    local packed = R('HGET', ROOT .. 'calls', name)
     cached[name], stored[name] = packed and unpack_(packed), packed and true
   end
   return cached[name]
@@ -143,7 +143,7 @@ local function save(call)
 end
 
 local function forget(call)
-  if stored[call.name] then R('HDEL', BASE .. 'calls', call.name) end
+  if stored[call.name] then R('HDEL', ROOT .. 'calls', call.name) end
   cached[call.name], unsaved[call.name], stored[call.name] = false, nil, nil
 end
 
@@ -157,7 +157,7 @@ local mail_is_left = #mail == 1000 -- then new results go behind it
 -- Return the ids of the calls whose verdicts are still in a client's mail.
 local function unseen_by(client)
   local unseen = {}
-  for _, packed in ipairs(R('LRANGE', BASE .. 'mail:' .. client, 0, 999)) do
+  for _, packed in ipairs(R('LRANGE', ROOT .. 'mail:' .. client, 0, 999)) do
     unseen[unpack_(packed)[1]] = true
   end
   return unseen
@@ -172,7 +172,7 @@ local function tell(call, code, value, may_send_early)
     results[#results + 1] = result
   else
     local packed = pack(result)
-    R('RPUSH', BASE .. 'mail:' .. call.client, packed)
+    R('RPUSH', ROOT .. 'mail:' .. call.client, packed)
     -- The copy skips the tick in which an older client would fail, so it must be able to read it.
     if may_send_early and #packed < 2048 and format <= (call.reads_format or 2) then
       early_grants[call.client] = early_grants[call.client] or packed
@@ -246,7 +246,7 @@ local function finish(call, acknowledged, failure)
   forget(call)
   release(call.copies or {})
   if call.carried then kind.count_carried(call, -call.rows) end
-  if call.max_hold then R('ZREM', BASE .. 'holds', call.name) end
+  if call.max_hold then R('ZREM', ROOT .. 'holds', call.name) end
   if call.id > 0 then -- not an expiry report, or a client's name
     if acknowledged then kind.acknowledge(call) else kind.restore(call, failure) end
   end
@@ -262,6 +262,14 @@ local function time_is_up(call)
   if call.line and kind.last_chance then kind.last_chance(call) end
   if not call.line or call.overdue then return end
   if not unfinished then return fail(call, 'late') end
-  S.has_late = true
-  R('RPUSH', BASE .. 'late', call.name)
+  root.has_late = true
+  R('RPUSH', ROOT .. 'late', call.name)
+end
+
+-- Take a step with a call. That of a subscription is taken there, unless the news there ends it.
+local function with_call(step, call, ...)
+  if not call.subscription then return step(call, ...) end
+  kind.within(call, function(...)
+    if not call.name or find(call.name) then step(call, ...) end
+  end, ...)
 end

@@ -2,7 +2,7 @@
 --
 -- From arguments.lua: grace
 -- From calls.lua: HOLDER_DIED, cancel, find, mail_is_left, save, scan, spend, succeed,
---   succeed_unless, unsaved, unseen_by
+--   succeed_unless, unsaved, unseen_by, with_call
 
 local leaving = false
 
@@ -14,7 +14,8 @@ local function define_clients(rare)
       local call = find(name)
       if call and call.client == client then
         spend((call.rows or 0) / 3)
-        cancel(call, client ~= me and call.lease and not unseen[call.id] and HOLDER_DIED)
+        local has_had_it = call.held and call.given_at ~= now and not unseen[call.id]
+        with_call(cancel, call, client ~= me and call.lease and has_had_it and HOLDER_DIED)
       end
     end
     R('SREM', BASE .. 'listeners', client)
@@ -59,7 +60,9 @@ local function define_clients(rare)
   function ops.hello(call)
     if call.listens then R('SADD', BASE .. 'listeners', me) end
     succeed(call)
-    if kind.take then save({id = 0, client = me, name = call.name, client_name = call.client_name}) end
+    if kind.take or kind.within then
+      save({id = 0, client = me, name = call.name, client_name = call.client_name})
+    end
   end
 
   function ops.leave(call)

@@ -5,6 +5,8 @@
 -- The kind supplies serve_closed(read), and take(rows, read), which returns what it took and
 -- the number of rows in that. While it `is_paused`, no reader is served.
 --
+-- From arguments.lua: ROOT
+-- From opening.lua: root
 -- From calls.lua: due, fail, find, first, grant, has_time, save, spend, stop_waiting, to_wake,
 --   unfinished, upgrade, wait
 
@@ -33,8 +35,8 @@ local function give(read)
   kind.count_carried(read, rows)
   if read.lease then read.given_at = now end
   if read.max_hold then
-    S.has_holds = true
-    R('ZADD', BASE .. 'holds', now + read.max_hold, read.name)
+    root.has_holds = true
+    R('ZADD', ROOT .. 'holds', now + read.max_hold, read.name)
   end
   stop_waiting(read)
   read.op, read.want, read.least, read.small, read.linger = nil -- a smaller record packs faster

@@ -1,7 +1,7 @@
 -- Leases with a max_hold. 'holds' has their calls, by when their elements go back.
 -- S.has_holds spares the other objects a look at it.
 --
--- From calls.lua: find, finish, first_score, has_time, spend, unseen_by
+-- From calls.lua: find, finish, first_score, has_time, spend, unseen_by, with_call
 
 local function define_holds(rare)
   local HELD_TOO_LONG = 'DeadlineExceededError: a lease was held for longer than its max_hold_ms'
@@ -14,7 +14,7 @@ local function define_holds(rare)
       local lease = find(name)
       unseen[lease.client] = unseen[lease.client] or unseen_by(lease.client)
       spend(1 + #lease.held / 2)
-      finish(lease, false, not unseen[lease.client][lease.id] and HELD_TOO_LONG)
+      with_call(finish, lease, false, not unseen[lease.client][lease.id] and HELD_TOO_LONG)
     end
   end
 end

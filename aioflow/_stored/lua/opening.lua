@@ -13,6 +13,7 @@ if seq ~= last + 1 then return 3 end
 local time = R('TIME')
 local format = meta[5] and 3 or meta[4] and 2 or 1
 local S = unpack_(meta[5] or meta[4] or meta[2]) -- the object's settings and counters
+local root = S -- it stays, as ROOT does
 local now = time[1] * 1000 + time[2] / 1000 -- the server's clock, in ms
 -- A long gap between ticks suggests that the server was away. The time that this client let pass
 -- by itself does not count, or one whose loop often blocks would keep dead clients alive.

@@ -84,7 +84,7 @@ local function define_options()
     if not delay then kind.accept(next_rows(replaced)) end
   end
 
-  local function admit(entries, rows, delay)
+  function kind.admit(entries, rows, delay)
     if S.overflow then accept_or_drop(entries, rows, delay) else kind.accept(entries, delay) end
   end
 
@@ -110,7 +110,7 @@ local function define_options()
     end
     if write.rows - repeats <= free then
       count_refused(repeats)
-      admit(entries, write.rows - repeats, write.delay)
+      kind.admit(entries, write.rows - repeats, write.delay)
       return succeed(write, write.some and write.rows)
     end
     for _, entry in ipairs(entries) do put_entry(BASE .. 'staged:' .. write.name, entry) end
@@ -141,7 +141,7 @@ local function define_options()
     local kept, repeats = without_repeats(entries)
     write.enqueued, write.repeats = passed, (write.repeats or 0) - earlier_repeats
     count_refused(earlier_repeats + repeats)
-    admit(kept, rows - repeats, write.delay)
+    kind.admit(kept, rows - repeats, write.delay)
   end
 end
 

@@ -1,6 +1,7 @@
 -- What time does to a queue: delays end, elements expire, keys are forgotten, and ages grow.
 --
 -- From arguments.lua: operations
+-- From opening.lua: root
 -- From calls.lua: due, first_score, is_stale, now_due
 -- From rows.lua: ROWS, drop, place
 -- From queue.lua: is_drained
@@ -37,7 +38,8 @@ local function keys_in_this_tick()
 end
 
 function kind.expire()
-  if math.abs(now - (S.noted_at or 0)) >= 1000 and not (S.ttl or S.is_ranked) then note_arrivals() end
+  local needs_arrivals = S == root and not (S.ttl or S.is_ranked)
+  if needs_arrivals and math.abs(now - (S.noted_at or 0)) >= 1000 then note_arrivals() end
   for _, packed in ipairs((S.retrying or 0) > 0 and now_due('retrying') or {}) do
     local entry = unpack_(packed)
     R('ZREM', BASE .. 'retrying', packed)

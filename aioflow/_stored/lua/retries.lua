@@ -73,9 +73,9 @@ function kind.define_retries()
     end
     if taken_in > 0 then
       local state = format == 3 and 'state3' or 'state2'
-      local dead = unpack_(R('HGET', dead_meta, state))
+      local dead = S.letters or unpack_(R('HGET', dead_meta, state)) -- a subscription has them at hand
       dead.size, dead.total_out = dead.size - taken_in, dead.total_out + taken_in
-      R('HSET', dead_meta, state, pack(dead))
+      if not S.letters then R('HSET', dead_meta, state, pack(dead)) end
     end
     succeed(call, moved)
   end

@@ -3,7 +3,7 @@
 -- From arguments.lua: grace, operations, seq
 -- From opening.lua: after_outage, answer, mail, next_operation, results
 -- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, has_time, mail_is_left,
---   soonest, spend, time_is_up, to_wake, unfinished, unsaved, upgrade, wake_everyone
+--   soonest, spend, time_is_up, to_wake, unfinished, unsaved, upgrade, wake_everyone, with_call
 -- From clients.lua: define_clients, leaving
 -- From control.lua: define_control
 -- From holds.lua: define_holds, next_hold_end
@@ -23,30 +23,34 @@ local function rare()
   return defined
 end
 
--- An operation is a new call, or {what, id, failure, positions} about an earlier one.
-local function apply(op)
-  if op.op then
-    op.client, op.name = me, string.format('%s:%d', me, op.id)
-    if op.pieces and not adopt(op) then
-      op.pieces = nil
-      return fail(op, 'full')
-    end
-    if op.format then upgrade(op.format) end
-    if not ops[op.op] then rare() end
-    ops[op.op](op)
-    if op.now then time_is_up(op) end
-    return
+local function begin(call)
+  call.client, call.name = me, string.format('%s:%d', me, call.id)
+  if call.pieces and not adopt(call) then
+    call.pieces = nil
+    return fail(call, 'full')
   end
-  local call = find(string.format('%s:%d', me, op[2]))
-  if not call then return end
-  if op[4] then call = rare().part_of(call, op[4]) end
-  if op[1] == 'ack' then
+  if call.format then upgrade(call.format) end
+  if not ops[call.op] then rare() end
+  ops[call.op](call)
+  if call.now then time_is_up(call) end
+end
+
+local function follow_up(call, what, failure, positions)
+  if positions then call = rare().part_of(call, positions) end
+  if what == 'ack' then
     finish(call, true)
-  elseif op[1] == 'expire' then
+  elseif what == 'expire' then
     time_is_up(call)
   elseif not call.committed then -- a collective's result stays until it is acknowledged
-    cancel(call, op[3])
+    cancel(call, failure)
   end
+end
+
+-- An operation is a new call, or {what, id, failure, positions} about an earlier one.
+local function apply(op)
+  if op.op then return with_call(begin, op) end
+  local call = find(string.format('%s:%d', me, op[2]))
+  if call then with_call(follow_up, call, op[1], op[3], op[4]) end
 end
 
 -- A newcomer cannot tell an outage from idleness, unless the server has just started.
@@ -71,7 +75,7 @@ while S.has_late and not unfinished and has_time() do
   if not name then S.has_late = nil end
   spend(1)
   if call then
-    time_is_up(call)
+    with_call(time_is_up, call)
     kind.settle()
   end
 end

@@ -59,6 +59,7 @@ class StoredGroup(StoredObject, GroupStorage):
 class _Recv(Read):
     """A grant is `[a piece, or false if it is in shared memory, facts, hint]`."""
 
+    stored: StoredObject
     mapped: memoryview | None = None
     _in_memory_only: Any = None
 

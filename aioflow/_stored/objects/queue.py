@@ -1,34 +1,27 @@
 """The stored queues, and their dead letters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import msgpack
 
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.statistics import Statistics
-from aioflow._objects.front import writers_sources
-from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueStorage
+from aioflow._objects.front import Storage
+from aioflow._objects.queue import AnyQueue, DeadLetter, QueueFront, QueueStorage, WrapQueue
 from aioflow._objects.queue_settings import PrioritySettings, QueueSettings
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec import priorities
 from aioflow._stored.codec.entries import Entry
-from aioflow._stored.codec.payloads import CHUNK, Payload, Piece, separate, split
-from aioflow._stored.codec.rows import Rows
+from aioflow._stored.codec.payloads import Payload, Piece, separate, split
 from aioflow._stored.codec.values import Bytes, encode_key
 from aioflow._stored.objects.base import StoredObject
+from aioflow._stored.objects.calls import StoredCalls
 from aioflow._stored.objects.reads import Borrow, Decoder, Decoders, Read, borrow, counted_read
+from aioflow._stored.objects.writes import Checked, ElementWrites
 from aioflow._waiting.seam import LoanTerms
-
-_Checked = tuple[Payload, Request]
-"""A write's bytes, and a start on its request."""
-
-
-def _extend(request: Any, lists: Any) -> None:
-    for name, items in lists.items():
-        request.setdefault(name, []).extend(items)
 
 
 def _pieces(held: list[Any]) -> list[Piece]:
@@ -36,9 +29,10 @@ def _pieces(held: list[Any]) -> list[Piece]:
 
 
 class _Join(Call):
-    def __init__(self, stored: StoredObject) -> None:
+    def __init__(self, stored: StoredCalls) -> None:
         super().__init__(stored.session, "join()", {"op": "join"})
         self._stored = stored
+        stored.address(self)
 
     def commit(self) -> None:
         assert self.verdict is not None
@@ -47,35 +41,24 @@ class _Join(Call):
             raise self._stored.error(self, self.verdict)
 
 
-class StoredQueue(StoredObject, QueueStorage):
+class QueueCalls(ElementWrites, QueueStorage):
     """A grant is a list of `[position, piece, ...]`."""
 
     settings: QueueSettings
-    settings_type: ClassVar[Callable[..., QueueSettings]] = QueueSettings
-    front_type, statistics_type = QueueFront, Statistics
-    _letters: "_DeadLetters | None" = None
+    statistics_type = Statistics
 
     def prepare(self) -> None:
-        self._schema, self.check = self.settings.schema, self._checked
+        super().prepare()
+        self.check = self._checked
         self._describes_elements = self.settings.is_unique
-        self._ttl_ms = self.settings.options["ttl_ms"]
+        self._ttl_ms = self.settings.options.get("ttl_ms")
         self.has_costly_entries = self.settings.is_unique or self._ttl_ms is not None
-        self._rows = Rows(self.label, self._schema.components, self.client.types)
         self._decoders = Decoders(
             *(Decoder(_pieces, f) for f in (self.element, self.batch, self._each))
         )
         self.counts_attempts = self.settings.options["max_attempts"] is not None
 
-    def _encode(self, value: object) -> list[Bytes]:
-        return self._rows.encode(self._schema.check(value) if self._schema.typed else [value])
-
-    def _checked(self, value: object) -> _Checked:
-        payload = Payload(self.label, [(1, self._encode(value))])
-        if not self._describes_elements:
-            return payload, {}
-        return payload, self._describe([self._schema.own(value)])
-
-    def check_many(self, values: object) -> tuple[int, _Checked]:
+    def check_many(self, values: object) -> tuple[int, Checked]:
         blocks = self._schema.check_many(values)
         count = len(blocks[0])
         if not self._describes_elements:
@@ -84,7 +67,6 @@ class StoredQueue(StoredObject, QueueStorage):
         return count, (Payload(self.label, pieces), self._describe(self._schema.rows(blocks)))
 
     def _describe(self, elements: list[Any]) -> Request:
-        """Return what the store must know of checked elements, which it cannot read."""
         if not self.settings.is_unique:
             return {}
         return {"keys": [encode_key(self.label, self.settings.key_of(each)) for each in elements]}
@@ -110,17 +92,7 @@ class StoredQueue(StoredObject, QueueStorage):
             elements = self.batch(held, data, sizes)
         return positions, elements
 
-    def enqueue_op(self, row: _Checked) -> Call:
-        payload, request = row
-        request["op"], request["rows"] = "enqueue", 1
-        return self._enqueue(request, payload)
-
-    def _enqueue(self, request: Request, payload: Payload) -> Call:
-        if (sources := writers_sources.get()) and any(map(self.is_same_object, sources)):
-            request["over_capacity"] = True
-        return self.write("enqueue()", request, payload)
-
-    def enqueue_many_op(self, rows: _Checked, count: int) -> Call:
+    def enqueue_many_op(self, rows: Checked, count: int) -> Call:
         payload, request = rows
         request["op"], request["rows"] = "enqueue", count
         write = self.write(f"enqueue_many({count} rows)", request, payload)
@@ -140,28 +112,6 @@ class StoredQueue(StoredObject, QueueStorage):
         request["delay"] = 1000 * seconds
         return self.enqueue_many_op((payload, request), count) if count else None
 
-    async def enqueue_some(self, values: Sequence[object]) -> int:
-        pieces: list[tuple[int, list[Bytes]]] = []
-        request: Request = {"op": "enqueue", "some": True}
-        nbytes = 0
-        for value in values:
-            try:
-                parts = self._encode(value)
-                nbytes += sum(map(len, parts))
-                if pieces and nbytes > CHUNK:
-                    break
-                if self._describes_elements:
-                    _extend(request, self._describe([self._schema.own(value)]))
-            except Exception:
-                if not pieces:
-                    raise
-                break  # that value comes first in the next call, and fails
-            pieces.append((1, parts))
-            if nbytes >= CHUNK:
-                break
-        request["rows"] = len(pieces)
-        return await self.send(self._enqueue(request, Payload(self.label, pieces)), None) or 1
-
     def read_op(self) -> Read:
         return Read(self, "dequeue()", {"op": "dequeue", "want": 1, "least": 1}, self._decoders.one)
 
@@ -175,7 +125,16 @@ class StoredQueue(StoredObject, QueueStorage):
     def join_op(self) -> _Join:
         return _Join(self)
 
-    def dead_letters(self, wrap: Callable[[QueueStorage], AnyQueue]) -> AnyQueue:
+
+class StoredQueue(QueueCalls, StoredObject):
+    settings_type: ClassVar[Callable[..., QueueSettings]] = QueueSettings
+    front_type = QueueFront
+    _letters: "_DeadLetters | None" = None
+
+    def feeds(self, source: Storage[Any]) -> bool:
+        return self.is_same_object(source)
+
+    def dead_letters(self, wrap: WrapQueue) -> AnyQueue:
         ended = self.session.ended
         if self._letters is None or (self._letters.session.ended and not ended):
             self._letters = _DeadLetters(self)
@@ -213,23 +172,22 @@ class StoredPriorityQueue(StoredQueue):
         return {**super()._describe(elements), "priorities": encoded}
 
 
-class _DeadLetters(StoredQueue):
+def letters_settings(queue: QueueSettings) -> QueueSettings:
+    options = {"name": f"{queue.names.name} dead letters", "shared_name": queue.names.shared_name}
+    return QueueSettings("FIFOQueue", None, None, None, options)
+
+
+class LetterCalls(QueueCalls):
     """A grant is a list of `[position, piece, attempts, reason]`. A batch is a list of letters."""
 
-    def __init__(self, queue: StoredQueue) -> None:
-        names, session = queue.settings.names, queue.session
-        options = {"name": f"{names.name} dead letters", "shared_name": names.shared_name}
-        settings = QueueSettings("FIFOQueue", None, None, None, options)
-        keys = session.keys.of_dead_letters()
-        super().__init__(settings, queue.client, session.connection, keys, {})
-        self._queue = queue
+    _queue: QueueCalls
 
     def _encode(self, value: object) -> list[Bytes]:
         raise InvalidArgumentError(
             f"{self.label}: on Redis or SQLite, only its queue can write to it"
         )
 
-    def check_many(self, values: object) -> tuple[int, _Checked]:
+    def check_many(self, values: object) -> tuple[int, Checked]:
         return 0, self._checked(values)
 
     def element(self, held: list[Any], data: Bytes, sizes: list[int]) -> Any:
@@ -243,5 +201,13 @@ class _DeadLetters(StoredQueue):
                 letters.append(DeadLetter(value, attempts, reason.decode("utf-8", "replace")))
         return letters
 
-    def dead_letters(self, wrap: Callable[[QueueStorage], AnyQueue]) -> AnyQueue:
+
+class _DeadLetters(LetterCalls, StoredQueue):
+    def __init__(self, queue: StoredQueue) -> None:
+        settings, session = letters_settings(queue.settings), queue.session
+        keys = session.keys.of_dead_letters()
+        super().__init__(settings, queue.client, session.connection, keys, {})
+        self._queue = queue
+
+    def dead_letters(self, wrap: WrapQueue) -> AnyQueue:
         return self.get_front(wrap)  # nothing dies twice

@@ -23,7 +23,7 @@ from aioflow._stored.client.messages import Code, FollowUp, Request, Verdict
 from aioflow._stored.codec.entries import Entry
 from aioflow._stored.codec.payloads import Piece, size_of
 from aioflow._stored.codec.values import MAX_BYTES, Bytes
-from aioflow._stored.objects.base import StoredObject
+from aioflow._stored.objects.calls import StoredCalls
 from aioflow._waiting.seam import Loan, LoanTerms, Phase, RanDry, held_too_long
 
 _FIRST_TOLERANCE_MS = 50
@@ -57,10 +57,11 @@ class Read(Call):
     _fetching: asyncio.Task[None] | None = None
     _expiry, _tolerance = math.inf, _FIRST_TOLERANCE_MS
 
-    def __init__(self, stored: StoredObject, what: str, request: Request, decoder: Decoder) -> None:
+    def __init__(self, stored: StoredCalls, what: str, request: Request, decoder: Decoder) -> None:
         super().__init__(stored.session, what, request)
         self.stored, self._decoder = stored, decoder
         self.entries = request.get("want", 1) if stored.has_costly_entries else 1
+        stored.address(self)
 
     def decide(self, verdict: Verdict) -> None:
         if verdict.code is Code.OK and self.verdict is None and not self.cancelled:
@@ -162,7 +163,7 @@ class Borrow(Read):
     time_alone: float | None = None
 
     def __init__(
-        self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
+        self, stored: StoredCalls, request: Request, decoder: Decoder, terms: LoanTerms
     ) -> None:
         request["lease"] = True
         if not terms.is_lease:
@@ -179,6 +180,7 @@ class Borrow(Read):
     def commit(self) -> list[Loan[Any]]:
         assert self.verdict is not None
         if self.verdict.code is Code.DRY:
+            self.stored.ran_dry(self.verdict)
             raise RanDry
         self.value = self.decoded()
         self._front = self.stored.front()  # the client must stay for as long as the loan
@@ -255,7 +257,7 @@ class BulkBorrow(Borrow):
     """One grant, with a loan for each element. Its decoder gives their positions and values."""
 
     def __init__(
-        self, stored: StoredObject, request: Request, decoder: Decoder, terms: LoanTerms
+        self, stored: StoredCalls, request: Request, decoder: Decoder, terms: LoanTerms
     ) -> None:
         request["shares"], request["least"] = True, 1
         super().__init__(stored, request, decoder, terms)
@@ -299,7 +301,7 @@ class _ElementLoan:
 
 
 def borrow(
-    stored: StoredObject, request: Request, terms: LoanTerms, most_rows: int, decoders: Decoders
+    stored: StoredCalls, request: Request, terms: LoanTerms, most_rows: int, decoders: Decoders
 ) -> Borrow:
     """Complete the request of a borrower from a queue or a barrier, and return its read."""
     most_loans = min(terms.most_loans, _MOST_LOANS, most_rows)
@@ -316,7 +318,7 @@ def borrow(
 
 
 def counted_read(
-    stored: StoredObject, request: Request, want: int, small: bool, linger: float | None, most: int
+    stored: StoredCalls, request: Request, want: int, small: bool, linger: float | None, most: int
 ) -> Request:
     """Complete the request of a reader of a queue or a barrier."""
     small = small or linger is not None

@@ -34,7 +34,7 @@ class Runner:
         """Return what stands for the async object now."""
         return target
 
-    def attribute(self, name: str) -> tuple[Any, "Runner"]:
+    def derive(self, other_of: Callable[[Any], Any]) -> tuple[Any, "Runner"]:
         """Return another object that this one leads to, and the runner for that one."""
         raise NotImplementedError
 

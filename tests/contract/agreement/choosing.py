@@ -151,8 +151,8 @@ class Chooser:
         of, name = self.pick(2, 2, 2, 1, 3, 0), self.pick(None, None, "w")
         return self.step(self.handle(), "writer", of=of, name=name)
 
-    def iterate(self):
-        return self.step(self.handle(), "__aiter__")
+    def iterate(self, on=None):
+        return self.step(on or self.handle(), "__aiter__")
 
     def bad_call(self):
         method, args, options = self.pick(("close", (), {"error": "text"}), *self.bad_calls())
@@ -172,8 +172,8 @@ class CountedChooser(Chooser):
         max_hold_ms = self.time("max_hold_ms", None, None, None, NEVER)
         return self.call("lease", self.pick(None, None, 1, 2, 3, 3), on=on, max_hold_ms=max_hold_ms)
 
-    def batches(self):
-        return self.step(self.handle(), "batches", self.count(), linger_ms=self.linger())
+    def batches(self, on=None):
+        return self.step(on or self.handle(), "batches", self.count(), linger_ms=self.linger())
 
 
 class QueueChooser(CountedChooser):
@@ -309,6 +309,90 @@ class PriorityChooser(OptionsChooser):
     def choose_settings(self):
         dtypes, shapes = self.pick((None, None), ("int32", ()), ("float64", ()))
         return super().choose_settings() | {"dtypes": dtypes, "shapes": shapes, "overflow": None}
+
+
+class TopicChooser(QueueChooser):
+    opener = "topic"
+    timers = "timeout_ms", "linger_ms", "retry_after_ms", "max_hold_ms"
+    timer_chance = 0.3
+
+    def choose_settings(self):
+        self._by_name = {name: self._subscription_settings() for name in "pq"}
+        queue = super().choose_settings()
+        return {name: queue[name] for name in ("shared_name", "dtypes", "shapes")}
+
+    def _subscription_settings(self):
+        return {
+            "capacity": self.pick(None, 1, 1, 2, 3, 4),
+            "overflow": self.pick("wait", "wait", "wait", "drop_oldest", "drop_newest"),
+            "max_attempts": self.pick(None, 1, 2, 2),
+            "retry_after_ms": self.time("retry_after_ms", 0, 0, 0, 0, NEVER),
+        }
+
+    def calls(self):
+        reads = {self.dequeue: 4, self.dequeue_many: 3, self.dequeue_up_to: 3, self.lease: 14}
+        reads |= {self.batches: 1, self.iterate: 1, self.close: 2}
+        return {
+            **{self._on_a_subscription(call): weight for call, weight in reads.items()},
+            self.subscribe: 20,
+            self.unsubscribe: 1,
+            self.publish: 28,
+            self.writer: 0.5,
+            self.use_dead_letters: 3,
+        }
+
+    def _made_by(self, *methods):
+        return [n for n in self.side.handles if self.side.calls[n].step.method in methods]
+
+    def _handles(self, dead_letters=False):
+        return self._made_by("dead_letters") if dead_letters else self._made_by("topic", "open")
+
+    def _open_subscriptions(self):
+        return [n for n in self._made_by("subscribe") if self.side.calls[n].is_open_block()]
+
+    def _subscription(self):
+        """Return one, now and then one whose block has ended."""
+        found = self._open_subscriptions() if self.chance(0.95) else self._made_by("subscribe")
+        return self.pick(*found) if found else None
+
+    def _on_a_subscription(self, call):
+        return lambda: (on := self._subscription()) and call(on)
+
+    def _interest(self, step):
+        if step.method == "subscribe":
+            return 0.25 ** len(self._open_subscriptions())
+        ends_a_subscription = step.method in ENDINGS and step.on in self.side.handles
+        return 0.1 if ends_a_subscription else super()._interest(step)
+
+    def reopen(self):
+        return self.step(self.pick(*CLIENTS), "open", self.pick(NAME, "missing"))
+
+    def subscribe(self):
+        name = self.pick(None, "p", "p", "q")
+        is_new = name is None or self.chance(0.05)
+        settings = self._subscription_settings() if is_new else self._by_name[name]
+        return self.step(self.handle(), "subscribe", name=name, **settings)
+
+    def unsubscribe(self):
+        return self.step(self.handle(), "unsubscribe", self.pick("p", "q"))
+
+    def publish(self):
+        return self.enqueue()._replace(method="publish")
+
+    def use_dead_letters(self):
+        step, on = super().use_dead_letters(), self._subscription()
+        return on and step._replace(on=on) if step.on in self._handles() else step
+
+    def bad_calls(self):
+        return [
+            ("publish", (1,), {"timeout_ms": -2}),
+            ("subscribe", (0,), {}),
+            ("subscribe", (1, "drop"), {}),
+            ("subscribe", (), {"name": 3}),
+            ("subscribe", (), {"max_attempts": 0}),
+            ("unsubscribe", (None,), {}),
+            *([("publish", ("text",), {})] if self.settings["dtypes"] else []),
+        ]
 
 
 class KeyedChooser(Chooser):
@@ -533,6 +617,7 @@ CHOOSERS = {
     "queue": QueueChooser,
     "queue-with-options": OptionsChooser,
     "priority-queue": PriorityChooser,
+    "topic": TopicChooser,
     "barrier": BarrierChooser,
     "map": MapChooser,
     "group": GroupChooser,

@@ -58,7 +58,9 @@ def _is_unreported_removal(side, seen):
 
 
 def _stores_after_reset(side, step):
-    stores = step.method in ("member", "writer") or "error" in step.options
+    stores = (
+        step.method in ("member", "writer", "subscribe", "unsubscribe") or "error" in step.options
+    )
     return stores and side.fate_of(step) == "reset"
 
 
@@ -116,6 +118,22 @@ def _repeat_raced_a_read(side, seen):
     return here != there
 
 
+def _shows_what_a_subscription_left(side, seen):
+    made = seen.subject and side.subscription_of(seen.subject)
+    if made is None or (seen.subject is made and seen.what == "outcome"):
+        return False
+    if made.number in side.unsubscribed:
+        both_ended = isinstance(seen.here, Raised) and isinstance(seen.there, Raised)
+        return seen.what == "statistics" or both_ended or bool(side.fate_of(made))
+    return "name" not in made.options and side.calls[made.number].task.done()
+
+
+def _shares_arrays(side, seen):
+    if seen.what != "outcome" or side.subscription_of(seen.subject) is None:
+        return False
+    return str(seen.here).replace("read-only", "writable") == str(seen.there)
+
+
 def _keys_of(write):
     if write.method == "insert_many":
         return set(write.args[1])
@@ -163,6 +181,14 @@ DIFFERENCES = [
         'deployment.md: waiting writes go in one by one, so "a key may be read before or after its '
         'repeat comes".',
         ends_run=_repeat_raced_a_read,
+    ),
+    Difference(
+        'topics.md: a stored subscription that has ended "is gone, with its backlog and its counts".',
+        excuses=_shows_what_a_subscription_left,
+    ),
+    Difference(
+        'topics.md: "in one process the subscribers share its arrays read-only".',
+        excuses=_shares_arrays,
     ),
 ]
 

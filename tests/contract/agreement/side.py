@@ -77,6 +77,8 @@ class Side:
         """Each by the number of the step that made it."""
         self.fates = {}
         """For each handle whose object has gone: "delete" or "reset"."""
+        self.unsubscribed = set()
+        """The handles of the named subscriptions that are no more."""
         self.waiting_before = []
         """The steps whose calls were waiting when the last one was taken."""
         self.capacity = None
@@ -102,7 +104,7 @@ class Side:
         elif step.method != PAUSE:
             call = self.calls[step.number] = Call(step)
             call.task = asyncio.create_task(self._run(call))
-            if step.on in CLIENTS or step.method == "member":  # several round trips, but no wait
+            if step.on in CLIENTS or step.method in ("member", "subscribe"):  # these never wait
                 await call.answered.wait()
 
     async def _run(self, call):
@@ -129,6 +131,12 @@ class Side:
         if method in OPENERS:
             self.handles[number] = result
             return "opened"
+        if method == "unsubscribe":
+            self.unsubscribed |= {
+                each
+                for each in self.handles
+                if self.calls[each].step.options.get("name") == args[0] and each not in self.fates
+            }
         if method in ("delete", "reset"):
             self.fates = dict.fromkeys(self.handles, method) | self.fates
         return plain(result)
@@ -137,6 +145,10 @@ class Side:
         async with block as value:
             if call.step.method == "member":
                 self.members[call.step.number] = value
+            if call.step.method == "subscribe":
+                self.handles[call.step.number] = value
+                if call.step.on in self.fates:
+                    self.fates[call.step.number] = self.fates[call.step.on]
             call.report(("entered", plain(value) if call.step.method == "lease" else None))
             ending = await call.ending
             if ending.method == "fail":
@@ -172,6 +184,12 @@ class Side:
         while step.number not in self.handles and step.on in self.calls:
             step = self.calls[step.on].step
         return self.fates.get(step.number)
+
+    def subscription_of(self, step):
+        """Return the step that made the subscription which a step concerns, if there is one."""
+        while step.method != "subscribe" and step.on in self.calls:
+            step = self.calls[step.on].step
+        return step if step.method == "subscribe" else None
 
     async def finish(self):
         tasks = [call.task for call in self.calls.values()]

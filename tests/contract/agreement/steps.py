@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 CLIENTS = "a", "b"
 OPENERS = (
-    *("fifo_queue", "priority_queue", "barrier", "staging_map", "broadcast_group"),
+    *("fifo_queue", "priority_queue", "barrier", "staging_map", "broadcast_group", "topic"),
     *("open", "dead_letters"),
 )
-BLOCKS = "lease", "writer", "member"
+BLOCKS = "lease", "writer", "member", "subscribe"
 ENDINGS = "leave", "fail", "cancel"
-WRITES = "enqueue", "enqueue_many", "insert", "insert_many", "stage", "send"
+WRITES = "enqueue", "enqueue_many", "insert", "insert_many", "stage", "send", "publish"
 READS = (
     *("dequeue", "dequeue_many", "dequeue_up_to", "take", "take_many", "lease", "batches"),
     *("unstage", "unstage_no_key", "peek", "__aiter__"),
