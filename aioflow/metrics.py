@@ -1,4 +1,4 @@
-"""Export the statistics of every in-process object that has a name.
+"""Export the statistics of every in-process object that has a name, and spans.
 
 Each series has the labels `kind`, `name` and `container`. Objects with equal labels are summed,
 and a counter keeps the counts of those that are gone.
@@ -16,9 +16,9 @@ from aioflow._base import series as _series
 from aioflow._base.extras import library
 from aioflow._base.names import Names
 from aioflow._waiting import measuring as _measuring
-from aioflow._workers import forks as _forks, threads as _threads
+from aioflow._workers import forks as _forks, threads as _threads, tracing as _tracing
 
-__all__ = ["register_opentelemetry", "register_prometheus"]
+__all__ = ["register_opentelemetry", "register_prometheus", "register_tracing"]
 
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -223,3 +223,11 @@ def register_opentelemetry(meter_provider: Any = None) -> None:
     _registered.add(provider)
     if is_global:
         _registered_as_global.add(provider)
+
+
+def register_tracing(tracer_provider: Any = None) -> None:
+    """Trace batches and pipelines' steps with OpenTelemetry, by default its global provider.
+
+    It holds for the batches and runs that start from now on. A later call replaces the provider.
+    """
+    _tracing.tracer = _tracing.Tracer(tracer_provider)

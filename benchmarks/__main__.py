@@ -18,6 +18,7 @@ SUITES = (
     "stored_pipelines",
     "sqlite",
     "sqlite_growth",
+    "topics",
 )
 EXTRA = ("long_jobs", "soak", "service", "job_queues", "queue_growth")
 

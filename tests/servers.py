@@ -51,6 +51,9 @@ class Server:
     def keys(self, pattern="*"):
         return self.admin.keys(pattern)
 
+    def bytes_used(self, pattern="*"):
+        return sum(self.admin.memory_usage(key, samples=0) or 0 for key in self.keys(pattern))
+
     def scripts_run(self):
         calls = self.admin.info("commandstats")
         return sum(calls.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
@@ -90,6 +93,9 @@ class Cluster(contextlib.ExitStack):
     def keys(self, pattern="*"):
         return [key for node in self.nodes for key in node.keys(pattern)]
 
+    def bytes_used(self, pattern="*"):
+        return sum(node.bytes_used(pattern) for node in self.nodes)
+
 
 class Proxy:
     """One address in front of a server. New connections go to `target`; open ones stay."""
@@ -108,9 +114,13 @@ class Proxy:
 
     async def __aexit__(self, *_):
         self._listener.close()
-        for task in self._tasks:
+        await self.cut_connections()
+
+    async def cut_connections(self):
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _serve(self, from_client, to_client):
         self._tasks.append(asyncio.current_task())

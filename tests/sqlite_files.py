@@ -29,6 +29,16 @@ class SqliteFile:
         rows = self.rows(" UNION ".join(f"SELECT key FROM {table}" for table in KEYED_TABLES))
         return [key for (key,) in rows if fnmatch.fnmatchcase(key, pattern.encode())]
 
+    def bytes_used(self, pattern="*"):
+        """Count the bytes in the rows of these keys."""
+        rows = [
+            row
+            for table in KEYED_TABLES
+            for row in self.rows(f"SELECT key, * FROM {table}")
+            if fnmatch.fnmatchcase(row[0], pattern.encode())
+        ]
+        return sum(len(cell) if isinstance(cell, bytes) else 8 for row in rows for cell in row[1:])
+
     def is_sound(self):
         return self.rows("PRAGMA integrity_check") == [("ok",)]
 

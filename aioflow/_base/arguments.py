@@ -86,6 +86,14 @@ def timeout(timeout_ms: Any) -> float | None:
     return None if seconds == math.inf else seconds
 
 
+def time_limit(name: str, milliseconds: object) -> float | None:
+    """Return a limit on some work in seconds, or None for no limit."""
+    seconds = math.inf if milliseconds is None else duration(name, milliseconds)
+    if not seconds:
+        raise InvalidArgumentError(f"{name}=0 leaves no time: use None for no limit")
+    return None if seconds == math.inf else seconds
+
+
 def linger(linger_ms: object) -> float | None:
     return None if linger_ms is None else duration("linger_ms", linger_ms)
 

@@ -23,6 +23,7 @@ from aioflow._stored.catalog import QUEUES, Catalog, Record
 from aioflow._stored.holders import Holder, holders_of
 from aioflow._stored.keys import ObjectKeys
 from aioflow._stored.peeking import Peek
+from aioflow._stored.subscriptions import SubscriptionRecord
 from aioflow._stored.urls import store_maker
 
 _GRACE_SECONDS = 5
@@ -42,6 +43,7 @@ def _where(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_of_a_subscription = click.option("--subscription", help="For a topic: a subscription's name.")
 
 
 @click.group()
@@ -75,27 +77,32 @@ def _command(body: Callable[..., Awaitable[None]]) -> click.Command:
 @_as_json
 async def ls(stored: Container, as_json: bool) -> None:
     """List the objects of a container."""
-    records = await stored.catalog.records()
-    listed = [(each.info(), await stored.catalog.oldest_seconds(each)) for each in records]
+    catalog, objects, rows = stored.catalog, [], []
+    for record in await catalog.records():
+        info, oldest = record.info(), await catalog.oldest_seconds(record)
+        subscriptions = await catalog.subscriptions(record)
+        objects.append(output.fields_of(info) | {"oldest_seconds": oldest})
+        if info.kind == "Topic":
+            objects[-1]["subscriptions"] = list(map(output.subscription_fields, subscriptions))
+        rows.append([*output.summary(info), info.statistics.delayed, output.whole_seconds(oldest)])
+        for each in subscriptions:
+            summary = output.summary(output.subscription_info(record, each))
+            rows.append([*summary, each.statistics.delayed, None])
     if as_json:
-        objects = [output.fields_of(info) | {"oldest_seconds": oldest} for info, oldest in listed]
         click.echo(output.as_json(objects))
         return
-    rows = [
-        [*output.summary(info), info.statistics.delayed, output.whole_seconds(oldest)]
-        for info, oldest in listed
-    ]
     click.echo(output.table([*output.COLUMNS, "delayed", "oldest"], rows))
 
 
 @_command
 @click.argument("name")
+@_of_a_subscription
 @_as_json
-async def holders(stored: Container, name: str, as_json: bool) -> None:
+async def holders(stored: Container, name: str, subscription: str | None, as_json: bool) -> None:
     """List the clients that hold an object's elements, how many, and for how many seconds."""
-    record = await stored.catalog.find(name)
-    _require_kind(record, "leases", *QUEUES, "Barrier")
-    found = await holders_of(stored.catalog.connect(), record.keys)
+    record, part = await _find(stored, name, subscription)
+    _require_kind(record, "leases", *QUEUES, "Barrier", "Topic")
+    found = await holders_of(stored.catalog.connect(), record.keys, part and part.id)
     if as_json:
         click.echo(output.as_json([each._asdict() for each in found]))
         return
@@ -124,7 +131,11 @@ async def watch(stored: Container, names: list[str], interval: float, count: int
         catalog = stored.catalog
         named = [await catalog.brought_up_to_date(await catalog.find(name)) for name in names]
         records = named or await catalog.records()
-        now, infos = time.monotonic(), {record.keys: record.info() for record in records}
+        now, infos = time.monotonic(), {}
+        for record in records:
+            infos[record.keys] = record.info()
+            for each in await catalog.subscriptions(record):
+                infos[each.keys] = output.subscription_info(record, each)
         rows = [
             [*output.summary(info), *_rates(earlier.get(keys), info, now - then)]
             for keys, info in infos.items()
@@ -147,17 +158,24 @@ def _rates(earlier: ObjectInfo | None, info: ObjectInfo, seconds: float) -> list
 @click.option("-n", "--limit", type=click.IntRange(min=1), default=10, help="How many to show.")
 @click.option("--dead", is_flag=True, help="Show a queue's dead letters.")
 @click.option("--incomplete", is_flag=True, help="Show the keys that lack a part.")
+@_of_a_subscription
 @_as_json
 async def peek(
-    stored: Container, name: str, limit: int, dead: bool, incomplete: bool, as_json: bool
+    stored: Container,
+    name: str,
+    limit: int,
+    dead: bool,
+    incomplete: bool,
+    subscription: str | None,
+    as_json: bool,
 ) -> None:
     """Show an object's first elements, and leave them there."""
-    record = await stored.catalog.find(name)
-    _require_kind(record, "elements to show", *QUEUES, "Barrier", "StagingMap")
-    look = Peek(stored.catalog, record)
+    record, part = await _find(stored, name, subscription, needs_elements=True)
+    _require_kind(record, "elements to show", *QUEUES, "Barrier", "StagingMap", "Topic")
+    look = Peek(stored.catalog, record, part)
     found = look.elements(limit)
     if dead:
-        _require_kind(record, "dead letters", *QUEUES)
+        _require_kind(record, "dead letters", *QUEUES, "Topic")
         found = look.dead_letters(limit)
     if incomplete:
         _require_kind(record, "incomplete keys", "Barrier", "StagingMap")
@@ -173,6 +191,21 @@ async def peek(
     click.echo(output.as_json(rows) if as_json else output.table(headers, cells) or "nothing")
 
 
+async def _find(
+    stored: Container, name: str, subscription: str | None, needs_elements: bool = False
+) -> tuple[Record, SubscriptionRecord | None]:
+    record = await stored.catalog.find(name)
+    if subscription is None:
+        if needs_elements and record.keys.kind == "Topic":
+            raise click.UsageError(f"{brief(name)} is a topic: give --subscription")
+        return record, None
+    _require_kind(record, "subscriptions", "Topic")
+    for each in await stored.catalog.subscriptions(record):
+        if each.name == subscription:
+            return record, each
+    raise click.ClickException(f"Topic {brief(name)} has no subscription {brief(subscription)}")
+
+
 def _require_kind(record: Record, what: str, *kinds: str) -> None:
     if record.keys.kind not in kinds:
         raise click.ClickException(f"{record.keys.kind} {brief(record.shared_name)} has no {what}")
@@ -180,30 +213,46 @@ def _require_kind(record: Record, what: str, *kinds: str) -> None:
 
 @_command
 @click.argument("name")
-async def requeue(stored: Container, name: str) -> None:
-    """Move a queue's dead letters to its back, with fresh attempts."""
-    record = await stored.catalog.find(name)
-    _require_kind(record, "dead letters", *QUEUES)
-    queue = await stored.backend.open(name)
-    total, most = 0, await Peek(stored.catalog, record).count_dead_letters()
-    while moved := await queue._flow_storage.change({"op": "requeue", "rows": most - total}):
+@_of_a_subscription
+async def requeue(stored: Container, name: str, subscription: str | None) -> None:
+    """Move the dead letters of a queue or a subscription to its back, with fresh attempts."""
+    record, part = await _find(stored, name, subscription, needs_elements=True)
+    _require_kind(record, "dead letters", *QUEUES, "Topic")
+    front = await stored.backend.open(name)
+    request = {"op": "requeue"} | ({} if part is None else {"subscription": part.id})
+    total, most = 0, await Peek(stored.catalog, record, part).count_dead_letters()
+    while moved := await front._flow_storage.change({**request, "rows": most - total}):
         total += moved
     click.echo(f"requeued {total}")
 
 
 @_command
 @click.argument("name")
+@_of_a_subscription
 @click.option("--yes", is_flag=True, help="Even if it holds data.")
-async def delete(stored: Container, name: str, yes: bool) -> None:
-    """Remove an object and its data. Its clients get BrokenError."""
-    record = await stored.catalog.find(name)
-    holds_data = any(map(record.state.get, ("size", "held", "retrying", "incomplete", "writers")))
-    if record.keys.kind in QUEUES and not (yes or holds_data):
-        holds_data = bool(await Peek(stored.catalog, record).count_dead_letters())
-    if holds_data and not yes:
-        raise click.ClickException(f"{brief(name)} holds data: add --yes to delete it")
-    await stored.backend.delete(name)
-    click.echo(output.escaped(f"deleted {name}"))
+async def delete(stored: Container, name: str, subscription: str | None, yes: bool) -> None:
+    """Remove an object and its data, whose clients get BrokenError; or one subscription."""
+    record, part = await _find(stored, name, subscription)
+    what = name if subscription is None else f"{name}/{subscription}"
+    if not yes and await _holds_data(stored.catalog, record, part):
+        raise click.ClickException(f"{brief(what)} holds data: add --yes to delete it")
+    if subscription is None:
+        await stored.backend.delete(name)
+    else:
+        await (await stored.backend.open(name)).unsubscribe(subscription)
+    click.echo(output.escaped(f"deleted {what}"))
+
+
+async def _holds_data(catalog: Catalog, record: Record, part: SubscriptionRecord | None) -> bool:
+    counts = "size", "held", "retrying", "incomplete", "writers"
+    if any(map((part or record).state.get, counts)) or (part and part.unseen):
+        return True
+    if part or record.keys.kind in QUEUES:
+        return bool(await Peek(catalog, record, part).count_dead_letters())
+    for each in await catalog.subscriptions(record):
+        if await _holds_data(catalog, record, each):
+            return True
+    return False
 
 
 def run() -> None:

@@ -16,6 +16,7 @@ from aioflow._base.extras import library
 from aioflow._base.names import Names
 from aioflow._base.series import SERIES, Series, prometheus_families
 from aioflow._cli import output
+from aioflow._objects.backend import ObjectInfo
 from aioflow._stored.catalog import Catalog
 from aioflow._waiting.measuring import Labels, Values, labels_of
 
@@ -31,14 +32,18 @@ class _Collector:
         self._catalog, self._loop = catalog, asyncio.get_running_loop()
 
     async def read(self) -> dict[Labels, Values]:
-        found = {}
+        found: dict[Labels, Values] = {}
         for record in await self._catalog.records():
-            info = record.info()
-            values = dataclasses.asdict(info.statistics)
-            values["oldest_seconds"] = await self._catalog.oldest_seconds(record)
-            labels = labels_of(Names(info.kind, None, info.shared_name, self._catalog.container))
-            found[labels] = {name: value for name, value in values.items() if value is not None}
+            found |= self._series(record.info(), await self._catalog.oldest_seconds(record))
+            for each in await self._catalog.subscriptions(record):
+                if each.name is not None:
+                    found |= self._series(output.subscription_info(record, each), None)
         return found
+
+    def _series(self, info: ObjectInfo, oldest_seconds: float | None) -> dict[Labels, Values]:
+        values = dataclasses.asdict(info.statistics) | {"oldest_seconds": oldest_seconds}
+        labels = labels_of(Names(info.kind, None, info.shared_name, self._catalog.container))
+        return {labels: {name: value for name, value in values.items() if value is not None}}
 
     def collect(self) -> Iterator[Any]:
         values = asyncio.run_coroutine_threadsafe(self.read(), self._loop).result()

@@ -12,6 +12,8 @@ import numpy as np
 from tabulate import tabulate
 
 from aioflow._objects.backend import ObjectInfo
+from aioflow._stored.catalog import Record
+from aioflow._stored.subscriptions import SubscriptionRecord
 
 _LONGEST_CELL = 200
 _TOO_LONG_FOR_JSON = 10**sys.int_info.default_max_str_digits
@@ -47,6 +49,21 @@ def summary(info: ObjectInfo) -> list[Any]:
 
 def fields_of(info: ObjectInfo) -> dict[str, Any]:
     return info._asdict() | {"statistics": dataclasses.asdict(info.statistics)}
+
+
+def subscription_info(topic: Record, subscription: SubscriptionRecord) -> ObjectInfo:
+    name = f"({subscription.client})" if subscription.name is None else subscription.name
+    path = f"{topic.shared_name}/{name}"
+    return ObjectInfo("Subscription", path, subscription.settings, subscription.statistics)
+
+
+def subscription_fields(subscription: SubscriptionRecord) -> dict[str, Any]:
+    return {
+        "name": subscription.name,
+        "client": subscription.client,
+        "settings": subscription.settings,
+        "statistics": dataclasses.asdict(subscription.statistics),
+    }
 
 
 def whole_seconds(seconds: float | None) -> int | None:

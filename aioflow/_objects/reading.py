@@ -1,14 +1,13 @@
 """`await x` and `async for`, for all that can be read; and `lease`, for what can be borrowed."""
 
 import enum
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from aioflow._base import arguments
-from aioflow._base.errors import InvalidArgumentError, OutOfRangeError
+from aioflow._base.errors import OutOfRangeError
 from aioflow._elements.schema import Schema
 from aioflow._objects.front import Storage
 from aioflow._objects.lease import Lease, LimitedLease
@@ -119,7 +118,7 @@ class Borrowable(Readable[One], Generic[One, Many]):
         """
         rows = None if n is None else self._batch_size(n, 1)
         timeout = arguments.timeout(timeout_ms)
-        max_hold = None if max_hold_ms is None else _max_hold(max_hold_ms)
+        max_hold = arguments.time_limit("max_hold_ms", max_hold_ms)
         terms = LoanTerms(rows, linger=0, is_lease=True, max_hold=max_hold)
         borrow = partial(self._borrow_for_a_lease, terms, timeout)
         if max_hold is None:
@@ -131,10 +130,3 @@ class Borrowable(Readable[One], Generic[One, Many]):
         self, terms: LoanTerms, timeout: float | None
     ) -> Awaitable[list[Loan[Any]]]:
         return self._reading.run(self._flow_storage.borrow_op(terms), timeout)
-
-
-def _max_hold(max_hold_ms: object) -> float | None:
-    seconds = arguments.duration("max_hold_ms", max_hold_ms)
-    if not seconds:
-        raise InvalidArgumentError("max_hold_ms=0 leaves a block no time: use None for no limit")
-    return None if seconds == math.inf else seconds

@@ -28,6 +28,7 @@ from aioflow._stored.objects.topic import StoredTopic
 from aioflow._stored.queue_times import NOTHING_OVERDUE, Overdue, QueueTimes
 from aioflow._stored.states import first_state
 from aioflow._stored.store import Connection, Store
+from aioflow._stored.subscriptions import SubscriptionRecord, subscriptions_of
 
 KINDS: dict[str, type[StoredObject]] = {
     "FIFOQueue": StoredQueue,
@@ -166,6 +167,12 @@ class Catalog:
     async def oldest_seconds(self, record: Record) -> float | None:
         """Return None unless it is a queue, and the time is known."""
         return await self.times_of(record).oldest_seconds() if record.keys.kind in QUEUES else None
+
+    async def subscriptions(self, record: Record) -> list[SubscriptionRecord]:
+        """Return none unless it is a topic."""
+        if record.keys.kind != "Topic":
+            return []
+        return await subscriptions_of(self.connect(), record.keys, record.state)
 
     def times_of(self, record: Record) -> QueueTimes:
         return QueueTimes(self.connect(), record.keys, record.state)

@@ -1,4 +1,4 @@
-"""Who holds the elements of a queue or a barrier, found by reading alone."""
+"""Who holds the elements of a queue, a barrier or a subscription, found by reading alone."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -17,8 +17,13 @@ class Holder(NamedTuple):
     """For how long it has held the oldest. Plain reads, and older releases, note no time."""
 
 
-async def holders_of(connection: Connection, keys: ObjectKeys) -> list[Holder]:
-    """Return the clients that hold elements, the longest hold first."""
+async def holders_of(
+    connection: Connection, keys: ObjectKeys, subscription: int | None
+) -> list[Holder]:
+    """Return the clients that hold elements, the longest hold first.
+
+    For a topic, that is those of the subscription with this id, or else of any.
+    """
     packed_calls = {
         name: packed async for name, packed in connection.hash_items(keys.key(b"calls"))
     }
@@ -29,7 +34,11 @@ async def holders_of(connection: Connection, keys: ObjectKeys) -> list[Holder]:
         call = msgpack.unpackb(packed, raw=True, strict_map_key=False)
         if b"client_name" in call:
             names[call[b"client"]] = call[b"client_name"]
-        elif b"held" in call and call.get(b"rows"):
+        elif (
+            b"held" in call
+            and call.get(b"rows")
+            and subscription in (None, call.get(b"subscription"))
+        ):
             grants[call[b"client"]].append(call)
     holders = []
     for client, calls in grants.items():

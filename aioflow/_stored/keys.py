@@ -45,6 +45,9 @@ class ObjectKeys(NamedTuple):
     def of_dead_letters(self) -> "ObjectKeys":
         return ObjectKeys("DeadLetters", self.key(b"dead:"), b"letters")
 
+    def of_subscription(self, number: int) -> "ObjectKeys":
+        return ObjectKeys("Subscription", self.key(b"subscription:"), b"%d" % number)
+
     def chunk(self, blob: bytes, number: int) -> bytes:
         """Dead letters share their queue's blobs."""
         return b"%sblob:%s:%d" % (self.key(b"").removesuffix(b"dead:letters:"), blob, number)

@@ -11,11 +11,14 @@ from aioflow._elements.user_types import UserTypes
 from aioflow._objects.barrier import BarrierSettings
 from aioflow._objects.map_settings import MapSettings
 from aioflow._objects.queue_settings import QueueSettings
+from aioflow._objects.topic import TopicSettings
 from aioflow._stored.catalog import QUEUES, Catalog, Record
 from aioflow._stored.client.blobs import Blobs
+from aioflow._stored.codec.entries import Entry
 from aioflow._stored.codec.payloads import Piece, size_of, split
 from aioflow._stored.codec.rows import Rows
 from aioflow._stored.codec.values import decode_key
+from aioflow._stored.subscriptions import SubscriptionRecord, first_entries
 
 Row = dict[str, Any]
 
@@ -39,12 +42,15 @@ class _AnyType(UserTypes):
 
 
 class Peek:
-    """For a queue, a barrier or a map."""
+    """For a queue, a barrier, a map, or one subscription of a topic."""
 
-    def __init__(self, catalog: Catalog, record: Record) -> None:
+    def __init__(
+        self, catalog: Catalog, record: Record, subscription: SubscriptionRecord | None
+    ) -> None:
         settings = record.settings(catalog.container)
-        assert isinstance(settings, QueueSettings | BarrierSettings | MapSettings)
-        self._schema, self._keys = settings.schema, record.keys
+        assert isinstance(settings, QueueSettings | BarrierSettings | MapSettings | TopicSettings)
+        self._schema, self._record, self._subscription = settings.schema, record, subscription
+        self._keys = (subscription or record).keys
         self._connection = catalog.connect()
         self._times = catalog.times_of(record)
         self._blobs = Blobs(self._connection, record.keys)
@@ -61,8 +67,8 @@ class Peek:
 
     async def elements(self, limit: int) -> AsyncGenerator[Row, None]:
         """Yield a queue's elements, or the complete keys of a barrier or a map."""
-        if self._keys.kind in QUEUES:
-            for entry in await self._times.first_entries(limit):
+        if self._subscription or self._keys.kind in QUEUES:
+            for entry in await self._first_entries(limit):
                 attempts = {"attempts": entry.attempts} if entry.attempts else {}
                 for value in await self._values(entry.piece, limit):
                     yield {"value": value, **attempts}
@@ -72,6 +78,11 @@ class Peek:
         else:
             async for row in self.entries(complete=True):
                 yield row
+
+    async def _first_entries(self, limit: int) -> list[Entry]:
+        if self._subscription is None:
+            return await self._times.first_entries(limit)
+        return await first_entries(self._connection, self._record.keys, self._subscription, limit)
 
     async def dead_letters(self, limit: int) -> AsyncGenerator[Row, None]:
         async for piece, attempts, reason in self._dead_pieces():

@@ -82,7 +82,11 @@ class ThreadWorker(Worker):
         self._shift_alarm = Alarm(self.loop, self._check_shift)
 
     def rest(self) -> None:
-        if self._thread is not None and self.settings.shares_threads:
+        super().rest()
+        self._shift_alarm.cancel()
+        if self._is_thread_given_up:
+            self._stop_thread(is_awaited=False)
+        elif self._thread is not None and self.settings.shares_threads:
             thread, self._thread = self._thread, None
             if self._shift is None:
                 _shared_threads.give_back(thread)

@@ -55,6 +55,7 @@ class Abandoned:
     total = 0
     running: set[Future[Any]] = field(default_factory=set)
     has_warned = False
+    cure: str = 'give the function a timeout of its own, or use executor="process"'
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ class Worker:
         self.stopwatch = Stopwatch()
         self.loop = asyncio.get_running_loop()
         self.is_stopped = False
+        self.timeouts = 0
+        """How many of its calls have run out of time."""
         self.is_timeout_fatal = False
         """Whether a timeout of its present call would end the run."""
         self.is_ready = settings.setup is None
@@ -152,6 +155,7 @@ class Worker:
 
     def rest(self) -> None:
         """Hear that it has no more calls for now."""
+        self._alarm.cancel()
 
     def clean_up(self, step: Callable[[], object]) -> None:
         """Take a step where the calls run, after the last of them."""
@@ -388,6 +392,7 @@ class Worker:
         return None
 
     def timeout_error(self) -> Exception:
+        self.timeouts += 1
         milliseconds = (self.settings.timeout or 0) * 1000
         return DeadlineExceededError(f"{self.settings.label} timed out after {milliseconds:g} ms")
 
@@ -403,8 +408,7 @@ class Worker:
             return CannotWork(ResourceExhaustedError(text))
         if count > self.settings.workers and not abandoned.has_warned:
             abandoned.has_warned = True
-            cure = 'give the function a timeout of its own, or use executor="process"'
-            logging.getLogger("aioflow").warning("%s; %s", text, cure)
+            logging.getLogger("aioflow").warning("%s; %s", text, abandoned.cure)
         return self.timeout_error()
 
     def take_abandoned(self) -> list[Future[Any]]:

@@ -33,8 +33,8 @@ MANY, PATIENT = 2500, 600_000
 async def spawn(store, connect_to_store, aioflow_container):
     processes = []
 
-    async def start(program, *arguments):
-        command = sys.executable, stages.__file__, program.__name__, store.url, aioflow_container
+    async def start(program, *arguments, url=store.url):
+        command = sys.executable, stages.__file__, program.__name__, url, aioflow_container
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), PIPE)
         process = await asyncio.create_subprocess_exec(*command, *map(str, arguments), **pipes)
         processes.append(process)

@@ -41,6 +41,8 @@ class Batcher(PlainWith, Generic[In, Out]):
         weight: A function that gives the cost of a value, such as its number of tokens.
         max_batch_weight: The most that the weights in one batch may add up to.
         key: A function of a value. Only values with equal keys share a batch.
+        batch_timeout_ms: The limit for one call of `fn`, or one step of a generator. After it, the
+            batch's callers get `DeadlineExceededError`, and later batches run.
         name: A name for messages and metrics.
     """
 
@@ -95,6 +97,7 @@ class Batcher(PlainWith, Generic[In, Out]):
         weight: Callable[[Any], float] | None = None,
         max_batch_weight: float | None = None,
         key: Callable[[Any], Hashable] | None = None,
+        batch_timeout_ms: float | None = None,
         name: str | None = None,
     ) -> None:
         setup = Setup(
@@ -110,6 +113,7 @@ class Batcher(PlainWith, Generic[In, Out]):
             weight=weight,
             max_batch_weight=max_batch_weight,
             key=key,
+            batch_timeout_ms=batch_timeout_ms,
             name=name,
         )
         self._engine = Engine(setup, fn, has_block=True)
@@ -179,6 +183,7 @@ class Batcher(PlainWith, Generic[In, Out]):
         Raises:
             InvalidArgumentError: The value does not match `dtypes` and `shapes`.
             ResourceExhaustedError: The value alone is over `max_batch_weight`.
+            DeadlineExceededError: `timeout_ms` ran out, or its batch's `batch_timeout_ms`.
             OverloadedError: The batcher is full, and has `reject_when_full`.
             ClosedError: The batcher is not running.
             BrokenError: The batcher's block ended with an error.

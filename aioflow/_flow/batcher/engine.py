@@ -1,6 +1,7 @@
 """A batcher without its block: its checked settings, its requests, and running `fn` on them."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from typing import Any, TypedDict
 
@@ -9,7 +10,7 @@ from aioflow._base.errors import InvalidArgumentError
 from aioflow._base.names import Names
 from aioflow._elements.schema import Schema
 from aioflow._flow.batcher.requests import Request, Requests
-from aioflow._flow.batcher.results import is_the_batchs_own, with_own_errors
+from aioflow._flow.batcher.results import is_the_batchs_own, unwrapped, with_own_errors
 from aioflow._flow.batcher.streams import StreamRequest, run_streams
 from aioflow._flow.batcher.workers import Workers
 from aioflow._flow.batching.choosing import Limits
@@ -17,15 +18,19 @@ from aioflow._flow.batching.criteria import Criteria
 from aioflow._flow.batching.splitting import split
 from aioflow._waiting.task_driver import TaskDriver
 from aioflow._waiting.tracking import track
+from aioflow._workers import tracing
 from aioflow._workers.functions import for_one_result
 from aioflow._workers.pool import Pool
-from aioflow._workers.worker import Worker, WorkerSettings
+from aioflow._workers.worker import Abandoned, CannotWork, Worker, WorkerSettings
+
+_NO_SPAN = nullcontext()
 
 
 class Settings(TypedDict, total=False):
     """Those that say nothing of a batch's type."""
 
     linger_ms: float
+    batch_timeout_ms: float | None
     capacity: int | None
     concurrency: int
     reject_when_full: bool
@@ -52,6 +57,7 @@ class Setup:
         weight: Callable[[Any], float] | None = None,
         max_batch_weight: float | None = None,
         key: Callable[[Any], Hashable] | None = None,
+        batch_timeout_ms: float | None = None,
         name: str | None = None,
     ) -> None:
         if not callable(fn):
@@ -73,6 +79,7 @@ class Setup:
         self.schema = Schema(self.names.label, dtypes, shapes, ragged=True)
         self.schema.require_shapes("with None for the dimensions to pad")
         self.isolate_errors = isolate_errors
+        self.timeout = arguments.time_limit("batch_timeout_ms", batch_timeout_ms)
 
 
 class Engine:
@@ -83,6 +90,7 @@ class Engine:
         self._setup, self._fn = setup, fn if setup.streams else for_one_result(fn)
         self.requests = Requests(setup.names, setup.limits)
         self.driver = TaskDriver()
+        self._abandoned = Abandoned(cure="give the function a timeout of its own")
         self.takes_bare_values = not (
             setup.schema.typed or setup.criteria.is_any_given or setup.streams
         )
@@ -100,6 +108,9 @@ class Engine:
         settings = WorkerSettings(
             self.requests.label,
             Context(),
+            workers=self._setup.limits.concurrency,
+            timeout=self._setup.timeout,
+            abandoned=self._abandoned,
             waits_for_threads=False,
             shares_threads=not self._has_block,
             allows_from_thread=True,
@@ -123,17 +134,35 @@ class Engine:
     def _stack(self, batch: list[Request]) -> Any:
         return self._setup.schema.stack([request.value for request in batch])
 
+    def _span(self, batch: list[Request]) -> AbstractContextManager[tracing.Span | None]:
+        if tracing.tracer is None:
+            return _NO_SPAN
+        callers_spans = [getattr(request, "callers_span", None) for request in batch]
+        return tracing.tracer.start_batch(self._setup.names.name, callers_spans)
+
     async def _stream(self, worker: Worker, batch: list[Request]) -> None:
-        await run_streams(self.requests, batch, worker, lambda _: self._fn(self._stack(batch)))
+        def start(_: None) -> Any:
+            return self._fn(self._stack(batch))
+
+        with self._span(batch) as span:
+            context = Context() if span is None else span.new_context()
+            error = await run_streams(self.requests, batch, worker, start, context)
+            if span is not None and error is not None:
+                span.fail(error)
 
     async def _compute(self, worker: Worker, batch: list[Request]) -> None:
+        timeouts_before = worker.timeouts
         try:
-            output = await worker.call(self._fn, self._stack(batch))
-            results = split(f"{self.requests.label}: fn", output, len(batch))
+            with self._span(batch) as span:
+                context = None if span is None else span.new_context()
+                output = await worker.call(self._fn, self._stack(batch), context=context)
+                results = split(f"{self.requests.label}: fn", output, len(batch))
         except BaseException as error:
             if not is_the_batchs_own(error):
                 raise
-            results = [] if self._setup.isolate_errors and len(batch) > 1 else [error] * len(batch)
+            is_no_values_fault = worker.timeouts > timeouts_before or isinstance(error, CannotWork)
+            splits = self._setup.isolate_errors and len(batch) > 1 and not is_no_values_fault
+            results = [] if splits else [unwrapped(error)] * len(batch)
         if results:
             self.requests.answer(batch, with_own_errors(results))
             return

@@ -22,6 +22,7 @@ from aioflow._waiting.line import Line
 from aioflow._waiting.measuring import observers
 from aioflow._waiting.rules import Rules, Waiter
 from aioflow._waiting.seam import NOT_YET, Caller
+from aioflow._workers import tracing
 
 DEFAULT_PRIORITY = 0
 
@@ -32,6 +33,7 @@ class Request(Waiter[Any]):
     rules: "Requests"
     __slots__ = (
         "arrived",
+        "callers_span",
         "error",
         "held",
         "key",
@@ -42,6 +44,8 @@ class Request(Waiter[Any]):
         "weight",
     )
     result: Any
+    callers_span: object | None
+    """Set only while tracing is registered."""
 
     def __init__(self, rules: "Requests", value: Any) -> None:
         self.rules = rules
@@ -63,6 +67,8 @@ class Request(Waiter[Any]):
             rules.refuse(self, caller)
         if (observers or rules.limits.linger) and caller.loop:
             self.arrived = caller.loop.time()
+        if tracing.tracer is not None:
+            self.callers_span = tracing.tracer.callers_span()
         if rules.lanes.count < rules.places:
             self.caller = caller
             rules.accept(self)

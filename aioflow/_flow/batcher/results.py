@@ -8,7 +8,7 @@ from typing import Any
 
 from aioflow._base.exceptions import attributes_of, rebuild, set_attributes
 from aioflow._workers.functions import ordinary
-from aioflow._workers.worker import Stopped
+from aioflow._workers.worker import CannotWork, Stopped
 
 
 def is_the_batchs_own(error: BaseException) -> bool:
@@ -16,6 +16,10 @@ def is_the_batchs_own(error: BaseException) -> bool:
     if isinstance(error, KeyboardInterrupt):
         return threading.current_thread() is not threading.main_thread()
     return not isinstance(error, Stopped | asyncio.CancelledError | GeneratorExit)
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    return error.error if isinstance(error, CannotWork) else error
 
 
 def with_own_errors(results: list[Any]) -> list[Any]:

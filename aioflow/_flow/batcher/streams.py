@@ -10,7 +10,7 @@ from typing import Any, Final
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError, OverloadedError
 from aioflow._base.variables import Out
 from aioflow._flow.batcher.requests import Request, Requests
-from aioflow._flow.batcher.results import is_the_batchs_own, with_own_errors
+from aioflow._flow.batcher.results import is_the_batchs_own, unwrapped, with_own_errors
 from aioflow._flow.batching.splitting import split
 from aioflow._memory.queue.api import FIFOQueue
 from aioflow._waiting.seam import Caller
@@ -88,9 +88,13 @@ class Stream(AbstractAsyncContextManager[AsyncIterator[Out]], AsyncIterator[Out]
 
 
 async def run_streams(
-    requests: Requests, batch: list[Any], worker: Worker, start: Callable[[None], Any]
-) -> None:
-    """Run the generator that `start` makes, until it ends or every caller has."""
+    requests: Requests,
+    batch: list[Any],
+    worker: Worker,
+    start: Callable[[None], Any],
+    context: Context,
+) -> BaseException | None:
+    """Run the generator that `start` makes, until it ends or every caller has. Return its error."""
     listeners: set[StreamRequest] = set(batch)
 
     def on_leaving(request: StreamRequest) -> None:
@@ -99,7 +103,7 @@ async def run_streams(
             if not listeners:
                 worker.interrupt()
 
-    context, reader, ending = Context(), None, None
+    reader, ending = None, None
     for request in batch:
         request.on_leaving = on_leaving
     try:
@@ -117,13 +121,14 @@ async def run_streams(
     except BaseException as error:
         if not is_the_batchs_own(error):
             raise
-        ending = error
+        ending = unwrapped(error)
     finally:
         for request in batch:
             request.on_leaving = None
         if reader is not None:
             ending = await _close(reader) or ending
     _end(requests, batch, with_own_errors([ending] * len(batch)))
+    return ending
 
 
 async def _close(reader: Reader) -> Exception | None:

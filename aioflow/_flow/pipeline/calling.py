@@ -23,6 +23,7 @@ from aioflow._flow.pipeline.retrying import Decision, Retries
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep, as_called
 from aioflow._flow.pipeline.window import OrderedWindow, UnorderedWindow
+from aioflow._workers import tracing
 from aioflow._workers.branch_worker import BranchWorker
 from aioflow._workers.calls import Backlog
 from aioflow._workers.functions import ordinary
@@ -50,9 +51,9 @@ class CallStage(Stage):
         )
         self._pool = Pool(settings, step.executor, len(step.functions), run=step.runs.next())
         self._workers: list[Worker] = []
-        self.backlog = Backlog(
-            as_called(step, next(iter(step.functions.values()))), engine.doorbell
-        )
+        self._tracer = tracing.tracer
+        first_fn = next(iter(step.functions.values()))
+        self.backlog = Backlog(as_called(step, first_fn, bool(self._tracer)), engine.doorbell)
         self.window = (OrderedWindow if step.ordered else UnorderedWindow)(self.window_output())
         self._pace, self._hold = Pace(step.interval), Hold(self._pool.settings.gate)
         self.retries = Retries(step)
@@ -60,7 +61,7 @@ class CallStage(Stage):
         if step.serial_by is not None or step.max_workers:
             self._dispatcher = Dispatcher(self, step, self._start_dispatched)
         self._starts_at_once = step.kind in ("map", "filter") and not (
-            step.interval or self._dispatcher
+            step.interval or self._dispatcher or self._tracer
         )
         """Whether a worker may go from one first try to the next without its task."""
         self._unfinished = 0
@@ -147,7 +148,7 @@ class CallStage(Stage):
     def _add_worker(self) -> None:
         members = {}
         for place, (key, fn) in enumerate(self.step.functions.items()):
-            called = as_called(self.step, fn)
+            called = as_called(self.step, fn, bool(self._tracer))
             worker = self._pool.make_worker(called, needs_the_loop(fn))
             self.tally.stopwatches[place].append(worker.stopwatch)
             members[key] = worker, called
@@ -204,7 +205,12 @@ class CallStage(Stage):
         if dispatcher is not None:
             dispatcher.begin_try(item)
         try:
-            await self.handle(worker, item, is_under_way)
+            if self._tracer is None:
+                await self.handle(worker, item, item.value, is_under_way)
+            else:
+                number = self.retries.failures.get(item, 0) + 1
+                with self._tracer.start_try(self.step.name, number) as span:
+                    await self.handle(worker, item, (span.as_parent, item.value), is_under_way)
         except Exception as error:
             decision = self._decide(item, error)
             if dispatcher is not None:
@@ -227,14 +233,16 @@ class CallStage(Stage):
         worker.is_timeout_fatal = self.retries.is_timeout_fatal(failures)
         self.tally.retried += failures > 0
 
-    async def handle(self, worker: Worker, item: Item, is_under_way: bool) -> None:
-        """Get an item's result, and pass it on."""
+    async def handle(
+        self, worker: Worker, item: Item, argument: object, is_under_way: bool
+    ) -> None:
+        """Get an item's result by a call with `argument`, and pass it on."""
         if is_under_way:
             item.result = await worker.finish(item)
         elif isinstance(worker, BranchWorker):
-            item.result = await worker.call_all(item.value)
+            item.result = await worker.call_all(argument)
         else:
-            item.result = await worker.call(self.backlog.fn, item.value)
+            item.result = await worker.call(self.backlog.fn, argument)
         self.backlog.done.append(item)
 
     def _decide(self, item: Item, error: Exception) -> Decision:

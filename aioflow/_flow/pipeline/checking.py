@@ -148,9 +148,7 @@ def _retry_pause(retry_after_ms: object) -> float | None:
     if retry_after_ms is None or callable(retry_after_ms):
         arguments.callback("retry_after_ms", retry_after_ms)
         return None
-    if (seconds := arguments.duration("retry_after_ms", retry_after_ms)) == math.inf:
-        raise InvalidArgumentError(f"retry_after_ms must be finite; got {brief(retry_after_ms)}")
-    return seconds
+    return arguments.finite_amount("retry_after_ms", retry_after_ms) / 1000
 
 
 def _interval(rate: object) -> float:

@@ -105,9 +105,11 @@ class FlatMapStage(CallStage):
 
     # In a worker's task
 
-    async def handle(self, worker: Worker, item: Item, is_under_way: bool) -> None:
+    async def handle(
+        self, worker: Worker, item: Item, argument: object, is_under_way: bool
+    ) -> None:
         """Only the way to the first result is retried, so that no result comes twice."""
-        results = await self._begin(worker, item)
+        results = await self._begin(worker, item, argument)
         if item.loans:
             item.loans = self.ledger.bundle(item.loans)
         if isinstance(results, Reader):
@@ -134,10 +136,10 @@ class FlatMapStage(CallStage):
             del self._readers[item]
             await reader.close()
 
-    async def _begin(self, worker: Worker, item: Item) -> Reader | Sequence[Any]:
+    async def _begin(self, worker: Worker, item: Item, argument: object) -> Reader | Sequence[Any]:
         """Return a reader that has read the first result, or all the results if they are few."""
         context, began = worker.context.copy(), worker.stopwatch.seconds
-        results = await worker.call(self.backlog.fn, item.value, context=context)
+        results = await worker.call(self.backlog.fn, argument, context=context)
         if type(results) in (list, tuple) and len(results) < _RESULTS_AHEAD:
             return tuple(results)
         results = as_iterable(results)

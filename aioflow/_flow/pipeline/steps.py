@@ -14,6 +14,7 @@ from aioflow._workers.calls import Function
 from aioflow._workers.functions import call_for_a_list, call_for_truth
 from aioflow._workers.pool import Where
 from aioflow._workers.resources import TakesResource
+from aioflow._workers.tracing import call_under_parent
 
 T = TypeVar("T")
 Kind = Literal["map", "filter", "flat_map", "branch"]
@@ -128,11 +129,13 @@ def label_of(name: str) -> str:
     return f"step {brief(name)}"
 
 
-def as_called(step: CallStep, fn: Function) -> Function | TakesResource:
+def as_called(step: CallStep, fn: Function, is_traced: bool) -> Function | TakesResource:
     """Return what a step's workers call for a user's function."""
     called: Callable[..., Any] = fn
     if step.kind == "filter":
         called = functools.partial(call_for_truth, fn)
     elif step.kind == "flat_map" and step.executor not in (None, "inline"):
         called = functools.partial(call_for_a_list, fn)
+    if is_traced:
+        called = functools.partial(call_under_parent, called)
     return called if step.setup is None else TakesResource(called)

@@ -230,6 +230,8 @@ class QueueRules(MemoryStorage[Statistics]):
 
     def counted(self) -> int:
         """Count the rows that no reader has gathered."""
+        if self._is_discarded:
+            return 0
         if not self._gathers:
             return self.size
         return 0 if self.readers.waiting else self.size - self.readers.held

@@ -132,7 +132,7 @@ class Attachment(SubscriptionStorage):
         if subscription.deleted:
             return
         subscription.guard()
-        self.detached = closure = self.detached or Closure(self.label)
+        self.detached = closure = dataclasses.replace(self.closure, watchers=[])
         closure.close(True, error)
         for read in list(self.reads):
             if read in subscription.readers.waiting:

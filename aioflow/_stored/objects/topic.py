@@ -143,6 +143,8 @@ class StoredSubscription(_Part, SubscriptionStorage):
                 await loan.confirm()
 
     def _detach(self, error: BaseException | None) -> None:
+        if not self._is_detached:
+            self.closure.reason = self.closure.reason or self.topic.closure.reason
         self.closure.close(True, error)
         self._is_detached = True
         for read in list(self._reads):

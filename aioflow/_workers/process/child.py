@@ -10,10 +10,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from aioflow._workers.forks import after_fork
-from aioflow._workers.process import errors, logs, wire
+from aioflow._workers.process import errors, logs, spans, wire
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.randomness import reseed_generators
 from aioflow._workers.resources import Resource, bound
@@ -30,6 +31,7 @@ class Installation(NamedTuple):
     stream: tuple[int, ...]
     """Tells this process's random numbers from the others'. With zeros, they stay as they are."""
     logging: logs.LogSettings
+    forwards_spans: bool
     argv: list[str]
     place: int
     """Its number in the page."""
@@ -57,9 +59,9 @@ class _Connection:
         with self._sending:
             self._socket.sendall(message)
 
-    def send_log(self, fields: dict[str, Any]) -> None:
+    def send_record(self, kind: int, fields: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # the parent has gone
-            self.send(wire.encode(wire.LOG, fields))
+            self.send(wire.encode(kind, fields))
 
     def disown(self) -> None:
         """In a fork of this process, which must not keep the socket open or write to it."""
@@ -138,7 +140,9 @@ def _install(installation: Installation, connection: _Connection) -> tuple[Any, 
     for region in installation.regions:
         os.set_inheritable(region, False)
     fn, make = pickle.loads(installation.functions)
-    logs.forward(installation.logging, connection.send_log)
+    logs.forward(installation.logging, partial(connection.send_record, wire.LOG))
+    if installation.forwards_spans:
+        spans.forward(partial(connection.send_record, wire.SPAN))
     if any(installation.stream):
         reseed_generators(installation.stream)
     return fn, make

@@ -18,7 +18,7 @@ HEADER_SIZE = _HEADER.size
 _LARGE_BUFFER = 1 << 16
 
 
-INSTALL, SET_UP, CALL, TEAR_DOWN, RESULT, FAILURE, NOT_STARTED, LOG = range(8)
+INSTALL, SET_UP, CALL, TEAR_DOWN, RESULT, FAILURE, NOT_STARTED, LOG, SPAN = range(9)
 """The kinds of message. A call is not started if the gate is shut."""
 
 Header = tuple[int, int, int, int, float]

@@ -16,7 +16,7 @@ from concurrent.futures.process import BrokenProcessPool
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._workers.calls import Backlog, Call, Function, Gate, resolve
 from aioflow._workers.functions import as_the_cause, ordinary
-from aioflow._workers.process import errors, launch, logs, wire
+from aioflow._workers.process import errors, launch, logs, spans, wire
 from aioflow._workers.process.child import LOADING_SECONDS, Installation
 from aioflow._workers.process.page import Page
 from aioflow._workers.process.pickling import dumps
@@ -32,6 +32,7 @@ _FADING = 0.9
 """How much a slow call still counts after each further call."""
 _TINY_SECONDS = 0.0002
 """Below this the trip is most of the time."""
+_RECORD_HANDLERS = {wire.LOG: logs.handle, wire.SPAN: spans.handle}
 
 
 def _most_to_send(seconds: float) -> int:
@@ -178,6 +179,7 @@ class ProcessWorker(Worker):
             functions,
             (*self._stream, self._replacements),
             logs.settings_here(),
+            spans.can_be_handled(),
             list(sys.argv),
             self._place,
             (page.processes, page.handle),
@@ -332,8 +334,8 @@ class ProcessWorker(Worker):
 
     def _on_messages(self, messages: list[tuple[wire.Header, bytearray]]) -> None:
         for header, body in messages:
-            if header[0] == wire.LOG:
-                self._log(body)
+            if header[0] in _RECORD_HANDLERS:
+                self._pass_on(header[0], body)
             elif self._sent:
                 self._on_reply(self._sent.popleft(), header, body)
             elif self._awaits_answer:
@@ -345,9 +347,9 @@ class ProcessWorker(Worker):
         else:
             resolve(self._woken)
 
-    def _log(self, body: bytearray) -> None:
+    def _pass_on(self, kind: int, body: bytearray) -> None:
         try:
-            logs.handle(wire.decode(body))
+            _RECORD_HANDLERS[kind](wire.decode(body))
         except Exception:
             logging.getLogger("aioflow").exception("%s: a record was lost", self.settings.label)
 

@@ -183,7 +183,7 @@ DIFFERENCES = [
         ends_run=_repeat_raced_a_read,
     ),
     Difference(
-        'topics.md: a stored subscription that has ended "is gone, with its backlog and its counts".',
+        'topics.md: a stored subscription that has ended "is gone, with its backlog and counts".',
         excuses=_shows_what_a_subscription_left,
     ),
     Difference(

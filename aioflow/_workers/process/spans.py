@@ -1,0 +1,54 @@
+"""Passing the spans that a process's function opens to the parent's exporters."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aioflow._base.extras import library
+from aioflow._workers import tracing
+
+Fields = dict[str, Any]
+_PLAIN_FIELDS = "name", "context", "parent", "kind", "status", "start_time", "end_time"
+
+
+def _sdk() -> Any:
+    return library("opentelemetry.sdk.trace", "opentelemetry")
+
+
+def can_be_handled() -> bool:
+    """Whether this process traces, and with the SDK, whose tracers have a processor."""
+    tracer = tracing.tracer
+    return tracer is not None and hasattr(tracer.provider.get_tracer("aioflow"), "span_processor")
+
+
+def forward(send: Callable[[Fields], None]) -> None:
+    """Call this after the function's modules are imported, since they may set a provider too."""
+    trace = library("opentelemetry.trace", "opentelemetry")
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        provider, sender = _sdk().TracerProvider(), _sdk().SpanProcessor()
+        sender.on_end = lambda span: send(_fields_of(span))
+        provider.add_span_processor(sender)
+        trace.set_tracer_provider(provider)
+
+
+def _fields_of(span: Any) -> Fields:
+    """The SDK's mappings have locks, which cannot be pickled."""
+    scope = span.instrumentation_scope
+    return {
+        **{name: getattr(span, name) for name in _PLAIN_FIELDS},
+        "scope": (scope.name, scope.version, scope.schema_url),
+        "attributes": dict(span.attributes),
+        "events": [(e.name, dict(e.attributes or {}), e.timestamp) for e in span.events],
+        "links": [(link.context, dict(link.attributes or {})) for link in span.links],
+    }
+
+
+def handle(fields: Fields) -> None:
+    assert tracing.tracer is not None
+    tracer = tracing.tracer.provider.get_tracer("aioflow")
+    scopes = library("opentelemetry.sdk.util.instrumentation", "opentelemetry")
+    fields["instrumentation_scope"] = scopes.InstrumentationScope(*fields.pop("scope"))
+    trace = library("opentelemetry.trace", "opentelemetry")
+    fields["events"] = [_sdk().Event(*each) for each in fields["events"]]
+    fields["links"] = [trace.Link(*each) for each in fields["links"]]
+    span = _sdk().ReadableSpan(**fields, resource=tracer.resource)
+    tracer.span_processor.on_end(span)
