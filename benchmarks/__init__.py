@@ -3,6 +3,5 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its servers and free ports
-sys.path.append(str(Path(__file__).parent.parent / "tests" / "examples"))  # for its HTTP client
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its servers and HTTP client
 sys.path.append(str(Path(__file__).parent.parent / "examples"))

@@ -10,7 +10,7 @@ import time
 from pydoc_data.topics import topics
 
 from helpers import ROOT, free_port
-from test_embedding_service import http, until
+from services import http, until
 
 from .harness import header, interleave, row
 

@@ -9,7 +9,6 @@ of tokens bounds how long it takes.
 """
 
 import argparse
-import asyncio
 import contextlib
 import dataclasses
 from pathlib import Path
@@ -21,6 +20,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, Field
+from serving import refuse, unless_disconnected
 
 import aioflow
 import aioflow.metrics
@@ -31,24 +31,6 @@ MAX_CHARACTERS = 10_000
 class Query(BaseModel):
     text: str = Field(max_length=MAX_CHARACTERS)
     timeout_ms: float = Field(default=10_000, gt=0, le=60_000)
-
-
-async def unless_disconnected(request, call):
-    """Await `call`, and cancel it if the client leaves: FastAPI would let the handler run on."""
-
-    async def disconnect():
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    work, watch = asyncio.create_task(call), asyncio.create_task(disconnect())
-    try:
-        done, _ = await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        work.cancel()
-        watch.cancel()
-    if work not in done:
-        raise HTTPException(499, "the client disconnected")
-    return work.result()
 
 
 def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256, token_budget=1024):
@@ -72,13 +54,7 @@ def create_app(embedder, max_batch_size=32, linger_ms=0, capacity=256, token_bud
         async with batcher:
             yield
 
-    app = FastAPI(lifespan=lifespan)
-
-    @app.exception_handler(RequestValidationError)
-    async def refuse(request, error):
-        """FastAPI's own answer repeats the input, and fails if that is NaN or not valid text."""
-        causes = [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()]
-        return JSONResponse({"detail": causes}, 422)
+    app = FastAPI(lifespan=lifespan, exception_handlers={RequestValidationError: refuse})
 
     @app.post("/embed")
     async def embed(query: Query, request: Request):

@@ -58,19 +58,29 @@ def journal(tmp_path):
     return Journal(tmp_path / "journal")
 
 
-@pytest.fixture(scope="module")
-def model_folder():
-    """The folder of the real model."""
+def _downloaded(model, weights, variable):
+    """The folder of a real model: the one that `variable` names, or else that of `make model`."""
     for name in ("fastapi", "uvicorn", "onnxruntime", "tokenizers", "huggingface_hub"):
         if not importlib.util.find_spec(name):
             missing(f"the `service` extra is not installed (no {name})")
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    named = os.environ.get("AIOFLOW_MODEL")
-    if not named and not isinstance(cached, str):
-        missing("the model is not downloaded: run `make model`, or set AIOFLOW_MODEL to its folder")
-    return Path(named) if named else Path(cached).parent.parent
+    if named := os.environ.get(variable):
+        return Path(named)
+    cached = try_to_load_from_cache(model, weights)
+    if not isinstance(cached, str):
+        missing(f"{model} is not downloaded: run `make model`, or set {variable} to its folder")
+    return Path(cached).parents[weights.count("/")]
+
+
+@pytest.fixture(scope="module")
+def model_folder():
+    return _downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "AIOFLOW_MODEL")
+
+
+@pytest.fixture(scope="module")
+def language_model_folder():
+    return _downloaded("distilbert/distilgpt2", "model.safetensors", "AIOFLOW_LANGUAGE_MODEL")
 
 
 @pytest.fixture(scope="session")
@@ -97,6 +107,11 @@ async def backend(server):
 @pytest.fixture
 def sqlite_file(tmp_path):
     return SqliteFile(tmp_path / "objects.db")
+
+
+@pytest.fixture(params=["server", "sqlite_file"])
+def own_store(request):
+    return request.getfixturevalue(request.param)
 
 
 def _store(request):

@@ -1,8 +1,6 @@
 """Drives the example service, with its real model, over loopback HTTP."""
 
 import asyncio
-import contextlib
-import json
 import signal
 import subprocess
 import sys
@@ -10,42 +8,14 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import ROOT, eventually, free_port
+from helpers import ROOT, free_port
+from services import fetch, http, send, until
 
 pytestmark = pytest.mark.real_time
 TEXTS = [f"{'a very ' * (n % 11)}long sentence about topic {n}" for n in range(30)] + [
     "",
     "猫 " * 999,
 ]
-
-
-async def send(port, path, body=None):
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    data = "" if body is None else json.dumps(body)
-    writer.write(
-        f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-    )
-    return reader, writer
-
-
-async def fetch(port, path, body=None):
-    reader, writer = await send(port, path, body)
-    with contextlib.closing(writer):
-        return await reader.read()
-
-
-async def http(port, path, body=None):
-    head, _, payload = (await fetch(port, path, body)).partition(b"\r\n\r\n")
-    return int(head.split()[1]), json.loads(payload)
-
-
-async def until(port, **wanted):
-    async def reached():
-        with contextlib.suppress(OSError):
-            return wanted.items() <= (await http(port, "/statistics"))[1].items()
-
-    await eventually(reached, 60)
 
 
 async def test_batched_equals_unbatched_and_sigterm_drains(model_folder):
@@ -111,20 +81,3 @@ async def test_overload_deadline_and_dropped_connections(model_folder):
         server.should_exit = True
         await serving
     assert rows == [1]
-
-
-async def test_streaming_service_frees_the_row_of_a_client_that_leaves():
-    port = free_port()
-    command = sys.executable, ROOT / "examples/streaming_service.py", "--port", str(port)
-    with subprocess.Popen(command) as server:
-        try:
-            await until(port)
-            reader, writer = await send(port, "/generate?prompt=the&words=10000")
-            await reader.readuntil(b" \r\n")
-            behind = asyncio.create_task(fetch(port, "/generate?prompt=a&words=3"))
-            await until(port, size=1, waiting_readers=2)
-            writer.close()
-            assert (await asyncio.wait_for(behind, 30)).count(b" \r\n") == 3
-            await until(port, waiting_readers=0, total_out=1, batches=2)
-        finally:
-            server.kill()

@@ -87,11 +87,6 @@ def test_example_suite_passes(pytester):
     pytester.runpytest_subprocess(ROOT / "examples" / "test_suite").assert_outcomes(passed=4)
 
 
-@pytest.fixture(params=["server", "sqlite_file"])
-def own_store(request):
-    return request.getfixturevalue(request.param)
-
-
 def test_cluster_job(url):
     result = run_example("cluster_job.py", *([url] if url else []))
     assert result.stdout.splitlines() == ["weights: 2.00 -3.00 0.50", "samples in: 3840, out: 3840"]
