@@ -24,6 +24,7 @@ docs: $(VENV)/.has-docs
 
 model: $(VENV)/.has-service
 	$(BIN)/hf download Xenova/all-MiniLM-L6-v2 tokenizer.json onnx/model.onnx
+	$(BIN)/hf download distilbert/distilgpt2 tokenizer.json model.safetensors
 
 serve: $(VENV)/.has-service
 	$(BIN)/python examples/embedding_service.py $(ARGS)
