@@ -9,7 +9,6 @@ joins at the next step, and one that has ended or left is simply not in it.
 """
 
 import argparse
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
@@ -39,26 +38,13 @@ class Query(BaseModel):
 
 def create_app(model, max_streams=8):
     streams = set()
-    between_steps = asyncio.Event()
-    between_steps.set()
-
-    async def step(generations):
-        between_steps.clear()
-        try:
-            return await asyncio.to_thread(model, generations)
-        finally:
-            between_steps.set()
-
     # Every stream fits in one batch, and none is ever refused here: `admit` sets the limit.
-    batcher = aioflow.Batcher(step, max_batch_size=max_streams, linger_ms=2, capacity=None)
+    batcher = aioflow.Batcher(model, max_batch_size=max_streams, capacity=None)
 
     async def write(generation, max_tokens):
         """Yield the new text. The server cancels this when its client disconnects."""
         decoder = model.tokenizer.decode_stream()
         for _ in range(max_tokens):
-            # A request that is submitted during a step starts the next one before the others
-            # are back, and would from then on take turns with them.
-            await between_steps.wait()
             token = await batcher.submit(generation)
             if token == END_OF_TEXT:
                 break

@@ -60,6 +60,12 @@ async def http(port, path, body=None):
     return int(head.split()[1]), json.loads(payload)
 
 
+async def next_chunk(reader):
+    """Return the next piece of a stream, or "" at its proper end. A broken stream raises."""
+    size = int(await reader.readuntil(b"\r\n"), 16)
+    return (await reader.readexactly(size + 2))[:size].decode()
+
+
 async def until(port, **wanted):
     async def reached():
         with contextlib.suppress(OSError):

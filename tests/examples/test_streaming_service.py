@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 from helpers import eventually, free_port
-from services import ends_cleanly, fetch, http, running, send, until
+from services import ends_cleanly, fetch, http, next_chunk, running, send, until
 
 pytestmark = pytest.mark.real_time
 STORY = {"prompt": "Once upon a time, there was", "seed": 0}
@@ -82,9 +82,7 @@ class Stream:
         self.reader, self.writer = reader, writer
 
     async def chunk(self):
-        """Return the next piece, or "" at the proper end. A broken stream raises."""
-        size = int(await self.reader.readuntil(b"\r\n"), 16)
-        return (await self.reader.readexactly(size + 2))[:size].decode()
+        return await next_chunk(self.reader)
 
     async def rest(self):
         text = ""

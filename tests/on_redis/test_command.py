@@ -310,3 +310,53 @@ async def test_export_outlasts_an_outage(server, spawn_command):
         assert await scrape() == 503
         server.start()
         assert await scrape() == {}
+
+
+async def test_subscriptions_are_listed_shown_requeued_and_deleted(connect, command):
+    topic = await (await connect(client_name="web 1")).topic("events")
+    audit = topic.subscribe(9, name=NASTY, max_attempts=1)
+    async with audit, topic.subscribe(2, "drop_oldest"), topic.subscribe(name="idle"):
+        for value in ("bad", "x" * 2000, "held", "seen"):
+            await topic.publish(value)
+        with contextlib.suppress(KeyError):
+            async with audit.lease():
+                raise KeyError
+        with contextlib.suppress(asyncio.CancelledError):
+            async with audit.lease():
+                raise asyncio.CancelledError
+        await audit.size()
+        await topic.publish("unseen")
+
+        [listed] = await command("ls", "--json")
+        sizes = [(s["name"], s["client"], s["statistics"]["size"]) for s in listed["subscriptions"]]
+        assert sizes == [(NASTY, None, 4), ("idle", None, 5), (None, "web 1", 2)]
+        assert listed["subscriptions"][0]["statistics"] == vars(await audit.statistics())
+        lines = [line.split()[:4] for line in (await command("ls")).splitlines()]
+        assert lines[1::2] == [
+            ["events", "Topic", "5", "-"],
+            ["events/idle", "Subscription", "5", "-"],
+        ]
+        assert "events/idle" in await command("watch", "--count", "1")
+
+        of_audit = "events", "--subscription", NASTY
+        shown = await command("peek", *of_audit, "--json")
+        assert [row["value"] for row in shown] == ["x" * 2000, "held", "seen", "unseen"]
+        assert len(await command("peek", *of_audit, "-n", "2", "--json")) == 2
+        dead = {"value": "bad", "attempts": 1, "reason": "KeyError"}
+        assert await command("peek", *of_audit, "--dead", "--json") == [dead]
+        assert "give --subscription" in await command("peek", "events", fails=True)
+        assert "no subscription" in await command("requeue", *of_audit[:2], "x", fails=True)
+        async with audit.lease(2):
+            [holder] = await command("holders", *of_audit, "--json")
+            assert (holder["client"], holder["elements"]) == ("web 1", 2)
+            assert await command("holders", *of_audit[:2], "idle") == "nobody\n"
+        assert await command("requeue", *of_audit) == "requeued 1\n"
+        assert await audit.dequeue_many(3) == ["seen", "unseen", "bad"]
+        assert await audit.dead_letters.size() == 0
+
+        for arguments in (["events"], [*of_audit[:2], "idle"]):
+            assert "holds data" in await command("delete", *arguments, fails=True)
+        await command("delete", *of_audit)
+        assert await drain(audit) == []
+        with pytest.raises(aioflow.NotFoundError):
+            await topic.unsubscribe(NASTY)

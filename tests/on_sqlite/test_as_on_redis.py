@@ -27,6 +27,7 @@ TESTS = {
         "test_ls_shows_what_is_delayed_and_how_old_the_backlog_is",
         "test_what_falls_due_or_expires_with_no_client_is_shown",
         "test_holders_are_named",
+        "test_subscriptions_are_listed_shown_requeued_and_deleted",
         "test_export_serves_the_present_state",
     ],
     test_faults: [

@@ -76,7 +76,10 @@ class Workers:
                     requests.end_batch()
                 if observers and requests.names.name is not None:
                     self._observe(batch, began)
-                await pace.pause()
+                if 0 < requests.lanes.count < requests.limits.max_batch_size:
+                    await asyncio.sleep(0)  # callers that submit again at once join the next batch
+                else:
+                    await pace.pause()
 
     def _observe(self, batch: list[Request], began: float) -> None:
         names = self._requests.names
