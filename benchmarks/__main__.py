@@ -19,6 +19,7 @@ SUITES = (
     "sqlite",
     "sqlite_growth",
     "topics",
+    "tracing",
 )
 EXTRA = ("long_jobs", "soak", "service", "job_queues", "queue_growth")
 

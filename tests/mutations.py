@@ -21,6 +21,42 @@ MUTATIONS = {
         "self.streams = self.count > 1",
         "tests/memory/test_queues.py",
     ),
+    "topics: a value is freed when its first subscription has it": (
+        "_stored/lua/log.lua",
+        "field_of(-count)) == 0",
+        "field_of(-count)) >= 0",
+        "tests/contract/test_topics.py",
+    ),
+    "topics: a backlog that is taken in bit by bit is not joined up": (
+        "_stored/lua/log.lua",
+        "if last and continues(",
+        "if false and continues(",
+        "tests/on_redis/test_stored_topics.py",
+    ),
+    "topics: an absent subscription that drops is never visited": (
+        "_stored/lua/subscriptions.lua",
+        "return S.overflow and S.capacity and",
+        "return false and",
+        "tests/on_redis/test_stored_topics.py",
+    ),
+    "topics: a grant that a dead client never had costs an attempt": (
+        "_stored/lua/clients.lua",
+        "call.held and call.given_at ~= now and",
+        "",
+        "tests/on_redis/test_stored_topics.py",
+    ),
+    "topics: a handle that leaves keeps its waiting reads": (
+        "_memory/topic/attachment.py",
+        "self.attachment.reads.add(self)",
+        "pass",
+        "tests/memory/test_topic_machine.py",
+    ),
+    "batch limits: a thread that hangs is used again": (
+        "_workers/thread_worker.py",
+        "self._shift_alarm.cancel()\n        if self._is_thread_given_up:",
+        "self._shift_alarm.cancel()\n        if False:",
+        "tests/flow/test_batcher_timeouts.py",
+    ),
     "copying: the caller's array is kept": (
         "_elements/component.py",
         "return self.copy(self.check(value))",

@@ -19,6 +19,7 @@ from subprocess import PIPE
 import pytest
 import stages
 from helpers import ROOT, drain, eventually, now, until, waiting
+from sqlite_files import SqliteFile
 
 import aioflow
 from aioflow._stored import queue_times
@@ -259,13 +260,16 @@ async def opens_whole(url):
         assert await jobs.dequeue(timeout_ms=0) == (0, "waiting")
 
 
-async def test_stored_options_open_whole_on_redis(server):
-    for line in (ROOT / "tests/data/redis-format-3-queues.jsonl").read_text().splitlines():
+def load(store, what):
+    """Give a server or a file the stored copy of "queues" or "topics"."""
+    if isinstance(store, SqliteFile):
+        shutil.copy(ROOT / f"tests/data/sqlite-format-1-{what}.db", store.path)
+        return
+    for line in (ROOT / f"tests/data/redis-format-3-{what}.jsonl").read_text().splitlines():
         command, key, *arguments = json.loads(line)
-        server.admin.execute_command(command, key, *map(bytes.fromhex, arguments))
-    await opens_whole(server.url)
+        store.admin.execute_command(command, key, *map(bytes.fromhex, arguments))
 
 
-async def test_stored_options_open_whole_on_sqlite(sqlite_file):
-    shutil.copy(ROOT / "tests/data/sqlite-format-1-queues.db", sqlite_file.path)
-    await opens_whole(sqlite_file.url)
+async def test_stored_options_open_whole(own_store):
+    load(own_store, "queues")
+    await opens_whole(own_store.url)

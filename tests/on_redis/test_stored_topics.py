@@ -12,7 +12,7 @@ import time
 import pytest
 import stages
 import test_stored_options
-from helpers import cancel, eventually, now, turns, until, waiting
+from helpers import cancel, drain, eventually, now, turns, until, waiting
 from servers import Proxy, Server
 
 import aioflow
@@ -276,3 +276,21 @@ async def test_many_dropping_subscriptions_keep_up_and_time_nobody_out(connect_t
             await topic.publish(40)
             with pytest.raises(DeadlineExceededError):
                 await topic.publish(41, timeout_ms=0)
+
+
+async def test_a_stored_topic_opens_whole(own_store):
+    test_stored_options.load(own_store, "topics")
+    large = "x" * 2000
+    async with aioflow.connect(own_store.url, container="app/topics", lease_ms=300) as backend:
+        topic = await backend.open("events")
+        await until(topic, waiting_writers=0, total_in=6)  # its client is dead
+        await topic.close()
+        audit = topic.subscribe(5, name="audit", max_attempts=2, retry_after_ms=[0, 1e14])
+        gaps = topic.subscribe(2, "drop_newest", name="gaps")
+        async with audit, gaps, topic.subscribe(name="later", retry_after_ms=300) as later:
+            assert await audit.dequeue_many(5) == ["held", large, 3, 4, 5]
+            assert await drain(audit.dead_letters) == [("dead", 2, "KeyError: 'stored'")]
+            assert [value async for value in gaps] == ["held", 3]
+            assert [value async for value in later] == ["dead", "held", large, 3, 4, 5]
+        await topic.statistics()
+    assert own_store.keys("*:log") == own_store.keys("*blob*") == []

@@ -183,11 +183,11 @@ DIFFERENCES = [
         ends_run=_repeat_raced_a_read,
     ),
     Difference(
-        'topics.md: a stored subscription that has ended "is gone, with its backlog and counts".',
+        'topics.md: a stored one "that has ended is gone, with its backlog and counts".',
         excuses=_shows_what_a_subscription_left,
     ),
     Difference(
-        'topics.md: "in one process the subscribers share its arrays read-only".',
+        'topics.md: in one process, "the subscribers share its arrays read-only".',
         excuses=_shares_arrays,
     ),
 ]
