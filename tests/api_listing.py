@@ -1,5 +1,6 @@
 """The public API of aioflow, or of a release of it, as one line for each name."""
 
+import enum
 import importlib
 import inspect
 
@@ -48,6 +49,9 @@ def _names(package):
             thing, path = getattr(module, name), f"{prefix}.{name}"
             if inspect.isclass(thing) and issubclass(thing, Exception):
                 yield f"{path} < {', '.join(base.__name__ for base in thing.__bases__)}"
+                continue
+            if isinstance(thing, enum.EnumType):  # its signature is Python's own
+                yield path
                 continue
             yield path if prefix == "aioflow.abc" else described(path, thing)
             if inspect.isclass(thing) and module is not testing:

@@ -45,6 +45,12 @@ MUTATIONS = {
         "",
         "tests/on_redis/test_stored_topics.py",
     ),
+    "topics: a removed backlog is freed in one script": (
+        "_stored/lua/subscriptions.lua",
+        "MS_BETWEEN_SLICES = 1000,",
+        "MS_BETWEEN_SLICES = 10000000,",
+        "tests/on_redis/test_stored_topics.py",
+    ),
     "topics: a handle that leaves keeps its waiting reads": (
         "_memory/topic/attachment.py",
         "self.attachment.reads.add(self)",
@@ -101,8 +107,8 @@ MUTATIONS = {
     ),
     "threads: a call that was given up is not counted": (
         "_workers/thread_worker.py",
-        "self.abandon(self._once_idle()), call",
-        "self.timeout_error(), call",
+        "return self.abandon(idle)",
+        "return self.timeout_error()",
         "tests/workers/test_rules.py",
     ),
     "processes: a failure sets no flag": (

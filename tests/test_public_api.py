@@ -43,12 +43,18 @@ def test_public_classes_report_the_package_as_their_module():
     assert {each.__module__ for each in classes} == {"aioflow"}
 
 
+async def subscription(backend):
+    return (await backend.topic("x")).subscribe()
+
+
 STORED = {
     "Backend": lambda backend: backend,
     "FIFOQueue": lambda backend: backend.fifo_queue("x"),
     "Barrier": lambda backend: backend.barrier("x", [int]),
     "StagingMap": lambda backend: backend.staging_map("x"),
     "BroadcastGroup": lambda backend: backend.broadcast_group(1, "x"),
+    "Topic": lambda backend: backend.topic("x"),
+    "Subscription": subscription,
 }
 
 

@@ -13,6 +13,8 @@ class Names:
         self.kind = kind
         self.name = shared_name if name is None else name
         self.shared_name = shared_name
+        self.is_shared = shared_name is not None
+        """Whether others may reach it by a name, as they may a named subscription."""
         self.container = arguments.text("container", container)
         self.label = kind if self.name is None else f"{kind} {arguments.brief(self.name)}"
         """How messages refer to the object."""

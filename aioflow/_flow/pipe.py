@@ -1,10 +1,11 @@
 """A worker stage between two queues that carries the end, or the failure, to both."""
 
+import contextlib
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from aioflow._base import arguments
-from aioflow._base.errors import BrokenError
+from aioflow._base.errors import BackendError, BrokenError
 from aioflow._flow.pipeline.borrowing import counts_attempts, origin_of
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
@@ -81,7 +82,7 @@ async def pipe(
         # Passing the first cause on gives every stage of a chain the same one.
         cause = error.__cause__ if isinstance(error, BrokenError) else None
         for end in (*downstream, *upstream):
-            end.close_nowait(error=error if cause is None else cause)
+            await _close_with(end, error if cause is None else cause)
         raise
     else:
         consumer.leave(None)
@@ -93,6 +94,12 @@ async def pipe(
 
 def _is_ours_alone(end: object) -> bool:
     storage = storage_of(end)
-    if storage is None or storage.is_remote:
-        return False
-    return storage.settings.names.shared_name is None
+    return storage is not None and not storage.settings.names.is_shared
+
+
+async def _close_with(end: Any, error: BaseException) -> None:
+    if not end._flow_storage.is_remote:
+        end.close_nowait(error=error)
+        return
+    with contextlib.suppress(BackendError):  # an unnamed subscription ends with its block anyway
+        await end.close(error=error)

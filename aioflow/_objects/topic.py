@@ -1,7 +1,6 @@
 """A topic, wherever it is kept: its storage's protocol, its methods and its twin."""
 
 from collections.abc import Mapping, Sequence
-from operator import methodcaller
 from typing import Any, Generic, Protocol, Self
 
 from aioflow._base import arguments
@@ -41,7 +40,7 @@ class SubscriptionSettings(QueueSettings):
         super().__init__(
             "Subscription", capacity, None, None, {**options, **naming}, SubscriptionOptions
         )
-        self.schema = topic.schema
+        self.schema, self.names.is_shared = topic.schema, name is not None
 
     def require_same_as(self, existing: Mapping[str, Any]) -> None:
         require_same(existing, existing["capacity"], self, what=self.label)
@@ -54,6 +53,10 @@ class SubscriptionStorage(ReaderStorage, Protocol):
 
     async def end(self, error: BaseException | None) -> None:
         """Hear that its block is left."""
+
+    def close_when_collected(self, front: object) -> None:
+        """For one that begins before its block, since Ctrl-C can come in between."""
+        return None
 
 
 class TopicStorage(WritableStorage[Statistics], Protocol):
@@ -179,5 +182,11 @@ class BlockingTopic(BlockingFront[Statistics], BlockingWritable, Generic[T]):
         given = {"name": name, "max_attempts": max_attempts, "retry_after_ms": retry_after_ms}
         # An override of `subscribe` may lack the newer arguments.
         is_plain = name is None and max_attempts is None and retry_after_ms is NO_DELAY
-        subscribe = methodcaller("subscribe", capacity, overflow, **({} if is_plain else given))
+
+        def subscribe(topic: Any) -> object:
+            subscription = topic.subscribe(capacity, overflow, **({} if is_plain else given))
+            if isinstance(subscription, SubscriptionFront):
+                subscription._flow_storage.close_when_collected(subscription)
+            return subscription
+
         return BlockingSubscription(*self._flow_runner.derive(subscribe))

@@ -77,6 +77,7 @@ class ThreadWorker(Worker):
         self._is_thread_given_up = False
         self._endings: list[_Ending] = []
         """Those that `close` waits for."""
+        self._is_cleaning_up = False
         self._shift: _Shift | None = None
         self._shift_ended: asyncio.Future[None] | None = None
         self._shift_alarm = Alarm(self.loop, self._check_shift)
@@ -156,6 +157,19 @@ class ThreadWorker(Worker):
         if self._shift is not None:
             self._shift_ended = self.loop.create_future()
             await self.wait_outside(self._shift_ended, interruptible=True)
+        if self._is_cleaning_up:
+            await self._limit_clean_up()
+
+    async def _limit_clean_up(self) -> None:
+        """The next call would wait behind it, and its timeout would never begin."""
+        self._is_cleaning_up = False
+        if self.settings.timeout is None or self._thread is None or self._is_thread_given_up:
+            return
+        idle = self._once_idle()
+        until = self.loop.time() + self.settings.timeout
+        await self.wait_for_thread(idle, interruptible=True, until=until)
+        if not idle.done():
+            self._give_up_thread(idle)
 
     def _end_shift(self, shift: _Shift) -> None:
         if not shift.is_wanted:
@@ -182,9 +196,12 @@ class ThreadWorker(Worker):
     def _give_up(self, shift: _Shift, call: Call, seconds: float) -> None:
         self.gate.shut(self)
         self.stopwatch.seconds += seconds
-        self._is_thread_given_up, self.is_ready = True, self._resource is None
-        call.error, shift.handed_back = self.abandon(self._once_idle()), call
+        call.error, shift.handed_back = self._give_up_thread(self._once_idle()), call
         self._end_shift(shift)
+
+    def _give_up_thread(self, idle: Future[None]) -> BaseException:
+        self._is_thread_given_up, self.is_ready = True, self._resource is None
+        return self.abandon(idle)
 
     def take_abandoned(self) -> list[Future[Any]]:
         """The call may have left a generator, which its thread has been told to close since."""
@@ -208,6 +225,7 @@ class ThreadWorker(Worker):
 
         if self._thread is not None:
             self._thread.post(job)
+            self._is_cleaning_up = True
 
     async def close(self) -> None:
         await super().close()

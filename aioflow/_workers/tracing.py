@@ -1,5 +1,6 @@
 """OpenTelemetry spans around calls of users' functions. A process imports this: keep it light."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
 from typing import Any, Self
@@ -56,7 +57,8 @@ class Span:
         return context
 
     def fail(self, error: BaseException) -> None:
-        self._span.record_exception(error)
+        with contextlib.suppress(Exception):  # its `__str__` may fail
+            self._span.record_exception(error)
         self._span.set_status(_api("trace").StatusCode.ERROR, reason_of(error))
 
     def __enter__(self) -> Self:

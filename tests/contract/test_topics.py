@@ -337,15 +337,25 @@ async def test_a_run_that_publishes_to_its_own_source_never_waits(here, name):
     assert sorted(seen) == list(range(1, 16))
 
 
-async def test_a_failed_pipe_leaves_a_named_subscription_collecting(here):
+@pytest.mark.parametrize("name", [None, "n"])
+async def test_a_failed_pipe_closes_only_an_unnamed_subscription(here, name):
     topic = await here.topic("t")
-    async with topic.subscribe(name="n") as subscription:
+    async with topic.subscribe(name=name, max_attempts=1) as subscription:
         await topic.publish(0)
         with pytest.raises(ZeroDivisionError):
             await aioflow.pipe(subscription, lambda n: 1 / n)
-    await topic.publish(1)
-    async with topic.subscribe(name="n") as subscription:
-        assert await subscription == 1
+        with pytest.raises(TypeError):
+            await aioflow.pipe(subscription.dead_letters, lambda letter: 1 / letter)
+        for each in (subscription, subscription.dead_letters):
+            assert await each.is_closed() == (name is None)
+
+
+async def test_the_dead_letters_of_an_unnamed_subscription_end_with_its_block(here):
+    topic = await here.topic("t")
+    async with topic.subscribe(max_attempts=1) as subscription:
+        await topic.publish("unread")
+        reader = await waiting(subscription.dead_letters, rest_of(subscription.dead_letters))
+    assert await asyncio.wait_for(reader, 30) == []
 
 
 async def test_select_takes_from_one_subscription_and_merge_from_all(here):

@@ -132,6 +132,33 @@ async def test_each_step_of_a_stream_has_the_limit(release, is_async):
             assert [chunk async for chunk in stream] == [0]
 
 
+@pytest.mark.real_time
+@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("last", ["another chunk", aioflow.DONE], ids=["left", "done"])
+async def test_a_generators_clean_up_has_the_limit_too(release, is_async, last):
+    def plain(values):
+        try:
+            yield values
+            while True:
+                yield [last]
+        finally:
+            release.wait()
+
+    async def asynchronous(values):
+        try:
+            yield values
+            while True:
+                yield [last]
+        finally:
+            await asyncio.Event().wait()
+
+    fn = asynchronous if is_async else plain
+    async with Batcher(fn, max_batch_size=1, batch_timeout_ms=300) as batcher:
+        for value in range(2):
+            async with batcher.stream(value, timeout_ms=30_000) as stream:
+                assert await anext(stream) == value
+
+
 @pytest.mark.virtual_time
 async def test_a_clean_end_waits_no_longer_than_the_limit():
     async def fn(values):

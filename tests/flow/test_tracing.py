@@ -100,6 +100,19 @@ async def test_each_try_has_a_span_with_its_error(traces, how, executor, error):
         assert [event.name for event in each.events] == ["exception"]
 
 
+async def test_an_error_that_cannot_be_shown_comes_out_as_itself(traces):
+    class Unprintable(Exception):
+        def __str__(self):
+            raise ValueError
+
+    def fail(_):
+        raise Unprintable
+
+    with pytest.raises(Unprintable):
+        await Pipeline([1]).map(fail, name="fail").run()
+    assert [each.status.description for each in traces.named("step fail")] == ["Unprintable"]
+
+
 async def test_a_cancelled_try_ends_without_an_error(traces):
     has_begun = asyncio.Event()
 
@@ -189,15 +202,19 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 
 def work(value):
-    trace.get_tracer("user").start_span("own").end()
+    early.start_span("own").end()
+    late.start_span("too").end()
 
+early = trace.get_tracer("user")
 provider, exporter = TracerProvider(), ConsoleSpanExporter(formatter=lambda s: s.name + ",")
 provider.add_span_processor(SimpleSpanProcessor(exporter))
 trace.set_tracer_provider(provider)
+late = trace.get_tracer("user")
+work(0)
 list(aioflow.Pipeline([1]).map(work, executor="process"))
 """
 
 
 def test_the_global_provider_may_be_set_later():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("own,step work,", "")
+    assert (done.stdout, done.stderr) == ("own,too,own,too,step work,", "")

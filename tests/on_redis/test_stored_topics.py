@@ -12,7 +12,7 @@ import time
 import pytest
 import stages
 import test_stored_options
-from helpers import cancel, drain, eventually, now, turns, until, waiting
+from helpers import cancel, drain, eventually, turns, until, waiting
 from servers import Proxy, Server
 
 import aioflow
@@ -33,6 +33,13 @@ def key_names(store, aioflow_container):
         return {key.partition(b"}:")[2].split(b":", 1)[-1] for key in keys}
 
     return look
+
+
+async def until_nothing_is_left(key_names):
+    async def is_empty():
+        return key_names() == ALWAYS_THERE
+
+    await eventually(is_empty)
 
 
 async def subscribe_many(stack, topic, count, *args, **settings):
@@ -102,16 +109,26 @@ async def test_a_ledger_through_cancellations_cuts_and_kills(
 
 
 async def test_a_dead_unnamed_subscription_frees_the_publishers(connect_to_store, spawn, key_names):
-    """The publisher's own next tick is after 200 seconds."""
     topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
     subscriber = await spawn(stages.subscribe_and_idle)
     await publish_at_once(topic, ["leased" * 1000, "queued" * 1000])
     blocked = await waiting(topic, topic.publish("blocked"))
     subscriber.kill()
-    began = now()
-    await asyncio.wait_for(blocked, 30)
-    print(f"freed after {now() - began:.2f} s, with a lease of {stages.LEASE_MS} ms")
+    await subscriber.wait()
+    await asyncio.sleep(stages.LEASE_MS / 1000)
+    await topic.publish("a lease later", timeout_ms=0)
+    await blocked
     assert key_names() == ALWAYS_THERE
+
+
+async def test_a_waiting_publisher_notices_the_death_by_itself(connect_to_store, spawn):
+    """Its own next tick is after 200 seconds."""
+    topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
+    subscriber = await spawn(stages.subscribe_and_idle)
+    await publish_at_once(topic, [1, 2])
+    blocked = await waiting(topic, topic.publish("blocked"))
+    subscriber.kill()
+    assert await asyncio.wait_for(blocked, 30) is None
 
 
 async def test_a_client_that_was_taken_for_dead_hears_what_it_lost(
@@ -205,14 +222,11 @@ async def test_storage_follows_the_longest_backlog(
                 await asyncio.gather(*(each.size() for each in subscriptions))
                 sizes.append(await bytes_used())
             growth[count] = sizes[2] - sizes[0]
-            await asyncio.gather(*(each.dequeue() for each in subscriptions))
-            if size == 100:
-                await asyncio.gather(*(each.dequeue_many(23) for each in subscriptions))
-                await until(topic, size=0)
+            if count * size < 10**6:
+                await asyncio.gather(*(each.dequeue_many(24) for each in subscriptions))
                 await topic.statistics()
                 assert key_names() <= ALWAYS_THERE | OF_SUBSCRIPTIONS
-        await topic.statistics()
-        assert key_names() == ALWAYS_THERE
+        await until_nothing_is_left(key_names)
     assert 16 * size < growth[10] and growth[1000] < 2 * growth[10]
 
 
@@ -227,11 +241,21 @@ async def test_an_absent_dropping_subscription_keeps_only_its_capacity(
     assert len(store.keys(f"*{aioflow_container}*:blob:*")) == 3
 
 
-async def test_unsubscribe_frees_all_in_slices(connect_to_store, key_names):
+async def test_a_value_from_a_pipeline_keeps_no_other_alive(
+    store, connect_to_store, aioflow_container
+):
+    topic = await (await connect_to_store()).topic("t")
+    async with topic.subscribe(10, "drop_newest") as subscription:
+        await aioflow.Pipeline([1, 2, bytes(10_000)] * 50).run(topic)
+        assert await subscription.size() == 10
+        assert store.bytes_used(f"*{aioflow_container}*:blob:*") < 4 * 10_000
+
+
+async def test_unsubscribe_frees_all_that_it_held(connect_to_store, key_names):
     topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
     retrying = topic.subscribe(name="n", max_attempts=2, retry_after_ms=10**9)
     async with retrying, topic.subscribe(name="m", max_attempts=1) as dying:
-        await aioflow.Pipeline([bytes(2000)] * 1500 + [1] * 9000).run(topic)
+        await aioflow.Pipeline([bytes(2000)] * 10 + [1] * 3000 + [bytes(2000)]).run(topic)
         for subscription in (retrying, dying):
             with contextlib.suppress(KeyError):
                 async with subscription.lease(1200):
@@ -239,11 +263,30 @@ async def test_unsubscribe_frees_all_in_slices(connect_to_store, key_names):
         async with retrying.lease(5), dying.dead_letters.lease(5):
             for name in "nm":
                 await topic.unsubscribe(name)
+    await until_nothing_is_left(key_names)
 
-    async def is_empty():
-        return key_names() == ALWAYS_THERE
 
-    await eventually(is_empty)
+async def test_freeing_a_long_backlog_holds_nobody_up(connect_to_store, key_names):
+    topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
+    async with topic.subscribe():
+        await aioflow.Pipeline(range(30_000)).run(topic)
+    async with topic.subscribe() as other:
+        await topic.publish("new", timeout_ms=0)
+        assert await other.size() == 1 and await other == "new"
+    assert b"removed" in key_names()
+    await until_nothing_is_left(key_names)
+
+
+async def test_large_reads_of_many_subscriptions_do_not_share_a_tick(server, backend):
+    topic = await backend.topic("t", "int64", ())
+    async with contextlib.AsyncExitStack() as stack:
+        subscriptions = await subscribe_many(stack, topic, 8)
+        await aioflow.Pipeline(range(1000)).run(topic)
+        before = server.scripts_run()
+        await asyncio.gather(*(each.dequeue_many(1000) for each in subscriptions))
+        assert server.scripts_run() - before >= 8
+        with pytest.raises(aioflow.ResourceExhaustedError):
+            await subscriptions[0].dequeue_many(100_001)
 
 
 # More than fit in one slice of a tick

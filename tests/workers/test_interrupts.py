@@ -255,6 +255,26 @@ def test_a_members_rank_is_always_given_back():
         assert soon(is_free), point.where
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_subscription_never_outlasts_its_block(is_stored, tmp_path, aioflow_container):
+    def subscribe():
+        point.arm()
+        with topic.subscribe(1):
+            pass
+
+    def has_no_subscription():
+        with contextlib.suppress(aioflow.DeadlineExceededError):
+            return [topic.publish(value, timeout_ms=0) for value in range(2)]
+        gc.collect()  # one that never got to its block may be in a cycle with the traceback
+
+    url = f"sqlite:///{tmp_path}/topic.db?synchronous=normal" if is_stored else None
+    with aioflow.connect(url, container=aioflow_container) as backend:
+        topic = backend.topic("t")
+        for point in each_point(ctrl_c):
+            interrupted(point, subscribe)
+            assert soon(has_no_subscription), point.where
+
+
 def test_a_look_at_a_blocks_exit_changes_nothing():
     q, blocking = filled_queue()
     block = blocking.lease()

@@ -126,16 +126,18 @@ async def run_streams(
         for request in batch:
             request.on_leaving = None
         if reader is not None:
-            ending = await _close(reader) or ending
+            ending = await _close(reader, worker) or ending
     _end(requests, batch, with_own_errors([ending] * len(batch)))
     return ending
 
 
-async def _close(reader: Reader) -> Exception | None:
+async def _close(reader: Reader, worker: Worker) -> Exception | None:
+    """The generator's clean-up has the same limit as a step."""
     try:
-        await reader.close()
+        async with asyncio.timeout(worker.settings.timeout) as limit:
+            await reader.close()
     except Exception as error:
-        return error
+        return worker.timeout_error() if limit.expired() else error
     return None
 
 

@@ -71,9 +71,13 @@ class RetryRules(DelayRules):
             letters.delete()
         elif self.closure.reason is not None and letters.closure.reason is None:
             letters.close_in_step(cancel=True, error=self.closure.cause)
-        elif (self._was_reset or self.is_drained()) and not letters.closure.closed:
+        elif self.is_over() and not letters.closure.closed:
             letters.close_in_step(cancel=False, error=None)
         self.watched = self.watched or not letters.closure.closed
+
+    def is_over(self) -> bool:
+        """Whether readers of the closed queue's dead letters should expect no more."""
+        return self._was_reset or self.is_drained()
 
     def after_close(self) -> None:
         self.watched = True

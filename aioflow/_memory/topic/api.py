@@ -15,7 +15,7 @@ from aioflow._objects.settings import ConstructorOptions, spelled_out
 from aioflow._objects.topic import BlockingTopic, SubscriptionFront, TopicFront, TopicSettings
 
 
-class Subscription(LocalReader[T, B], SubscriptionFront[T, B]):
+class Subscription(SubscriptionFront[T, B], LocalReader[T, B]):
     """The read side of a FIFO queue that a topic writes to. `Topic.subscribe` makes one.
 
     Closing it, or leaving its `async with` block, unsubscribes. If it has a name, that only ends
@@ -56,7 +56,7 @@ class Topic(Primitive[Statistics], TopicFront[T]):
         super().__init__(TopicRules(TopicSettings(type(self).__name__, dtypes, shapes, options)))
 
     def _wrap_subscription(self, storage: Any) -> Subscription[T, Any]:
-        return Subscription(storage, thread_safe=False)
+        return Subscription(storage, storage.is_thread_safe)
 
     if TYPE_CHECKING:
 

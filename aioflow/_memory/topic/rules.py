@@ -7,6 +7,8 @@ Invariants:
 - The subscriptions are closed once the topic is, and no publisher is left.
 """
 
+import weakref
+from functools import partial
 from typing import Any
 
 from aioflow._base.closing import deleted
@@ -32,11 +34,14 @@ from aioflow._waiting.line import Line, WaitingCall
 from aioflow._waiting.rules import Rules, Waiter
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.tracking import track
+from aioflow._workers.errands import in_the_background
 
 
 class SubscriptionRules(MemoryQueue, SubscriptionStorage):
     settings: SubscriptionSettings
     topic: "TopicRules | None" = None
+    _has_block_ended = False
+    _finalizer: "weakref.finalize[Any, Any] | None" = None
 
     def __init__(self, settings: SubscriptionSettings) -> None:
         super().__init__(settings, SharedElementBuffer(settings.schema))
@@ -45,7 +50,16 @@ class SubscriptionRules(MemoryQueue, SubscriptionStorage):
             self.borrow_type = AttachedBorrow
 
     async def end(self, error: BaseException | None) -> None:
+        self._has_block_ended = True
         self.close_nowait(True, error)
+
+    def close_when_collected(self, front: object) -> None:
+        close = partial(self.close_nowait, True, None)
+        self._finalizer = weakref.finalize(front, in_the_background, close)
+        self._finalizer.atexit = False
+
+    def is_over(self) -> bool:
+        return self._has_block_ended or super().is_over()
 
     def serve_watchers(self) -> None:
         super().serve_watchers()
@@ -58,6 +72,8 @@ class SubscriptionRules(MemoryQueue, SubscriptionStorage):
         super().guard()
 
     def after_close(self) -> None:
+        if self._finalizer is not None:  # it could swallow a Ctrl-C
+            self._finalizer.detach()
         topic, self.topic = self.topic, None
         super().after_close()
         if topic is not None:

@@ -18,6 +18,10 @@ _INLINE_PIECE = 1 << 10
 _INLINE_CALL = 1 << 18
 
 
+def goes_inline(size: int, inline_before: int) -> bool:
+    return not size or (size < _INLINE_PIECE and inline_before < _INLINE_CALL)
+
+
 class Payload:
     """The pieces of one write, and the blob that the large ones share."""
 
@@ -36,7 +40,7 @@ class Payload:
             if type(parts) is NewerParts:
                 self.format = max(self.format, parts.format)
             size = sum(map(len, parts))
-            if not size or (size < _INLINE_PIECE and inline < _INLINE_CALL):
+            if goes_inline(size, inline):
                 self.pieces.append([rows, b"".join(parts)])
                 inline += size
             else:

@@ -3,26 +3,27 @@
 --
 -- 'subscriptions' has their states by id. One that `is_fed` gets what is published: it has `seen`
 -- the log up to some position, and takes in the rest whenever it is next looked at. So a publish
--- need not touch them all. Four sorted sets of ids say when one matters:
+-- need not touch them all. Five sorted sets of ids say when one matters:
 --
 --   limits    the position in the log at which it is full, if publishers then wait
 --   backlogs  the length of the log, less its backlog
 --   visits    the `news` that it must hear at once: for a waiting reader, or to drop a value
 --   timers    when a retry or a linger is next over
+--   removed   its id, while it has ended and its values have yet to be freed
 --
 -- From arguments.lua: ROOT
 -- From empty_state.lua: empty_state
 -- From opening.lua: root
--- From calls.lua: first, has_time, next_number, refer, spend, unfinished
+-- From calls.lua: first, first_score, has_time, next_number, refer, spend, unfinished
 -- From counted.lua: is_behind
 -- From rows.lua: ROWS, cut, put_entry
 -- From queue.lua: room
 -- From buried.lua: take_in_buried
 -- From log.lua: field_of, run_of
 
-local INDEXES = {'limits', 'backlogs', 'visits', 'timers'}
+local INDEXES = {'limits', 'backlogs', 'visits', 'timers', 'removed'}
 local ENDED, BROKEN = 2 ^ 50, 2 ^ 50 + 1
-local MOST_DISCARDED = 500 -- rows in one step
+local ROWS_TO_FREE, MS_BETWEEN_SLICES = 1000, 20
 
 kind.define_retries()
 local queue_rules, topic_rules = kind, {}
@@ -50,19 +51,26 @@ end
 
 -- The rest of this part is about the queue that S stands for, up to `within`.
 
--- Free a slice of what a removed one holds. Its readers wait for no lease.
+-- A removed one is empty at once, and its readers wait for no lease. Its values are freed later.
 local function discard()
+  S.has_leftovers = S.has_leftovers or S.size + (S.retrying or 0) > 0
   S.closed, S.size, S.retrying, S.unawaited = true, 0, 0, S.held
+end
+
+-- Free up to so many of those values, and return how many more there is time for.
+local function free_leftovers(rows)
   for _, key in ipairs({ROWS, BASE .. 'retrying'}) do
-    while has_time() do
+    while rows > 0 do
       local packed = R('ZPOPMIN', key)[1]
       if not packed then break end
       local entry = unpack_(packed)
-      if entry[2][1] > MOST_DISCARDED then put_entry(key, cut(entry, MOST_DISCARDED)) end
+      if entry[2][1] > rows then put_entry(key, cut(entry, rows)) end
       refer(entry[2], -1)
-      spend(1)
+      rows = rows - entry[2][1]
     end
   end
+  S.has_leftovers = rows == 0
+  return rows
 end
 
 local function settle_queue()
@@ -93,13 +101,14 @@ local function next_visit()
   return S.overflow and S.capacity and S.seen + math.max(0, room()) + 1 or ENDED
 end
 
-local function scores(letters_timer)
+local function scores(id, letters_timer)
   local timer = math.min(kind.next_deadline(), linger_ends(), letters_timer)
   return {
     limits = S.is_fed and S.capacity and not S.overflow and S.seen + room() or nil,
     backlogs = S.is_fed and S.seen - S.size or nil,
     visits = next_visit(),
     timers = timer < math.huge and timer or nil,
+    removed = (S.has_leftovers or S.letters and S.letters.has_leftovers) and id or nil,
   }
 end
 
@@ -132,7 +141,7 @@ local function attend(id, is_first_look, on_its_letters, step, ...)
     S.is_fed, root.subscriptions = nil, root.subscriptions - 1
   end
   local has_letters = on_its_letters or S.letters or S.dead
-  new_scores[id] = scores(has_letters and on_letters(on_its_letters and step, ...) or math.huge)
+  new_scores[id] = scores(id, has_letters and on_letters(on_its_letters and step, ...) or math.huge)
 end
 
 local function base_of(id)
@@ -174,6 +183,7 @@ local function update_indexes()
         R('ZREM', ROOT .. index, field_of(id))
       end
     end
+    if new.removed then root.free_at = root.free_at or now end
     states[id].scores, new_scores[id] = new, nil
   end
 end
@@ -199,6 +209,28 @@ local function tell_news()
   last_told = not unfinished and news()
 end
 
+-- Nobody waits for this, so it comes last in a tick, and leaves the store time for others.
+local function free_removed()
+  local rows = ROWS_TO_FREE
+  local function free()
+    if S.has_leftovers then rows = free_leftovers(rows) end
+  end
+  update_indexes()
+  while root.free_at and root.free_at <= now do
+    local id = first_score('removed')
+    if not id then
+      root.free_at = nil
+    elseif rows <= 0 then
+      root.free_at = now + MS_BETWEEN_SLICES
+    else
+      within({subscription = id}, free)
+      if states[id].letters then within({subscription = id, letters = true}, free) end
+      rows = rows - 5
+      update_indexes()
+    end
+  end
+end
+
 local function is_in_use(state)
   return state and state.held + state.readers + (state.joiners or 0) > 0
 end
@@ -206,7 +238,7 @@ end
 local function save_subscriptions()
   update_indexes()
   for id, state in pairs(states) do
-    if not state.is_removed or state.scores.visits or is_in_use(state) or is_in_use(state.letters) then
+    if not state.is_removed or next(state.scores) or is_in_use(state) or is_in_use(state.letters) then
       R('HSET', ROOT .. 'subscriptions', field_of(id), pack(state))
     else
       R('HDEL', ROOT .. 'subscriptions', field_of(id))

@@ -4,8 +4,8 @@
 -- From calls.lua: fail, first, first_score, grant, has_time, is_stale, refer, spend, succeed,
 --   unfinished, wait
 -- From log.lua: append_to_log, free_released_values
--- From subscriptions.lua: add_subscription, has_ended, queue_rules, remove_subscription,
---   save_subscriptions, tell_news, update_indexes, visit, within
+-- From subscriptions.lua: add_subscription, free_removed, has_ended, queue_rules,
+--   remove_subscription, save_subscriptions, tell_news, update_indexes, visit, within
 
 kind.within, kind.preview = within, queue_rules.preview
 
@@ -92,11 +92,12 @@ end
 
 function kind.finish_tick()
   S.size = kind.size()
+  free_removed()
   S.is_unfinished = unfinished or nil
   save_subscriptions()
   free_released_values()
 end
 
 function kind.next_deadline()
-  return first_score('timers') or math.huge
+  return math.min(first_score('timers') or math.huge, S.free_at or math.huge)
 end

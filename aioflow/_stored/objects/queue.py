@@ -174,7 +174,9 @@ class StoredPriorityQueue(StoredQueue):
 
 def letters_settings(queue: QueueSettings) -> QueueSettings:
     options = {"name": f"{queue.names.name} dead letters", "shared_name": queue.names.shared_name}
-    return QueueSettings("FIFOQueue", None, None, None, options)
+    settings = QueueSettings("FIFOQueue", None, None, None, options)
+    settings.names.is_shared = queue.names.is_shared
+    return settings
 
 
 class LetterCalls(QueueCalls):

@@ -20,6 +20,7 @@ from aioflow._objects.topic import (
 )
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Code, Request, Verdict
+from aioflow._stored.codec.payloads import MAX_PIECES
 from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.queue import LetterCalls, QueueCalls, letters_settings
 from aioflow._stored.objects.reads import Borrow, Decoder, Read
@@ -39,7 +40,7 @@ def encode_name(name: str) -> bytes:
 class StoredTopic(ElementWrites, StoredObject, TopicStorage):
     settings: TopicSettings
     settings_type, front_type, statistics_type = TopicSettings, TopicFront, Statistics
-    write_name = "publish()"
+    write_name, shares_blobs = "publish()", False
 
     def prepare(self) -> None:
         super().prepare()
@@ -77,6 +78,12 @@ class _Part(QueueCalls):
         self.front = lambda: topic_front
         self.closure.closed = topic.closure.closed
         topic.parts.add(self)
+
+    def prepare(self) -> None:
+        """Each value is a piece of its own, with a count of its own."""
+        super().prepare()
+        self.has_costly_entries = True
+        self._rows.most_rows = min(self._rows.most_rows, MAX_PIECES)
 
     def ran_dry(self, verdict: Verdict) -> None:
         """No tick says whether this part is closed."""

@@ -8,7 +8,7 @@ from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.topic import TopicSettings
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Request
-from aioflow._stored.codec.payloads import CHUNK, Payload
+from aioflow._stored.codec.payloads import CHUNK, Payload, goes_inline
 from aioflow._stored.codec.rows import Rows
 from aioflow._stored.codec.values import Bytes
 from aioflow._stored.objects.calls import StoredCalls
@@ -25,6 +25,8 @@ def _extend(request: Any, lists: Any) -> None:
 class ElementWrites(StoredCalls):
     settings: QueueSettings | TopicSettings
     write_name = "enqueue()"
+    shares_blobs = True
+    """Whether the values of a bulk write may share one, which then stays whole for any of them."""
     _describes_elements = False
 
     def prepare(self) -> None:
@@ -65,8 +67,8 @@ class ElementWrites(StoredCalls):
         for value in values:
             try:
                 parts = self._encode(value)
-                nbytes += sum(map(len, parts))
-                if pieces and nbytes > CHUNK:
+                size = sum(map(len, parts))
+                if pieces and nbytes + size > CHUNK:
                     break
                 if self._describes_elements:
                     _extend(request, self._describe([self._schema.own(value)]))
@@ -75,7 +77,8 @@ class ElementWrites(StoredCalls):
                     raise
                 break  # that value comes first in the next call, and fails
             pieces.append((1, parts))
-            if nbytes >= CHUNK:
+            if nbytes + size >= CHUNK or not (self.shares_blobs or goes_inline(size, nbytes)):
                 break
+            nbytes += size
         request["rows"] = len(pieces)
         return await self.send(self._enqueue(request, Payload(self.label, pieces)), None) or 1

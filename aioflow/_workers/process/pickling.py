@@ -11,6 +11,8 @@ from typing import Any
 
 import cloudpickle
 
+from aioflow._workers.process.spans import global_tracer, scope_of_a_tracer
+
 PLAIN = {int, float, str, bytes, bool, type(None)}
 """The types that `pickle` alone handles, and several times as fast."""
 _Cached = type(functools.cache(len))
@@ -28,6 +30,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = _cache_names.setdefault(obj, os.urandom(16))
             _caches[name] = obj
             return _cached, (name, obj.__wrapped__, obj.cache_parameters())
+        if scope := scope_of_a_tracer(
+            obj
+        ):  # it has locks, and the process has a provider of its own
+            return global_tracer, scope
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
             _complete_classes.add(obj)

@@ -1,5 +1,6 @@
 """Passing the spans that a process's function opens to the parent's exporters."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,19 @@ def can_be_handled() -> bool:
     """Whether this process traces, and with the SDK, whose tracers have a processor."""
     tracer = tracing.tracer
     return tracer is not None and hasattr(tracer.provider.get_tracer("aioflow"), "span_processor")
+
+
+def scope_of_a_tracer(thing: Any) -> tuple[object, ...] | None:
+    """Return what it was got with, if it is the SDK's or a proxy. Neither shows that in public."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if not issubclass(type(thing), getattr(trace, "Tracer", ())):
+        return None
+    scope = getattr(getattr(thing, "_tracer", thing), "_instrumentation_scope", None)
+    return scope and (scope.name, scope.version)
+
+
+def global_tracer(name: str, version: str | None) -> object:
+    return library("opentelemetry.trace", "opentelemetry").get_tracer(name, version)
 
 
 def forward(send: Callable[[Fields], None]) -> None:
