@@ -47,8 +47,8 @@ MUTATIONS = {
     ),
     "topics: a removed backlog is freed in one script": (
         "_stored/lua/subscriptions.lua",
-        "MS_BETWEEN_SLICES = 1000,",
-        "MS_BETWEEN_SLICES = 10000000,",
+        "release_some(VALUES_TO_FREE)",
+        "release_some(10000000)",
         "tests/on_redis/test_stored_topics.py",
     ),
     "topics: a handle that leaves keeps its waiting reads": (

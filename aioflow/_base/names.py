@@ -20,8 +20,9 @@ class Names:
         """How messages refer to the object."""
 
     def require_ownable(self) -> None:
-        if self.shared_name is not None:
+        if self.is_shared:
+            how = "has a shared_name" if self.shared_name is not None else "is shared by a name"
             raise TypeError(
-                f"{self.label} has a shared_name, so `async with` would end it for all its users; "
+                f"{self.label} {how}, so `async with` would end it for all its users; "
                 "call close() if that is what you mean"
             )

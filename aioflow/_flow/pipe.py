@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from aioflow._base import arguments
-from aioflow._base.errors import BackendError, BrokenError
+from aioflow._base.errors import BrokenError
 from aioflow._flow.pipeline.borrowing import counts_attempts, origin_of
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
@@ -82,12 +82,12 @@ async def pipe(
         # Passing the first cause on gives every stage of a chain the same one.
         cause = error.__cause__ if isinstance(error, BrokenError) else None
         for end in (*downstream, *upstream):
-            await _close_with(end, error if cause is None else cause)
+            _close(end, error if cause is None else cause)
         raise
     else:
         consumer.leave(None)
         for end in downstream:
-            end.close_nowait()
+            _close(end, None)
     finally:
         await consumer.engine.close()
 
@@ -97,9 +97,9 @@ def _is_ours_alone(end: object) -> bool:
     return storage is not None and not storage.settings.names.is_shared
 
 
-async def _close_with(end: Any, error: BaseException) -> None:
+def _close(end: Any, error: BaseException | None) -> None:
     if not end._flow_storage.is_remote:
         end.close_nowait(error=error)
         return
-    with contextlib.suppress(BackendError):  # an unnamed subscription ends with its block anyway
-        await end.close(error=error)
+    with contextlib.suppress(RuntimeError):  # it has not begun, or belongs to another loop
+        end._flow_storage.close_nowait(False, error)

@@ -77,12 +77,15 @@ class Primitive(Front[S], metaclass=_Registered):
 
 
 def for_threads(original: Primitive[Any], may_block_a_loop: bool = False) -> tuple[Any, Runner]:
-    """Return the same object with drivers that block, and what runs its methods."""
+    """Return the same object with drivers that block, and what runs its methods.
+
+    The copy keeps the original alive, since a subscription may end with that.
+    """
     lock, label = original._flow_storage.lock, original._flow_storage.label
     if lock is None:
         raise RuntimeError(f"{label} has no .blocking: make it with thread_safe=True")
     target, driver = copy.copy(original), ThreadDriver(lock, may_block_a_loop)
-    vars(target).update(_writing=driver, _reading=driver)
+    vars(target).update(_writing=driver, _reading=driver, _flow_original=original)
     return target, _LocalRunner(original, lock, may_block_a_loop)
 
 

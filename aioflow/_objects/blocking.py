@@ -9,7 +9,6 @@ from aioflow._base.statistics import S
 from aioflow._objects.front import Front
 from aioflow._objects.reading import Many, One, Reads
 from aioflow._waiting.threads.runner import BlockingIterator, Runner
-from aioflow._workers.blocks import Block, PlainWith
 from aioflow._workers.portal import Portal, Start
 
 P = ParamSpec("P")
@@ -51,20 +50,16 @@ def iterator_twin(
     return blocking
 
 
-class BlockingFront(Blocking, PlainWith, Generic[S]):
+class BlockingFront(Blocking, Generic[S]):
     close = twin(Front.close, waits=False)
     is_closed = twin(Front.is_closed)
     statistics = twin(Front[S].statistics)
 
     def __enter__(self) -> Self:
-        runner = self._flow_runner
-        target = runner.current(self._target)
-        if self._block is not None and self._block.is_open:  # the first exit ends them both
-            runner.call(target.__aenter__)
-        else:
-            self._block = Block(target, runner.call_whole, runner.call_whole)
-            self._block.enter()
+        self._flow_runner.call(self._target.__aenter__)
         return self
+
+    __exit__ = twin(Front.__aexit__, waits=False)
 
     def __repr__(self) -> str:
         return f"<blocking {self._target!r}>"
@@ -105,7 +100,7 @@ class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
 
 def runner_of(thing: object) -> Runner | None:
     """Return the runner of a blocking twin, or of a wrapper as in `storage_of`."""
-    runner = getattr(thing, "_flow_runner", None) if hasattr(thing, "__exit__") else None
+    runner = getattr(thing, "_flow_runner", None) if hasattr(thing, "__enter__") else None
     return runner if isinstance(runner, Runner) else None
 
 

@@ -128,7 +128,7 @@ class _WriterBlock(AbstractAsyncContextManager[W]):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             await self._storage.finish_writer(self._name)
-        elif self._storage.settings.names.shared_name is None:
+        elif not self._storage.settings.names.is_shared:
             await self._storage.close(True, error)
 
 

@@ -15,6 +15,7 @@ from aioflow._objects.queue import NO_DELAY, BlockingSubscription, QueueReader, 
 from aioflow._objects.queue_settings import Overflow, QueueSettings, SubscriptionOptions
 from aioflow._objects.settings import Handling, Settings, require_same
 from aioflow._waiting.seam import Operation
+from aioflow._workers.blocks import Block, PlainWith
 
 
 class TopicSettings(Settings[Handling]):
@@ -189,4 +190,23 @@ class BlockingTopic(BlockingFront[Statistics], BlockingWritable, Generic[T]):
                 subscription._flow_storage.close_when_collected(subscription)
             return subscription
 
-        return BlockingSubscription(*self._flow_runner.derive(subscribe))
+        return _BlockingSubscriptionBlock(*self._flow_runner.derive(subscribe))
+
+
+class _BlockingSubscriptionBlock(PlainWith, BlockingSubscription[T, Any]):  # type: ignore[misc]
+    """Its block ends whatever interrupts it, or it would hold the publishers back for good."""
+
+    def __enter__(self) -> Self:
+        runner = self._flow_runner
+        if self._block is not None and self._block.is_open:
+            return super().__enter__()
+        try:
+            self._block = Block(runner.current(self._target), runner.call_whole, runner.call_whole)
+            self._block.enter()
+        except KeyboardInterrupt as interruption:  # in one process, it has begun already
+            self._exit_with_no_open_block(interruption)
+            raise
+        return self
+
+    def _exit_with_no_open_block(self, error: BaseException | None) -> None:
+        BlockingSubscription.__exit__(self, error and type(error), error, None)

@@ -205,13 +205,19 @@ class PlainWith:
     else:
         __exit__ = _Exit()
 
+    def _exit_with_no_open_block(self, error: BaseException | None) -> None:
+        """For a class whose exit means something even then."""
+
 
 def _block_of(owner: PlainWith) -> Block[Any] | None:
     return owner._block  # noqa: SLF001
 
 
 def _leave(owner: PlainWith, kind: object, error: BaseException | None, traceback: object) -> None:
-    if (block := _block_of(owner)) is not None:
+    block = _block_of(owner)
+    if block is None or not block.is_open:
+        owner._exit_with_no_open_block(error)  # noqa: SLF001
+    if block is not None:
         block.leave(error)
 
 

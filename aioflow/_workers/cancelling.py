@@ -128,12 +128,27 @@ class Canceller:
         return False
 
 
-async def run_uncancelled(awaitable: Awaitable[T], context: Context) -> T:
-    """Await it in `context`, out of the reach of any other `Canceller`."""
+async def run_uncancelled(
+    awaitable: Awaitable[T], context: Context, timeout: float | None = None
+) -> T:
+    """Await it in `context`, out of the reach of any other `Canceller`.
+
+    After `timeout` it is cancelled all the same, and `TimeoutError` comes out.
+    """
     canceller, task = Canceller(), asyncio.current_task()
     assert task is not None
     canceller.attach(task)
-    return await canceller.run(awaitable, context)
+    if timeout is None:
+        return await canceller.run(awaitable, context)
+    timer = task.get_loop().call_later(timeout, lambda: canceller.cancel(is_timeout=True))
+    try:
+        return await canceller.run(awaitable, context)
+    except asyncio.CancelledError:
+        if canceller.has_cancelled:
+            raise TimeoutError from None
+        raise
+    finally:
+        timer.cancel()
 
 
 async def wait_until_done(tasks: Collection[asyncio.Future[Any]]) -> asyncio.CancelledError | None:

@@ -100,11 +100,11 @@ class Reader:
     def stop(self) -> None:
         self._backlog.close()
 
-    async def close(self) -> None:
-        """Close a generator, uncancelled. A file or the like is its owner's to close."""
+    async def close(self, timeout: float | None = None) -> None:
+        """Close a generator, uncancelled but for `timeout`. A file is its owner's to close."""
         self.stop()
         if isinstance(self._iterator, AsyncGenerator):
-            await run_uncancelled(self._iterator.aclose(), self._context)
+            await run_uncancelled(self._iterator.aclose(), self._context, timeout)
         elif not (self._is_async or self._is_container or self._is_exhausted):
             self._worker.clean_up(functools.partial(self._context.run, self._close_generator))
 

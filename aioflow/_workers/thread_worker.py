@@ -136,6 +136,8 @@ class ThreadWorker(Worker):
 
     async def work(self, backlog: Backlog) -> Call | None:
         await self.recover()
+        if not self.is_ready:  # its resource has gone with a thread that was given up
+            return None
         shift = _Shift(backlog, self._resource)
         run_shift = partial(self._run_shift, shift)
         scope = anyio.CancelScope() if self.settings.allows_from_thread else None

@@ -350,6 +350,12 @@ async def test_a_failed_pipe_closes_only_an_unnamed_subscription(here, name):
             assert await each.is_closed() == (name is None)
 
 
+async def test_one_handle_cannot_own_a_named_subscriptions_dead_letters(here):
+    async with (await here.topic("t")).subscribe(name="n") as subscription:
+        with pytest.raises(TypeError, match="for all its users"):
+            await subscription.dead_letters.__aenter__()
+
+
 async def test_the_dead_letters_of_an_unnamed_subscription_end_with_its_block(here):
     topic = await here.topic("t")
     async with topic.subscribe(max_attempts=1) as subscription:
@@ -393,6 +399,24 @@ def test_plain_threads_have_the_same(url, aioflow_container, name):
         with pytest.raises(NotFoundError) if name is None else contextlib.nullcontext():
             topic.unsubscribe("n")
         backend.reset()
+
+
+def test_a_blocking_subscription_lasts_while_anything_reads_it_and_any_exit_ends_it():
+    topic = aioflow.Topic(thread_safe=True).blocking
+    with Pipeline(topic.subscribe().batches(2)).open() as run:
+        gc.collect()
+        with contextlib.ExitStack() as stack:
+            pushed, nested = stack.push(topic.subscribe()), topic.subscribe()
+            with pytest.raises(KeyError), nested:
+                with nested:
+                    pass
+                raise KeyError
+        with topic.writer():
+            for value in range(4):
+                topic.publish(value)
+        assert list(run) == [[0, 1], [2, 3]] and list(pushed) == []
+    with pytest.raises(BrokenError, match="KeyError"):
+        nested.dequeue()
 
 
 async def test_a_subscription_outlives_the_handle_of_its_topic(here, there):

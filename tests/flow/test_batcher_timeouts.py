@@ -1,10 +1,12 @@
 """`batch_timeout_ms`, and requests that submit again and again."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import threading
 
+import anyio
 import pytest
 from helpers import now, start
 
@@ -157,6 +159,28 @@ async def test_a_generators_clean_up_has_the_limit_too(release, is_async, last):
         for value in range(2):
             async with batcher.stream(value, timeout_ms=30_000) as stream:
                 assert await anext(stream) == value
+
+
+@pytest.mark.virtual_time
+async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shielded():
+    ended = []
+
+    async def fn(values):
+        try:
+            yield [aioflow.DONE]
+        finally:
+            with anyio.CancelScope(shield=True):
+                await asyncio.sleep(2)
+                ended.append("shielded")
+            for _ in range(2):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.Event().wait()
+            ended.append("hanging")
+
+    batcher = Batcher(fn, max_batch_size=1, batch_timeout_ms=1000)
+    async with batcher, batcher.stream(1) as stream:
+        assert [chunk async for chunk in stream] == []
+    assert ended == ["shielded", "hanging"]
 
 
 @pytest.mark.virtual_time

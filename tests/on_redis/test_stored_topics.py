@@ -144,9 +144,9 @@ async def test_a_client_that_was_taken_for_dead_hears_what_it_lost(
     async with topic.subscribe() as unnamed, topic.subscribe(name="n") as named:
         with concurrent.futures.ThreadPoolExecutor() as pool:
             pool.submit(asyncio.run, publish_meanwhile()).result()  # this loop stands still
-        for _ in range(2):
+        for lost in (unnamed, unnamed, unnamed.dead_letters):
             with pytest.raises(BackendError, match="lease expired"):
-                await unnamed.dequeue()
+                await lost.dequeue()
         assert await named == 1
 
 
@@ -247,8 +247,9 @@ async def test_a_value_from_a_pipeline_keeps_no_other_alive(
     topic = await (await connect_to_store()).topic("t")
     async with topic.subscribe(10, "drop_newest") as subscription:
         await aioflow.Pipeline([1, 2, bytes(10_000)] * 50).run(topic)
-        assert await subscription.size() == 10
-        assert store.bytes_used(f"*{aioflow_container}*:blob:*") < 4 * 10_000
+        assert await subscription.dequeue_many(3) == [1, 2, bytes(10_000)]
+        assert await subscription.size() == 7
+        assert store.bytes_used(f"*{aioflow_container}*:blob:*") < 3 * 10_000
 
 
 async def test_unsubscribe_frees_all_that_it_held(connect_to_store, key_names):
@@ -273,7 +274,20 @@ async def test_freeing_a_long_backlog_holds_nobody_up(connect_to_store, key_name
     async with topic.subscribe() as other:
         await topic.publish("new", timeout_ms=0)
         assert await other.size() == 1 and await other == "new"
-    assert b"removed" in key_names()
+    assert b"edges" in key_names()
+    await until_nothing_is_left(key_names)
+
+
+async def test_many_ended_backlogs_are_freed_in_one_pass(connect_to_store, key_names):
+    """One after another, they would take minutes."""
+    topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
+    async with topic.subscribe() as staying:
+        async with contextlib.AsyncExitStack() as stack:
+            for part in range(4):
+                subscriptions = await subscribe_many(stack, topic, 150)
+                await aioflow.Pipeline(range(2500 * part, 2500 * part + 2500)).run(topic)
+                await subscriptions[0].dequeue_many(7)
+        assert await staying.dequeue_many(10_000) == list(range(10_000))
     await until_nothing_is_left(key_names)
 
 

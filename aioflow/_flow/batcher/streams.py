@@ -134,10 +134,9 @@ async def run_streams(
 async def _close(reader: Reader, worker: Worker) -> Exception | None:
     """The generator's clean-up has the same limit as a step."""
     try:
-        async with asyncio.timeout(worker.settings.timeout) as limit:
-            await reader.close()
+        await reader.close(worker.settings.timeout)
     except Exception as error:
-        return worker.timeout_error() if limit.expired() else error
+        return error
     return None
 
 

@@ -99,7 +99,6 @@ class MemoryQueue(RetryRules, QueueStorage):
             name = f"{self.names.name} dead letters" if self.names.name else "dead letters"
             options = {"name": name, "container": self.names.container}
             settings = QueueSettings("FIFOQueue", None, None, None, options)
-            settings.names.is_shared = self.names.is_shared
             self.letters = letters = MemoryQueue(settings, DequeBuffer(settings.schema))
             letters.use_lock(self.lock)
             self._letters_front = wrap(letters)

@@ -24,6 +24,7 @@ from aioflow._memory.topic.attachment import (
     Attachment,
 )
 from aioflow._objects.front import Storage, writers_sources
+from aioflow._objects.queue import AnyQueue, WrapQueue
 from aioflow._objects.topic import (
     SubscriptionSettings,
     SubscriptionStorage,
@@ -57,6 +58,11 @@ class SubscriptionRules(MemoryQueue, SubscriptionStorage):
         close = partial(self.close_nowait, True, None)
         self._finalizer = weakref.finalize(front, in_the_background, close)
         self._finalizer.atexit = False
+
+    def dead_letters(self, wrap: WrapQueue) -> AnyQueue:
+        letters = super().dead_letters(wrap)
+        letters._flow_storage.settings.names.is_shared = self.names.is_shared
+        return letters
 
     def is_over(self) -> bool:
         return self._has_block_ended or super().is_over()

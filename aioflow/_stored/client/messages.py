@@ -54,6 +54,8 @@ class Request(TypedDict, total=False):
     # A write's payload
     pieces: list[Any]
     blob: bytes
+    blobs: list[Any]
+    """In place of `blob` and `bytes`, a pair for each of several."""
     bytes: int
     rows: int
     some: bool

@@ -18,12 +18,11 @@ _INLINE_PIECE = 1 << 10
 _INLINE_CALL = 1 << 18
 
 
-def goes_inline(size: int, inline_before: int) -> bool:
-    return not size or (size < _INLINE_PIECE and inline_before < _INLINE_CALL)
-
-
 class Payload:
     """The pieces of one write, and the blob that the large ones share."""
+
+    apart: Sequence["Payload"] = ()
+    """Those of its pieces that have a blob to themselves."""
 
     def __init__(self, label: str, items: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
         if len(items) > MAX_PIECES:
@@ -40,7 +39,7 @@ class Payload:
             if type(parts) is NewerParts:
                 self.format = max(self.format, parts.format)
             size = sum(map(len, parts))
-            if goes_inline(size, inline):
+            if not size or (size < _INLINE_PIECE and inline < _INLINE_CALL):
                 self.pieces.append([rows, b"".join(parts)])
                 inline += size
             else:
@@ -55,6 +54,21 @@ class Payload:
             self.blob = b"%s.%d" % (os.urandom(12).hex().encode(), self.chunks)
             for piece in self.pieces:
                 piece[1] = self.blob if piece[1] is None else piece[1]
+
+    @classmethod
+    def with_a_blob_each(
+        cls, label: str, items: Sequence[tuple[int, Sequence[Bytes]]]
+    ) -> "Payload":
+        """So that none keeps another alive. If there are several, each must fit in one chunk."""
+        singles = [cls(label, [item]) for item in items]
+        if len(singles) == 1:
+            return singles[0]
+        whole = cls(label, [])
+        whole.pieces = [each.pieces[0] for each in singles]
+        whole.apart = [each for each in singles if each.nbytes]
+        whole.weight = sum(each.weight for each in singles)
+        whole.format = max(each.format for each in singles)
+        return whole
 
     def cut(self) -> Iterator[Bytes]:
         """Yield the blob's chunks."""

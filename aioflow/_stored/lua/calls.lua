@@ -114,14 +114,19 @@ local function release(pieces)
   for _, piece in ipairs(pieces) do refer(piece, -1) end
 end
 
--- Keep the blob that was uploaded for a call. Return false if there is no room for the call.
+-- Keep the blobs that were uploaded for a call. Return false if there is no room for the call.
 local function adopt(call)
   local whole = not server_is_full
-  if call.blob then
-    for _, key in ipairs(chunks_of(call.blob)) do
+  if not (call.blob or call.blobs) then return whole end
+  local blobs = call.blobs or {{call.blob, call.bytes}}
+  call.blobs = nil
+  for _, blob in ipairs(blobs) do
+    for _, key in ipairs(chunks_of(blob[1])) do
       whole = whole and R('PERSIST', key) == 1
     end
-    if whole then R('HSET', BLOBS .. 'blobs', call.blob, call.bytes) else delete_blob(call.blob) end
+  end
+  for _, blob in ipairs(blobs) do
+    if whole then R('HSET', BLOBS .. 'blobs', blob[1], blob[2]) else delete_blob(blob[1]) end
   end
   return whole
 end

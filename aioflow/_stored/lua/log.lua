@@ -6,7 +6,7 @@
 -- are a queue's elements like any other.
 --
 -- From arguments.lua: ROOT
--- From calls.lua: refer, spend
+-- From calls.lua: first_score, refer, spend
 -- From counted.lua: MOST_BYTES, MOST_PIECES, size_of
 -- From rows.lua: ROWS, number, pop, put_entry
 -- From queue_options.lua: define_options
@@ -41,12 +41,44 @@ local function value_at(position)
   return values[position]
 end
 
-local function release_run(run)
+local function release_run(run, times)
   for position = run[3], run[3] + run[1] - 1 do
     if not releases[position] then spend(1 / 4) end
-    releases[position] = (releases[position] or 0) + 1
+    releases[position] = (releases[position] or 0) + times
   end
   spend(run[1] / 100)
+end
+
+-- The runs of subscriptions that have ended are added up, so that one pass releases them all.
+-- 'edges' has the positions at which the number of such runs changes, and 'steps' by how much.
+
+local function add_step(position, step)
+  local field = field_of(position)
+  if R('HINCRBY', ROOT .. 'steps', field, field_of(step)) ~= 0 then
+    R('ZADD', ROOT .. 'edges', field, field)
+  else
+    R('HDEL', ROOT .. 'steps', field)
+    R('ZREM', ROOT .. 'edges', field)
+  end
+end
+
+local function release_later(run)
+  add_step(run[3], 1)
+  add_step(run[3] + run[1], -1)
+end
+
+-- Release up to so many of those values. Return whether that was all.
+local function release_some(rows)
+  while true do
+    local start = first_score('edges')
+    if not start or rows <= 0 then return not start end
+    local times = tonumber(R('HGET', ROOT .. 'steps', field_of(start)))
+    add_step(start, -times)
+    local stop = math.min(first_score('edges'), start + rows)
+    release_run(run_of(start, stop - start), times)
+    add_step(stop, times)
+    rows = rows - (stop - start) - 2
+  end
 end
 
 local function free_released_values()
@@ -65,7 +97,7 @@ end
 local refer_to_blob = refer
 
 function refer(piece, times)
-  if piece and is_run(piece) then release_run(piece) else refer_to_blob(piece, times) end
+  if piece and is_run(piece) then release_run(piece, -times) else refer_to_blob(piece, times) end
 end
 
 define_options()
@@ -107,7 +139,7 @@ function kind.take(wanted, read)
       if not is_full then
         if value ~= entry then
           refer(value[2], 1)
-          release_run(run_of(entry[2][3], 1))
+          release_run(run_of(entry[2][3], 1), 1)
         end
         taken[#taken + 1], entry = value, rest
       end

@@ -9,21 +9,21 @@
 --   backlogs  the length of the log, less its backlog
 --   visits    the `news` that it must hear at once: for a waiting reader, or to drop a value
 --   timers    when a retry or a linger is next over
---   removed   its id, while it has ended and its values have yet to be freed
+--   removed   its id, while it has ended and still has entries
 --
 -- From arguments.lua: ROOT
 -- From empty_state.lua: empty_state
 -- From opening.lua: root
 -- From calls.lua: first, first_score, has_time, next_number, refer, spend, unfinished
 -- From counted.lua: is_behind
--- From rows.lua: ROWS, cut, put_entry
+-- From rows.lua: ROWS
 -- From queue.lua: room
 -- From buried.lua: take_in_buried
--- From log.lua: field_of, run_of
+-- From log.lua: field_of, is_run, release_later, release_some, run_of
 
 local INDEXES = {'limits', 'backlogs', 'visits', 'timers', 'removed'}
 local ENDED, BROKEN = 2 ^ 50, 2 ^ 50 + 1
-local ROWS_TO_FREE, MS_BETWEEN_SLICES = 1000, 20
+local ENTRIES_TO_FREE, VALUES_TO_FREE, MS_BETWEEN_SLICES = 500, 1000, 20
 
 kind.define_retries()
 local queue_rules, topic_rules = kind, {}
@@ -57,20 +57,19 @@ local function discard()
   S.closed, S.size, S.retrying, S.unawaited = true, 0, 0, S.held
 end
 
--- Free up to so many of those values, and return how many more there is time for.
-local function free_leftovers(rows)
+-- Let go of up to so many of its entries, and return how many more there is time for.
+local function free_leftovers(entries)
   for _, key in ipairs({ROWS, BASE .. 'retrying'}) do
-    while rows > 0 do
+    while entries > 0 do
       local packed = R('ZPOPMIN', key)[1]
       if not packed then break end
-      local entry = unpack_(packed)
-      if entry[2][1] > rows then put_entry(key, cut(entry, rows)) end
-      refer(entry[2], -1)
-      rows = rows - entry[2][1]
+      local piece = unpack_(packed)[2]
+      if is_run(piece) then release_later(piece) else refer(piece, -1) end
+      entries = entries - 1
     end
   end
-  S.has_leftovers = rows == 0
-  return rows
+  S.has_leftovers = entries == 0
+  return entries
 end
 
 local function settle_queue()
@@ -211,24 +210,21 @@ end
 
 -- Nobody waits for this, so it comes last in a tick, and leaves the store time for others.
 local function free_removed()
-  local rows = ROWS_TO_FREE
-  local function free()
-    if S.has_leftovers then rows = free_leftovers(rows) end
-  end
   update_indexes()
-  while root.free_at and root.free_at <= now do
-    local id = first_score('removed')
-    if not id then
-      root.free_at = nil
-    elseif rows <= 0 then
-      root.free_at = now + MS_BETWEEN_SLICES
-    else
-      within({subscription = id}, free)
-      if states[id].letters then within({subscription = id, letters = true}, free) end
-      rows = rows - 5
-      update_indexes()
-    end
+  if not root.free_at or root.free_at > now then return end
+  local entries = ENTRIES_TO_FREE
+  local function free()
+    if S.has_leftovers and entries > 0 then entries = free_leftovers(entries) end
   end
+  local id = first_score('removed')
+  while id and entries > 0 do
+    within({subscription = id}, free)
+    if states[id].letters then within({subscription = id, letters = true}, free) end
+    update_indexes()
+    id, entries = first_score('removed'), entries - 3
+  end
+  local is_done = release_some(VALUES_TO_FREE) and not id
+  root.free_at = not is_done and now + MS_BETWEEN_SLICES or nil
 end
 
 local function is_in_use(state)

@@ -23,7 +23,7 @@ from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.client.session import Session
 from aioflow._stored.client.write_driver import run_write
 from aioflow._stored.codec.payloads import Payload
-from aioflow._waiting.seam import Driver
+from aioflow._waiting.seam import Caller, Driver
 from aioflow._waiting.task_driver import TaskDriver
 
 _COUNTS = (
@@ -83,14 +83,23 @@ class StoredCalls(Storage[Any]):
         return _WriteDriver(self), self.driver
 
     async def close(self, cancel: bool, error: BaseException | None) -> None:
+        with contextlib.suppress(BrokenError):  # it was deleted, which is as closed as can be
+            await self.change(self._close_request(cancel, error), is_shielded=True)
+
+    def close_nowait(self, cancel: bool, error: BaseException | None) -> None:
+        """Send the close, and wait for no answer."""
+        call = Call(self.session, "close()", self._close_request(cancel, error), is_shielded=True)
+        self.address(call)
+        call.enlist(Caller())
+
+    def _close_request(self, cancel: bool, error: BaseException | None) -> Request:
         reason, closure = reason_of(error), self.closure
         if closure.reason is None:
             closure.reason, closure.cause = reason, error
         request: Request = {"op": "close", "cancel": cancel or error is not None}
         if reason is not None:
             request["reason"] = reason.encode()
-        with contextlib.suppress(BrokenError):  # it was deleted, which is as closed as can be
-            await self.change(request, is_shielded=True)
+        return request
 
     async def snapshot(self) -> Statistics:
         counts = await self.change({"op": "statistics"}, writes=False)

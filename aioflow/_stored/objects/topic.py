@@ -90,7 +90,13 @@ class _Part(QueueCalls):
         _, _, counts = verdict.value
         self.closure.closed = self._note_counts(counts).closed
 
+    def require_not_lost(self) -> None:
+        """Raise if the store has ended the subscription, having taken this client for dead."""
+        raise NotImplementedError
+
     def error(self, call: Call, verdict: Verdict) -> FlowError:
+        if verdict.code is Code.END:
+            self.require_not_lost()  # or missed values would pass for the clean end
         error, topics = super().error(call, verdict), self.topic.closure
         if isinstance(error, BrokenError) and error.reason == topics.reason:
             error.__cause__ = error.__cause__ or topics.cause
@@ -170,15 +176,14 @@ class StoredSubscription(_Part, SubscriptionStorage):
     def require_id(self) -> int:
         if self._id is None:
             raise RuntimeError(
-                f"{self.label} has not begun: on Redis or SQLite, use it inside "
-                "`async with topic.subscribe(...) as subscription`"
+                f"{self.label} has not begun: on Redis or SQLite, use it inside its `async with` "
+                "or `with` block. A forked child must subscribe for itself"
             )
         return self._id
 
-    def error(self, call: Call, verdict: Verdict) -> FlowError:
-        if verdict.code is Code.END and self._loan is not None:
-            self.session.require_held(self._loan)  # or missed values would pass for the clean end
-        return super().error(call, verdict)
+    def require_not_lost(self) -> None:
+        if self._loan is not None:
+            self.session.require_held(self._loan)
 
     async def close(self, cancel: bool, error: BaseException | None) -> None:
         if self.settings.subscription_name is None and not self._is_detached:
@@ -207,6 +212,9 @@ class _Letters(LetterCalls, _Part):
 
     def address(self, call: Call) -> None:
         call.request["subscription"], call.request["letters"] = self._queue.require_id(), True
+
+    def require_not_lost(self) -> None:
+        self._queue.require_not_lost()
 
     def dead_letters(self, wrap: WrapQueue) -> AnyQueue:
         return self._queue.dead_letters(wrap)  # nothing dies twice

@@ -8,7 +8,7 @@ from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.topic import TopicSettings
 from aioflow._stored.client.call import Call
 from aioflow._stored.client.messages import Request
-from aioflow._stored.codec.payloads import CHUNK, Payload, goes_inline
+from aioflow._stored.codec.payloads import CHUNK, Payload
 from aioflow._stored.codec.rows import Rows
 from aioflow._stored.codec.values import Bytes
 from aioflow._stored.objects.calls import StoredCalls
@@ -67,8 +67,8 @@ class ElementWrites(StoredCalls):
         for value in values:
             try:
                 parts = self._encode(value)
-                size = sum(map(len, parts))
-                if pieces and nbytes + size > CHUNK:
+                nbytes += sum(map(len, parts))
+                if pieces and nbytes > CHUNK:
                     break
                 if self._describes_elements:
                     _extend(request, self._describe([self._schema.own(value)]))
@@ -77,8 +77,8 @@ class ElementWrites(StoredCalls):
                     raise
                 break  # that value comes first in the next call, and fails
             pieces.append((1, parts))
-            if nbytes + size >= CHUNK or not (self.shares_blobs or goes_inline(size, nbytes)):
+            if nbytes >= CHUNK:
                 break
-            nbytes += size
         request["rows"] = len(pieces)
-        return await self.send(self._enqueue(request, Payload(self.label, pieces)), None) or 1
+        make_payload = Payload if self.shares_blobs else Payload.with_a_blob_each
+        return await self.send(self._enqueue(request, make_payload(self.label, pieces)), None) or 1

@@ -30,9 +30,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = _cache_names.setdefault(obj, os.urandom(16))
             _caches[name] = obj
             return _cached, (name, obj.__wrapped__, obj.cache_parameters())
-        if scope := scope_of_a_tracer(
-            obj
-        ):  # it has locks, and the process has a provider of its own
+        if scope := scope_of_a_tracer(obj):  # it has locks
             return global_tracer, scope
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
