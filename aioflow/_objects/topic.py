@@ -190,10 +190,10 @@ class BlockingTopic(BlockingFront[Statistics], BlockingWritable, Generic[T]):
                 subscription._flow_storage.close_when_collected(subscription)
             return subscription
 
-        return _BlockingSubscriptionBlock(*self._flow_runner.derive(subscribe))
+        return _WatchedSubscription(*self._flow_runner.derive(subscribe))
 
 
-class _BlockingSubscriptionBlock(PlainWith, BlockingSubscription[T, Any]):  # type: ignore[misc]
+class _WatchedSubscription(PlainWith, BlockingSubscription[T, Any]):  # type: ignore[misc]
     """Its block ends whatever interrupts it, or it would hold the publishers back for good."""
 
     def __enter__(self) -> Self:

@@ -20,6 +20,10 @@ _REPEAT_SECONDS = 0.1
 _STEPPED = types.CoroutineType, types.GeneratorType
 
 
+class OutOfTime(Exception):
+    """Unlike a `TimeoutError`, it cannot be the awaited code's own."""
+
+
 class Canceller:
     """Cancels what its task awaits through `run`, and nothing else that the task does."""
 
@@ -133,7 +137,7 @@ async def run_uncancelled(
 ) -> T:
     """Await it in `context`, out of the reach of any other `Canceller`.
 
-    After `timeout` it is cancelled all the same, and `TimeoutError` comes out.
+    After `timeout` it is cancelled all the same, and `OutOfTime` comes out.
     """
     canceller, task = Canceller(), asyncio.current_task()
     assert task is not None
@@ -145,7 +149,7 @@ async def run_uncancelled(
         return await canceller.run(awaitable, context)
     except asyncio.CancelledError:
         if canceller.has_cancelled:
-            raise TimeoutError from None
+            raise OutOfTime from None
         raise
     finally:
         timer.cancel()

@@ -167,7 +167,7 @@ async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shiel
 
     async def fn(values):
         try:
-            yield [aioflow.DONE]
+            yield ["one too", "many"]
         finally:
             with anyio.CancelScope(shield=True):
                 await asyncio.sleep(2)
@@ -179,7 +179,8 @@ async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shiel
 
     batcher = Batcher(fn, max_batch_size=1, batch_timeout_ms=1000)
     async with batcher, batcher.stream(1) as stream:
-        assert [chunk async for chunk in stream] == []
+        with pytest.raises(InvalidArgumentError):
+            await anext(stream)
     assert ended == ["shielded", "hanging"]
 
 

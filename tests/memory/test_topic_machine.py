@@ -12,7 +12,8 @@ import aioflow
 from aioflow.testing import VirtualTimeLoop
 
 WHICH = st.integers(0, 9)
-CAPACITIES = {None: 2, "one": 1, "any": None}
+CAPACITIES = {"one": 1, None: 2, "any": None}
+NAMES = st.sampled_from(list(CAPACITIES))
 
 
 class Model:
@@ -39,13 +40,15 @@ class Topics(Machine):
     make_loop = VirtualTimeLoop
     is_thread_safe = False
 
-    @initialize()
-    def make(self):
+    @initialize(names=st.lists(NAMES, min_size=1, max_size=3))
+    def make(self, names):
         self.target = aioflow.Topic(thread_safe=self.is_thread_safe)
         self.models, self.named, self.handles, self.gates = [], {}, [], []
-        self.published = 0
+        self.published, self.detached = 0, []
+        for name in names:
+            self.subscribe(name)
 
-    @rule(name=st.sampled_from(list(CAPACITIES)))
+    @rule(name=NAMES)
     def subscribe(self, name):
         model = self.named.get(name) or Model(name)
         if model not in self.models:
@@ -77,9 +80,8 @@ class Topics(Machine):
             except aioflow.OutOfRangeError:
                 assert handle.closed
 
-        self.begin(call, ("read", model), turns)
+        self.begin(call, ("read", (handle, model)), turns)
 
-    @precondition(lambda self: self.handles)
     @rule(which=WHICH, most=st.sampled_from([None, 2]), timeout=TIMEOUTS, turns=TURNS)
     def read(self, which, most, timeout, turns):
         async def read(handle, model):
@@ -90,7 +92,6 @@ class Topics(Machine):
 
         self.use(which, read, turns)
 
-    @precondition(lambda self: self.handles)
     @rule(which=WHICH, fails=st.booleans(), turns=TURNS)
     def lease(self, which, fails, turns):
         async def lease(handle, model):
@@ -99,7 +100,7 @@ class Topics(Machine):
                     model.take([value])
                     model.leased.append(value)
                     self.gates.append(gate := asyncio.Event())
-                    self.calls[asyncio.current_task()] = "hold", model
+                    self.calls[asyncio.current_task()] = "hold", None
                     try:
                         await gate.wait()
                     except asyncio.CancelledError:
@@ -119,13 +120,15 @@ class Topics(Machine):
         self.gates.pop(which % len(self.gates)).set()
         self.turn(turns)
 
-    @precondition(lambda self: self.handles)
     @rule(which=WHICH, turns=TURNS)
     def close_a_handle(self, which, turns):
         handle, model = self.handles[which % len(self.handles)]
         handle.close_nowait()
         model.is_fed = model in self.named.values()
+        self.detached += [handle] * model.is_fed
         self.turn(turns)
+        if turns == 2:
+            self.nobody_waits_in_vain()
 
     @precondition(lambda self: self.named)
     @rule(which=WHICH, turns=TURNS)
@@ -153,9 +156,10 @@ class Topics(Machine):
             counts = model.handles[0].statistics_nowait()
             expected = len(model.owed), len(model.leased), len(model.dead)
             assert (counts.size, counts.leased, counts.dead) == expected
-        for what, model in waiting:
+        for what, through in waiting:
             if what == "read":
-                assert model in self.models and not model.owed
+                handle, model = through
+                assert model in self.models and not model.owed and handle not in self.detached
             elif what == "publish":
                 bounded = [each for each in self.models if each.is_fed and each.capacity]
                 assert any(len(each.owed + each.leased) >= each.capacity for each in bounded)
@@ -175,4 +179,4 @@ class Topics(Machine):
 def test_a_topic_follows_its_model(monkeypatch, thread_safe):
     monkeypatch.setattr("aioflow._waiting.task_driver.BUDGET", 2)
     monkeypatch.setattr(Topics, "is_thread_safe", thread_safe)
-    run_state_machine_as_test(Topics, settings=settings())
+    run_state_machine_as_test(Topics, settings=settings(max_examples=2 * settings().max_examples))

@@ -175,9 +175,13 @@ async def test_a_subscription_begins_with_its_one_block(connect_to_store):
     for call in (subscription.dequeue(), subscription.statistics(), aioflow.select(subscription)):
         with pytest.raises(RuntimeError, match="has not begun"):
             await call
+    for call in (aioflow.pipe(subscription, str), subscription.close(error=KeyError())):
+        with pytest.raises(RuntimeError, match="has not begun"):
+            await call
     async with subscription:
-        await topic.publish(1)
-        assert await subscription == 1
+        async with topic.writer():
+            await topic.publish(1)
+        assert [value async for value in subscription] == [1]
     with pytest.raises(RuntimeError, match="for one block"):
         await subscription.__aenter__()
 

@@ -15,6 +15,7 @@ from aioflow._flow.batching.splitting import split
 from aioflow._memory.queue.api import FIFOQueue
 from aioflow._waiting.seam import Caller
 from aioflow._waiting.tracking import untracked
+from aioflow._workers.cancelling import OutOfTime
 from aioflow._workers.reader import Reader
 from aioflow._workers.worker import Stopped, Worker
 
@@ -135,6 +136,8 @@ async def _close(reader: Reader, worker: Worker) -> Exception | None:
     """The generator's clean-up has the same limit as a step."""
     try:
         await reader.close(worker.settings.timeout)
+    except OutOfTime:
+        return None  # nobody waits for more of it, or they have an error of their own
     except Exception as error:
         return error
     return None

@@ -37,7 +37,12 @@ class Blobs:
 
     def small_chunks(self, payloads: list[Payload]) -> list[Chunk]:
         """Return the blobs that go with a tick. Larger ones need an `upload`."""
-        small = [each for whole in payloads for each in (whole, *whole.apart) if each.chunks == 1]
+        small = [
+            each
+            for whole in payloads
+            for each in (whole, *whole.with_own_blobs)
+            if each.chunks == 1
+        ]
         return [chunk for each in small for chunk in self._chunks(each)]
 
     async def upload(self, payload: Payload) -> None:

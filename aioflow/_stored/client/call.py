@@ -48,8 +48,8 @@ class Call(Exchange):
             self.request["format"] = payload.format
         if payload.nbytes:
             self.request["blob"], self.request["bytes"] = payload.blob, payload.nbytes
-        if payload.apart:
-            self.request["blobs"] = [(each.blob, each.nbytes) for each in payload.apart]
+        if payload.with_own_blobs:
+            self.request["blobs"] = [(each.blob, each.nbytes) for each in payload.with_own_blobs]
 
     def must_hear_verdict(self) -> bool:
         return self.is_shielded or (self.writes and bool(self.client))

@@ -21,7 +21,7 @@ _INLINE_CALL = 1 << 18
 class Payload:
     """The pieces of one write, and the blob that the large ones share."""
 
-    apart: Sequence["Payload"] = ()
+    with_own_blobs: Sequence["Payload"] = ()
     """Those of its pieces that have a blob to themselves."""
 
     def __init__(self, label: str, items: Sequence[tuple[int, Sequence[Bytes]]]) -> None:
@@ -59,13 +59,13 @@ class Payload:
     def with_a_blob_each(
         cls, label: str, items: Sequence[tuple[int, Sequence[Bytes]]]
     ) -> "Payload":
-        """So that none keeps another alive. If there are several, each must fit in one chunk."""
+        """So that none keeps another alive. If there are several, they must fit in one chunk."""
         singles = [cls(label, [item]) for item in items]
         if len(singles) == 1:
             return singles[0]
         whole = cls(label, [])
         whole.pieces = [each.pieces[0] for each in singles]
-        whole.apart = [each for each in singles if each.nbytes]
+        whole.with_own_blobs = [each for each in singles if each.nbytes]
         whole.weight = sum(each.weight for each in singles)
         whole.format = max(each.format for each in singles)
         return whole

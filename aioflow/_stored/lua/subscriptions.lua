@@ -26,8 +26,8 @@ local ENDED, BROKEN = 2 ^ 50, 2 ^ 50 + 1
 local ENTRIES_TO_FREE, VALUES_TO_FREE, MS_BETWEEN_SLICES = 500, 1000, 20
 
 kind.define_retries()
-local queue_rules, topic_rules = kind, {}
-kind = topic_rules
+local queue_rules = kind
+kind = {} -- from here on, the topic's own
 
 local states = {} -- by id, those that this tick has looked at
 local new_scores = {} -- by id, until they are in the indexes
@@ -49,7 +49,7 @@ local function on_queue(state, base, step, ...)
   S, BASE, ROWS, kind, is_behind = outer_state, outer_base, outer_base .. 'rows', outer_rules, was_behind
 end
 
--- The rest of this part is about the queue that S stands for, up to `within`.
+-- From here to `attend`, S is a subscription or its dead letters.
 
 -- A removed one is empty at once, and its readers wait for no lease. Its values are freed later.
 local function discard()

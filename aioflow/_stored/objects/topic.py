@@ -33,7 +33,7 @@ _NO_SUBSCRIPTION = 0
 _ID_AND_SETTINGS = Decoder(lambda granted: [], lambda granted, data, sizes: granted)
 
 
-def encode_name(name: str) -> bytes:
+def _encode_name(name: str) -> bytes:
     return name.encode("utf-8", "surrogatepass")
 
 
@@ -59,7 +59,7 @@ class StoredTopic(ElementWrites, StoredObject, TopicStorage):
         return StoredSubscription(self, settings)
 
     async def unsubscribe(self, name: str) -> bool:
-        request: Request = {"op": "unsubscribe", "subscription_name": encode_name(name)}
+        request: Request = {"op": "unsubscribe", "subscription_name": _encode_name(name)}
         return bool(await self.change(request))
 
     def note_closed(self, reason: bytes | bool) -> None:
@@ -140,7 +140,7 @@ class StoredSubscription(_Part, SubscriptionStorage):
             await topic.driver.run(loan, None)
             self._loan = loan
             return int(loan.value[0])
-        request["subscription_name"] = encode_name(name)
+        request["subscription_name"] = _encode_name(name)
         request["settings"] = json.dumps(self.settings.shared)
         read = Read(topic, "subscribe()", request, _ID_AND_SETTINGS)
         number, existing = await topic.driver.run(read, None)
@@ -187,11 +187,16 @@ class StoredSubscription(_Part, SubscriptionStorage):
 
     async def close(self, cancel: bool, error: BaseException | None) -> None:
         if self.settings.subscription_name is None and not self._is_detached:
+            self.require_id()
             await super().close(cancel, error)
             self.closure.closed = True
         else:
             self.session.home.require_home(self.label)
             self._detach(error)
+
+    def close_nowait(self, cancel: bool, error: BaseException | None) -> None:
+        self.require_id()  # before the error is noted
+        super().close_nowait(cancel, error)
 
     async def snapshot(self) -> Statistics:
         statistics = await super().snapshot()
