@@ -160,8 +160,8 @@ class Engine:
         except BaseException as error:
             if not is_the_batchs_own(error):
                 raise
-            is_no_values_fault = worker.timeouts > timeouts_before or isinstance(error, CannotWork)
-            splits = self._setup.isolate_errors and len(batch) > 1 and not is_no_values_fault
+            is_out_of_time = worker.timeouts > timeouts_before or isinstance(error, CannotWork)
+            splits = self._setup.isolate_errors and len(batch) > 1 and not is_out_of_time
             results = [] if splits else [unwrapped(error)] * len(batch)
         if results:
             self.requests.answer(batch, with_own_errors(results))
