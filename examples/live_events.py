@@ -19,9 +19,9 @@ import signal
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
-from serving import refuse
+from serving import refuse, store_is_down
 
 import aioflow
 
@@ -81,12 +81,10 @@ async def lifespan(app):
         relaying.cancel()
 
 
-app = FastAPI(lifespan=lifespan, exception_handlers={RequestValidationError: refuse})
-
-
-@app.exception_handler(aioflow.BackendError)
-async def store_is_down(request, error):
-    return JSONResponse({"detail": "the store is unavailable"}, 503, {"Retry-After": "1"})
+app = FastAPI(
+    lifespan=lifespan,
+    exception_handlers={RequestValidationError: refuse, aioflow.BackendError: store_is_down},
+)
 
 
 @app.post("/events", status_code=202)

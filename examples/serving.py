@@ -28,3 +28,7 @@ async def refuse(request, error):
     """Answer invalid input. FastAPI's own answer repeats it, and fails on NaN or broken text."""
     causes = [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()]
     return JSONResponse({"detail": causes}, 422)
+
+
+async def store_is_down(request, error):
+    return JSONResponse({"detail": "the store is unavailable"}, 503, {"Retry-After": "1"})

@@ -25,7 +25,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
-from serving import refuse, unless_disconnected
+from serving import refuse, store_is_down, unless_disconnected
 
 import aioflow
 
@@ -107,17 +107,15 @@ async def lifespan(app):
         yield {"requests": requests, "answers": answers, "wait_ms": wait_ms}
 
 
-app = FastAPI(lifespan=lifespan, exception_handlers={RequestValidationError: refuse})
+app = FastAPI(
+    lifespan=lifespan,
+    exception_handlers={RequestValidationError: refuse, aioflow.BackendError: store_is_down},
+)
 
 
 @app.exception_handler(aioflow.DeadlineExceededError)
 async def too_late(request, error):
     return JSONResponse({"detail": "the model did not answer in time"}, 504)
-
-
-@app.exception_handler(aioflow.BackendError)
-async def store_is_down(request, error):
-    return JSONResponse({"detail": "the store is unavailable"}, 503, {"Retry-After": "1"})
 
 
 @app.post("/embed")

@@ -26,7 +26,7 @@ from aioflow._stored.objects.queue import StoredPriorityQueue, StoredQueue
 from aioflow._stored.objects.staging_map import StoredMap
 from aioflow._stored.objects.topic import StoredTopic
 from aioflow._stored.queue_times import NOTHING_OVERDUE, Overdue, QueueTimes
-from aioflow._stored.states import first_state
+from aioflow._stored.states import counts_in, first_state
 from aioflow._stored.store import Connection, Store
 from aioflow._stored.subscriptions import SubscriptionRecord, subscriptions_of
 
@@ -63,13 +63,7 @@ class Record(NamedTuple):
     def info(self) -> ObjectInfo:
         """This counts as `statistics` in `calls.lua` does."""
         kind, state = self.keys.kind, self.state
-        counts = {
-            **state,
-            "capacity": self.capacity,
-            "waiting_writers": state["writers"],
-            "waiting_readers": state["readers"],
-            "leased": state["held"],
-        }
+        counts = counts_in(state) | {"capacity": self.capacity}
         if kind in QUEUES:
             counts |= self.overdue.counts(state)
         elif kind == "StagingMap":

@@ -1,4 +1,4 @@
-"""The state with which an object, or a subscription, begins."""
+"""The stored state of an object or a subscription: how it begins, and what it counts."""
 
 from typing import Any
 
@@ -24,6 +24,16 @@ def first_state(settings: Settings[Any]) -> dict[str, object]:
         dtypes = settings.shared["dtypes"]
         state["width"] = len(dtypes) if isinstance(dtypes, list) else 1
     return state
+
+
+def counts_in(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the state, with its counts under the names that `Statistics` has for them."""
+    return {
+        **state,
+        "waiting_writers": state["writers"],
+        "waiting_readers": state["readers"],
+        "leased": state["held"],
+    }
 
 
 def _queue_state(settings: QueueSettings) -> dict[str, object]:

@@ -7,7 +7,9 @@ import msgpack
 from aioflow._base.statistics import Statistics
 from aioflow._stored.codec.entries import Entry
 from aioflow._stored.keys import ObjectKeys
+from aioflow._stored.objects.queue import QueueCalls
 from aioflow._stored.queue_times import QueueTimes
+from aioflow._stored.states import counts_in
 from aioflow._stored.store import Connection
 
 _PAGE = 500
@@ -56,18 +58,11 @@ async def subscriptions_of(
             keys = topic_keys.of_subscription(number)
             unseen = range(state["seen"], topic["total_in"] if state.get("is_fed") else 0)
             overdue = await QueueTimes(connection, keys, state).overdue()
-            counts = overdue.counts({**state, "size": state["size"] + len(unseen)})
-            statistics = Statistics(
-                capacity=state.get("capacity"),
-                closed=state["closed"],
-                waiting_writers=0,
-                waiting_readers=state["readers"],
-                total_in=state["total_in"] + len(unseen),
-                total_out=state["total_out"],
-                leased=state["held"],
-                dead=state.get("dead", 0),
-                **counts,
-            )
+            caught_up = state | {
+                count: state[count] + len(unseen) for count in ("size", "total_in")
+            }
+            counts = {"capacity": None, **counts_in(caught_up), **overdue.counts(caught_up)}
+            statistics = QueueCalls.statistics_from(counts)
             found.append(
                 SubscriptionRecord(names.get(number), number, keys, state, unseen, statistics)
             )

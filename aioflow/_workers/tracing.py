@@ -9,7 +9,7 @@ from aioflow._base.closing import reason_of
 from aioflow._base.extras import library
 
 
-def _api(module: str) -> Any:
+def opentelemetry(module: str) -> Any:
     return library(f"opentelemetry.{module}", "opentelemetry")
 
 
@@ -21,18 +21,18 @@ class Parent:
 
     def adopt_spans(self) -> None:
         """Call this in the call's own `Context`, which ends with it."""
-        _api("context").attach(self._context)
+        opentelemetry("context").attach(self._context)
 
     def __reduce__(self) -> tuple[Callable[..., "Parent"], tuple[object, ...]]:
-        span = _api("trace").get_current_span(self._context).get_span_context()
-        return _parent_from, (span, dict(_api("baggage").get_all(self._context)))
+        span = opentelemetry("trace").get_current_span(self._context).get_span_context()
+        return _parent_from, (span, dict(opentelemetry("baggage").get_all(self._context)))
 
 
 def _parent_from(span_context: object, baggage: Mapping[str, object]) -> Parent:
-    trace = _api("trace")
+    trace = opentelemetry("trace")
     context = trace.set_span_in_context(trace.NonRecordingSpan(span_context))
     for name, value in baggage.items():
-        context = _api("baggage").set_baggage(name, value, context)
+        context = opentelemetry("baggage").set_baggage(name, value, context)
     return Parent(context)
 
 
@@ -48,7 +48,7 @@ class Span:
 
     def __init__(self, span: Any) -> None:
         self._span = span
-        self.as_parent = Parent(_api("trace").set_span_in_context(span))
+        self.as_parent = Parent(opentelemetry("trace").set_span_in_context(span))
 
     def new_context(self) -> Context:
         """Return one for a call, with no other variable."""
@@ -59,7 +59,7 @@ class Span:
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):  # its `__str__` may fail
             self._span.record_exception(error)
-        self._span.set_status(_api("trace").StatusCode.ERROR, reason_of(error))
+        self._span.set_status(opentelemetry("trace").StatusCode.ERROR, reason_of(error))
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +72,7 @@ class Span:
 
 class Tracer:
     def __init__(self, provider: Any) -> None:
-        self._trace = _api("trace")
+        self._trace = opentelemetry("trace")
         self.provider = self._trace.get_tracer_provider() if provider is None else provider
         self._tracer = self.provider.get_tracer("aioflow")
 

@@ -11,9 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from aioflow._base.closing import deleted
-from aioflow._base.errors import (
-    InvalidArgumentError,
-)
+from aioflow._base.errors import InvalidArgumentError
 from aioflow._elements.user_types import UserTypes
 from aioflow._objects.front import Front, Storage
 from aioflow._objects.settings import Settings

@@ -84,22 +84,22 @@ class StoredCalls(Storage[Any]):
 
     async def close(self, cancel: bool, error: BaseException | None) -> None:
         with contextlib.suppress(BrokenError):  # it was deleted, which is as closed as can be
-            await self.change(self._close_request(cancel, error), is_shielded=True)
+            await self._make_change(self._close_call(cancel, error))
 
     def close_nowait(self, cancel: bool, error: BaseException | None) -> None:
         """Send the close, and wait for no answer."""
-        call = Call(self.session, "close()", self._close_request(cancel, error), is_shielded=True)
-        self.address(call)
-        call.enlist(Caller())
+        self._close_call(cancel, error).enlist(Caller())
 
-    def _close_request(self, cancel: bool, error: BaseException | None) -> Request:
+    def _close_call(self, cancel: bool, error: BaseException | None) -> Call:
+        """The error is noted last, so that a close which is refused here changes nothing."""
         reason, closure = reason_of(error), self.closure
-        if closure.reason is None:
-            closure.reason, closure.cause = reason, error
         request: Request = {"op": "close", "cancel": cancel or error is not None}
         if reason is not None:
             request["reason"] = reason.encode()
-        return request
+        call = self._new_call("close()", request, is_shielded=True)
+        if closure.reason is None:
+            closure.reason, closure.cause = reason, error
+        return call
 
     async def snapshot(self) -> Statistics:
         counts = await self.change({"op": "statistics"}, writes=False)
@@ -123,10 +123,16 @@ class StoredCalls(Storage[Any]):
 
     # Calls
 
+    def _new_call(
+        self, what: str, request: Request, *, writes: bool = True, is_shielded: bool = False
+    ) -> Call:
+        call = Call(self.session, what, request, writes=writes, is_shielded=is_shielded)
+        self.address(call)
+        return call
+
     def write(self, what: str, request: Request, payload: Payload | None) -> Call:
         """Return a write, for `send`."""
-        call = Call(self.session, what, request, writes=True)
-        self.address(call)
+        call = self._new_call(what, request)
         if payload is not None:
             call.carry(payload)
         return call
@@ -144,10 +150,11 @@ class StoredCalls(Storage[Any]):
         self, request: Request, *, writes: bool = True, is_shielded: bool = False, entries: int = 0
     ) -> Any:
         """Make a call that never waits. A reset object has nothing left to change."""
-        what = f"{request['op']}()"
-        call = Call(self.session, what, request, writes=writes, is_shielded=is_shielded)
+        call = self._new_call(f"{request['op']}()", request, writes=writes, is_shielded=is_shielded)
         call.entries = entries
-        self.address(call)
+        return await self._make_change(call)
+
+    async def _make_change(self, call: Call) -> Any:
         verdict = await run_write(self.driver, call, None)
         if verdict.code not in (Code.OK, Code.RESET):
             raise self.error(call, verdict)

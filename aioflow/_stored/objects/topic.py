@@ -187,16 +187,11 @@ class StoredSubscription(_Part, SubscriptionStorage):
 
     async def close(self, cancel: bool, error: BaseException | None) -> None:
         if self.settings.subscription_name is None and not self._is_detached:
-            self.require_id()
             await super().close(cancel, error)
             self.closure.closed = True
         else:
             self.session.home.require_home(self.label)
             self._detach(error)
-
-    def close_nowait(self, cancel: bool, error: BaseException | None) -> None:
-        self.require_id()  # before the error is noted
-        super().close_nowait(cancel, error)
 
     async def snapshot(self) -> Statistics:
         statistics = await super().snapshot()

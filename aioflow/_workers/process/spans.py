@@ -4,15 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from aioflow._base.extras import library
 from aioflow._workers import tracing
+from aioflow._workers.tracing import opentelemetry
 
 Fields = dict[str, Any]
 _PLAIN_FIELDS = "name", "context", "parent", "kind", "status", "start_time", "end_time"
-
-
-def _sdk() -> Any:
-    return library("opentelemetry.sdk.trace", "opentelemetry")
 
 
 def can_be_handled() -> bool:
@@ -31,14 +27,15 @@ def scope_of_a_tracer(thing: Any) -> tuple[object, ...] | None:
 
 
 def global_tracer(name: str, version: str | None) -> object:
-    return library("opentelemetry.trace", "opentelemetry").get_tracer(name, version)
+    return opentelemetry("trace").get_tracer(name, version)
 
 
 def forward(send: Callable[[Fields], None]) -> None:
     """Call this after the function's modules are imported, since they may set a provider too."""
-    trace = library("opentelemetry.trace", "opentelemetry")
+    trace = opentelemetry("trace")
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        provider, sender = _sdk().TracerProvider(), _sdk().SpanProcessor()
+        sdk = opentelemetry("sdk.trace")
+        provider, sender = sdk.TracerProvider(), sdk.SpanProcessor()
         sender.on_end = lambda span: send(_fields_of(span))
         provider.add_span_processor(sender)
         trace.set_tracer_provider(provider)
@@ -59,10 +56,10 @@ def _fields_of(span: Any) -> Fields:
 def handle(fields: Fields) -> None:
     assert tracing.tracer is not None
     tracer = tracing.tracer.provider.get_tracer("aioflow")
-    scopes = library("opentelemetry.sdk.util.instrumentation", "opentelemetry")
+    scopes = opentelemetry("sdk.util.instrumentation")
     fields["instrumentation_scope"] = scopes.InstrumentationScope(*fields.pop("scope"))
-    trace = library("opentelemetry.trace", "opentelemetry")
-    fields["events"] = [_sdk().Event(*each) for each in fields["events"]]
+    trace, sdk = opentelemetry("trace"), opentelemetry("sdk.trace")
+    fields["events"] = [sdk.Event(*each) for each in fields["events"]]
     fields["links"] = [trace.Link(*each) for each in fields["links"]]
-    span = _sdk().ReadableSpan(**fields, resource=tracer.resource)
+    span = sdk.ReadableSpan(**fields, resource=tracer.resource)
     tracer.span_processor.on_end(span)
