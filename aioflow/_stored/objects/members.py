@@ -22,6 +22,8 @@ from aioflow._stored.objects.reads import Borrow, Decoder
 from aioflow._waiting.seam import LoanTerms
 
 _RETRY_SECONDS = 0.05
+_RENEWALS_OF_THE_LIVING = 2
+"""One could have been on its way when its sender died."""
 
 
 class _Committed(NamedTuple):
@@ -119,17 +121,33 @@ class Seat:
             session.follow_up(FollowUp.ACKNOWLEDGE, call)
 
 
+class _HoldersLife(NamedTuple):
+    deadline: float
+    outages: int
+    """How many the object has seen. Each moves the deadlines of the dead too."""
+
+    def was_renewed_since(self, earlier: "_HoldersLife") -> bool:
+        return self.outages == earlier.outages and self.deadline > earlier.deadline
+
+
 async def take_seat(stored: StoredObject, segments: shared_memory.Segments, rank: int) -> Seat:
-    """While another client holds the rank, wait until that one ticks, or is dropped."""
-    decoder, first_deadline = Decoder(lambda grant: [], lambda grant, data, sizes: grant), None
+    """While another client holds the rank, wait until that one proves alive, or is dropped."""
+    decoder = Decoder(lambda grant: [], lambda grant, data, sizes: grant)
+    earlier: _HoldersLife | None = None
+    renewals = 0
     while True:
         call = Borrow(stored, {"op": "member", "rank": rank}, decoder, LoanTerms(is_lease=True))
         call.what = "member()"
         await stored.driver.run(call, None)
-        granted, deadline = call.value
+        granted, other_client = call.value
         if granted:
             return Seat(stored, segments, call)
-        first_deadline = first_deadline or deadline
-        if deadline is True or float(deadline) > float(first_deadline):
+        if not other_client:
             raise rank_in_use(stored.label, rank)
+        life = _HoldersLife(float(other_client[0]), other_client[1])
+        if earlier is not None and life.was_renewed_since(earlier):
+            renewals += 1
+        if renewals == _RENEWALS_OF_THE_LIVING:
+            raise rank_in_use(stored.label, rank)
+        earlier = life
         await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,87 @@
+"""A rank whose holder has gone silent: is that holder dead, or alive?"""
+
+import asyncio
+import contextlib
+
+import pytest
+from helpers import eventually
+from servers import LEASE_MS
+
+import aioflow
+
+pytestmark = pytest.mark.real_time
+
+
+class Silenced:
+    """Holds up a handle's ticks, which to the store is as if its process were dead."""
+
+    def __init__(self, group):
+        self._ticker = group._flow_storage.session.ticker
+        self._submit, self._wants_to_tick = self._ticker.submit, asyncio.Event()
+        self._ticker.submit = self._wants_to_tick.set
+
+    async def is_woken(self):
+        await self._wants_to_tick.wait()
+
+    def let_one_tick_through(self):
+        if self._wants_to_tick.is_set():
+            self._wants_to_tick.clear()
+            self._submit()
+
+    def end(self):
+        self._ticker.submit = self._submit
+        self.let_one_tick_through()
+
+
+@contextlib.asynccontextmanager
+async def silent_holder(backend):
+    group = await backend.broadcast_group(2, "g")
+    with contextlib.suppress(aioflow.BackendError):  # it may have been taken for dead
+        async with group.member(0):
+            silenced = Silenced(group)
+            try:
+                yield silenced
+            finally:
+                silenced.end()
+
+
+async def take_rank(group):
+    async with group.member(0) as me:
+        return me.rank
+
+
+async def test_a_dead_holders_last_tick_is_no_sign_of_life(connect_to_store):
+    group = await (await connect_to_store()).broadcast_group(2, "g")
+    async with silent_holder(await connect_to_store(lease_ms=LEASE_MS)) as holder:
+        joining = asyncio.create_task(take_rank(group))
+        await holder.is_woken()
+        holder.let_one_tick_through()
+        await asyncio.wait([joining])
+    assert joining.result() == 0
+
+
+async def test_the_time_that_outages_give_a_dead_holder_is_no_sign_of_life(server, backend):
+    async def has_looked_again():
+        return server.scripts_run() > before + 1
+
+    async with aioflow.connect(server.url, lease_ms=2000) as other:
+        group = await other.broadcast_group(2, "g")
+        async with silent_holder(backend) as holder:
+            joining = asyncio.create_task(take_rank(group))
+            await holder.is_woken()
+            for _ in range(2):
+                server.admin.client_pause(700)  # over a quarter of the lease, so it is an outage
+                await group.statistics()
+                before = server.scripts_run()
+                await eventually(has_looked_again)
+            await asyncio.wait([joining])
+    assert joining.result() == 0
+
+
+async def test_a_blocked_holder_that_is_kept_alive_keeps_its_rank(connect_to_store):
+    group = await (await connect_to_store()).broadcast_group(2, "g")
+    async with silent_holder(await connect_to_store(lease_ms=LEASE_MS, max_stall_ms=60_000)):
+        joining = asyncio.create_task(take_rank(group))
+        await asyncio.wait([joining], timeout=30)
+    with pytest.raises(aioflow.InvalidArgumentError, match="rank 0 is in use"):
+        joining.result()
