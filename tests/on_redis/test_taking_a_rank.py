@@ -8,6 +8,7 @@ from helpers import eventually
 from servers import LEASE_MS
 
 import aioflow
+from aioflow._stored.objects.members import _Holder
 
 pytestmark = pytest.mark.real_time
 
@@ -78,10 +79,30 @@ async def test_the_time_that_outages_give_a_dead_holder_is_no_sign_of_life(serve
     assert joining.result() == 0
 
 
+async def test_a_live_holder_is_found_out_while_outages_go_on(server):
+    async with (
+        aioflow.connect(server.url, lease_ms=2000) as holder,
+        aioflow.connect(server.url, lease_ms=2000) as other,
+    ):
+        group = await other.broadcast_group(2, "g")
+        async with (await holder.broadcast_group(2, "g")).member(0):
+            joining = asyncio.create_task(take_rank(group))
+            async with asyncio.timeout(30):
+                while not joining.done():
+                    server.admin.client_pause(700)
+                    await group.statistics()
+    with pytest.raises(aioflow.InvalidArgumentError, match="rank 0 is in use"):
+        joining.result()
+
+
 async def test_a_blocked_holder_that_is_kept_alive_keeps_its_rank(connect_to_store):
-    group = await (await connect_to_store()).broadcast_group(2, "g")
-    async with silent_holder(await connect_to_store(lease_ms=LEASE_MS, max_stall_ms=60_000)):
+    group = await (await connect_to_store(lease_ms=2000)).broadcast_group(2, "g")
+    async with silent_holder(await connect_to_store(lease_ms=2000, max_stall_ms=60_000)):
         joining = asyncio.create_task(take_rank(group))
         await asyncio.wait([joining], timeout=30)
     with pytest.raises(aioflow.InvalidArgumentError, match="rank 0 is in use"):
         joining.result()
+
+
+def test_a_new_holder_is_alive_whatever_the_last_one_had_counted():
+    assert _Holder(b"new", 2, 0).has_lived_since(_Holder(b"dead", 1000, 5))

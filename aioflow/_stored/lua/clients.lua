@@ -27,7 +27,7 @@ local function define_clients(rare)
 
   function rare.forget_client(client)
     R('ZREM', BASE .. 'clients', client)
-    R('HDEL', META, 'seq:' .. client, 'reply:' .. client)
+    R('HDEL', META, 'seq:' .. client, 'reply:' .. client, 'renewals:' .. client)
     R('UNLINK', BASE .. 'mail:' .. client, BASE .. 'preview:' .. client)
   end
 

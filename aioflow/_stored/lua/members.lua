@@ -2,19 +2,15 @@
 -- their names by rank, 'left' when each rank last left, and 'losses' {when it had joined, why it
 -- failed or false} for the ranks that are missed. `_memory/broadcast/roster.py` has the same rules.
 --
--- From opening.lua: after_outage
 -- From calls.lua: find, grant, next_number, succeed, to_wake, upgrade
-
--- An outage moves every client's deadline, so that move says nothing about a holder's life.
-if after_outage then S.outages = (S.outages or 0) + 1 end
 
 function ops.member(call)
   local holder = R('HGET', BASE .. 'seats', call.rank)
-  if holder then -- if its client lives, it will tick, and the caller sees its deadline move
+  if holder then -- if its client lives, it will tick or renew, and the caller sees that count grow
     local client = find(holder).client
-    if client == me then return succeed(call, {false, false}) end
+    local counts = R('HMGET', META, 'seq:' .. client, 'renewals:' .. client)
     to_wake[client] = true
-    return succeed(call, {false, {R('ZSCORE', BASE .. 'clients', client), S.outages or 0}})
+    return succeed(call, {false, {client, tonumber(counts[1] or 0), tonumber(counts[2] or 0)}})
   end
   upgrade(2)
   R('HSET', BASE .. 'seats', call.rank, call.name)

@@ -22,8 +22,6 @@ from aioflow._stored.objects.reads import Borrow, Decoder
 from aioflow._waiting.seam import LoanTerms
 
 _RETRY_SECONDS = 0.05
-_RENEWALS_OF_THE_LIVING = 2
-"""One could have been on its way when its sender died."""
 
 
 class _Committed(NamedTuple):
@@ -121,33 +119,33 @@ class Seat:
             session.follow_up(FollowUp.ACKNOWLEDGE, call)
 
 
-class _HoldersLife(NamedTuple):
-    deadline: float
-    outages: int
-    """How many the object has seen. Each moves the deadlines of the dead too."""
+class _Holder(NamedTuple):
+    """The client that holds a rank. Its deadline would prove nothing, as an outage moves that."""
 
-    def was_renewed_since(self, earlier: "_HoldersLife") -> bool:
-        return self.outages == earlier.outages and self.deadline > earlier.deadline
+    client: bytes
+    ticks: int
+    renewals: int
+
+    def has_lived_since(self, earlier: "_Holder") -> bool:
+        """One tick, and one renewal, may have been on their way when it died."""
+        if self.client != earlier.client:
+            return True
+        return self.ticks > earlier.ticks + 1 or self.renewals > earlier.renewals + 1
 
 
 async def take_seat(stored: StoredObject, segments: shared_memory.Segments, rank: int) -> Seat:
     """While another client holds the rank, wait until that one proves alive, or is dropped."""
     decoder = Decoder(lambda grant: [], lambda grant, data, sizes: grant)
-    earlier: _HoldersLife | None = None
-    renewals = 0
+    first_seen: _Holder | None = None
     while True:
         call = Borrow(stored, {"op": "member", "rank": rank}, decoder, LoanTerms(is_lease=True))
         call.what = "member()"
         await stored.driver.run(call, None)
-        granted, other_client = call.value
+        granted, held_by = call.value
         if granted:
             return Seat(stored, segments, call)
-        if not other_client:
+        holder = _Holder(*held_by)
+        first_seen = first_seen or holder
+        if holder.client == stored.session.machine.client or holder.has_lived_since(first_seen):
             raise rank_in_use(stored.label, rank)
-        life = _HoldersLife(float(other_client[0]), other_client[1])
-        if earlier is not None and life.was_renewed_since(earlier):
-            renewals += 1
-        if renewals == _RENEWALS_OF_THE_LIVING:
-            raise rank_in_use(stored.label, rank)
-        earlier = life
         await asyncio.sleep(_RETRY_SECONDS)
