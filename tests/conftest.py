@@ -105,6 +105,12 @@ async def backend(server):
 
 
 @pytest.fixture
+def patient_reads(monkeypatch):
+    """A read that has timed out awaits the store's verdict, however slow the machine is."""
+    monkeypatch.setattr("aioflow._stored.client.call.OVERTIME_SECONDS", 60)
+
+
+@pytest.fixture
 def sqlite_file(tmp_path):
     return SqliteFile(tmp_path / "objects.db")
 

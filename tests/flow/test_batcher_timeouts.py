@@ -162,7 +162,7 @@ async def test_a_generators_clean_up_has_the_limit_too(release, is_async, last):
 
 
 @pytest.mark.virtual_time
-async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shielded():
+async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shielded(caplog):
     ended = []
 
     async def fn(values):
@@ -182,6 +182,7 @@ async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shiel
         with pytest.raises(InvalidArgumentError):
             await anext(stream)
     assert ended == ["shielded", "hanging"]
+    assert "clean-up outlasted batch_timeout_ms" in caplog.text
 
 
 @pytest.mark.virtual_time

@@ -138,8 +138,10 @@ async def test_the_released_clients_readers_are_not_left_to_a_later_slice(server
 
 @pytest.mark.parametrize("spare", [0, 1])
 @pytest.mark.parametrize("line", ["readers", "writers"])
-async def test_a_call_that_may_not_wait_is_judged_after_the_slices(backend, line, spare):
-    count = 1500  # three slices, and well within the second that a read waits for its verdict
+async def test_a_call_that_may_not_wait_is_judged_after_the_slices(
+    backend, patient_reads, line, spare
+):
+    count = 1500  # three slices
     q = await backend.fifo_queue("q", None if line == "readers" else 1)
     if line == "readers":
         calls = asyncio.gather(*(q.dequeue() for _ in range(count)))

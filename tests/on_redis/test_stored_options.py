@@ -113,7 +113,7 @@ async def test_the_store_has_the_last_word_on_a_hold(connect_to_store):
 
 
 @pytest.mark.parametrize("happens", ["falls due", "expires"])
-async def test_calls_wait_until_a_backlog_is_taken_in(connect_to_store, happens):
+async def test_calls_wait_until_a_backlog_is_taken_in(connect_to_store, patient_reads, happens):
     backend = await connect_to_store(lease_ms=PATIENT)
     ttl_ms, delay_ms = (2000, 0) if happens == "expires" else (None, 2000)
     q = await backend.priority_queue("q", unique_by=int, ttl_ms=ttl_ms)

@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context
@@ -136,8 +137,9 @@ async def _close(reader: Reader, worker: Worker) -> Exception | None:
     """The generator's clean-up has the same limit as a step."""
     try:
         await reader.close(worker.settings.timeout)
-    except OutOfTime:
-        return None  # nobody waits for more of it, or they have an error of their own
+    except OutOfTime:  # nobody waits for more of it, or they have an error of their own
+        text = "%s: a generator's clean-up outlasted batch_timeout_ms, and was given up"
+        logging.getLogger("aioflow").warning(text, worker.settings.label)
     except Exception as error:
         return error
     return None
