@@ -172,6 +172,7 @@ class ThreadWorker(Worker):
         await self.wait_for_thread(idle, interruptible=True, until=until)
         if not idle.done():
             self._give_up_thread(idle)
+            self.log_late_clean_up()
 
     def _end_shift(self, shift: _Shift) -> None:
         if not shift.is_wanted:

@@ -194,6 +194,10 @@ class Worker:
             text = "%s: a set-up failed after the step had ended"
             logging.getLogger("aioflow").error(text, self.settings.label, exc_info=error)
 
+    def log_late_clean_up(self) -> None:
+        text = "%s: a generator's clean-up ran out of time, and was given up"
+        logging.getLogger("aioflow").warning(text, self.settings.label)
+
     def report_failed_exit(self, error: BaseException) -> None:
         assert self.settings.setup is not None
         error = _unlike_an_end(error)

@@ -137,7 +137,7 @@ async def test_each_step_of_a_stream_has_the_limit(release, is_async):
 @pytest.mark.real_time
 @pytest.mark.parametrize("is_async", [True, False])
 @pytest.mark.parametrize("last", ["another chunk", aioflow.DONE], ids=["left", "done"])
-async def test_a_generators_clean_up_has_the_limit_too(release, is_async, last):
+async def test_a_generators_clean_up_has_the_limit_too(release, caplog, is_async, last):
     def plain(values):
         try:
             yield values
@@ -159,10 +159,11 @@ async def test_a_generators_clean_up_has_the_limit_too(release, is_async, last):
         for value in range(2):
             async with batcher.stream(value, timeout_ms=30_000) as stream:
                 assert await anext(stream) == value
+        assert "clean-up ran out of time" in caplog.text
 
 
 @pytest.mark.virtual_time
-async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shielded(caplog):
+async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shielded():
     ended = []
 
     async def fn(values):
@@ -182,7 +183,6 @@ async def test_a_clean_up_that_hangs_again_is_cancelled_again_unless_it_is_shiel
         with pytest.raises(InvalidArgumentError):
             await anext(stream)
     assert ended == ["shielded", "hanging"]
-    assert "clean-up outlasted batch_timeout_ms" in caplog.text
 
 
 @pytest.mark.virtual_time

@@ -37,13 +37,15 @@ class Silenced:
 @contextlib.asynccontextmanager
 async def silent_holder(backend):
     group = await backend.broadcast_group(2, "g")
-    with contextlib.suppress(aioflow.BackendError):  # it may have been taken for dead
-        async with group.member(0):
-            silenced = Silenced(group)
-            try:
-                yield silenced
-            finally:
-                silenced.end()
+    membership = group.member(0)
+    await membership.__aenter__()
+    silenced = Silenced(group)
+    try:
+        yield silenced
+    finally:
+        silenced.end()
+        with contextlib.suppress(aioflow.BackendError):  # it may have been taken for dead
+            await membership.__aexit__(None, None, None)
 
 
 async def take_rank(group):
@@ -102,6 +104,20 @@ async def test_a_blocked_holder_that_is_kept_alive_keeps_its_rank(connect_to_sto
         await asyncio.wait([joining], timeout=30)
     with pytest.raises(aioflow.InvalidArgumentError, match="rank 0 is in use"):
         joining.result()
+
+
+async def test_the_count_of_renewals_goes_with_its_client(server):
+    def counts():
+        [meta] = server.keys("*:meta")
+        return [field for field in server.admin.hkeys(meta) if field.startswith(b"renewals:")]
+
+    async def has_been_renewed():
+        return counts() != []
+
+    connection = aioflow.connect(server.url, lease_ms=2000, max_stall_ms=60_000)
+    async with connection as backend, silent_holder(backend):
+        await eventually(has_been_renewed)
+    assert counts() == []
 
 
 def test_a_new_holder_is_alive_whatever_the_last_one_had_counted():

@@ -2,7 +2,6 @@
 
 import asyncio
 import enum
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context
@@ -138,8 +137,7 @@ async def _close(reader: Reader, worker: Worker) -> Exception | None:
     try:
         await reader.close(worker.settings.timeout)
     except OutOfTime:  # nobody waits for more of it, or they have an error of their own
-        text = "%s: a generator's clean-up outlasted batch_timeout_ms, and was given up"
-        logging.getLogger("aioflow").warning(text, worker.settings.label)
+        worker.log_late_clean_up()
     except Exception as error:
         return error
     return None

@@ -6,7 +6,7 @@
 
 function ops.member(call)
   local holder = R('HGET', BASE .. 'seats', call.rank)
-  if holder then -- if its client lives, it will tick or renew, and the caller sees that count grow
+  if holder then -- the caller asks again, and sees whether that client still ticks or renews
     local client = find(holder).client
     local counts = R('HMGET', META, 'seq:' .. client, 'renewals:' .. client)
     to_wake[client] = true
