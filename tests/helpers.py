@@ -49,6 +49,15 @@ async def drain(readable):
     return [item async for item in readable]
 
 
+async def fail_a_lease(q, n=None, error=None):
+    """Lease something, raise in the block, and return what was leased."""
+    error = error or KeyError("bad")
+    with contextlib.suppress(type(error)):
+        async with q.lease(n) as value:
+            raise error
+    return value
+
+
 async def everything(pipeline, **options):
     async with pipeline.open(**options) as run:
         return [item async for item in run]

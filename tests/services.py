@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 
-from helpers import ROOT, eventually
+from helpers import ROOT, eventually, free_port
 
 
 @contextlib.asynccontextmanager
@@ -30,6 +30,23 @@ async def running(example, *args):
             os.killpg(process.pid, signal.SIGKILL)
         output, _ = await process.communicate()
         print(output.decode())
+
+
+@contextlib.asynccontextmanager
+async def serving(app, release):
+    """Serve an app in this process, and give its port. At the end, `release` frees its calls."""
+    import uvicorn
+
+    port = free_port()
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", ws="none"))
+    task = asyncio.create_task(server.serve())
+    try:
+        await until(port)
+        yield port
+    finally:
+        release()
+        server.should_exit = True
+        await task
 
 
 async def ends_cleanly(process):

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import cancel, drain, now, turns, until, waiting
+from helpers import cancel, drain, fail_a_lease, now, turns, until, waiting
 
 import aioflow
 from aioflow import DeadlineExceededError, InvalidArgumentError, Pipeline
@@ -24,13 +24,6 @@ first = operator.itemgetter(0)
 @pytest.fixture(params=["fifo_queue", "priority_queue"])
 def kind(request):
     return request.param
-
-
-async def fail(q, n=None):
-    with contextlib.suppress(KeyError):
-        async with q.lease(n) as value:
-            raise KeyError("bad")
-    return value
 
 
 async def counts(q, *names):
@@ -79,7 +72,7 @@ async def test_pauses_follow_their_sequence_and_the_last_repeats(here, kind):
     await q.enqueue(1)
     for pause in (0, 0.3, 0, 0.15, 0.15):
         began = now()
-        await fail(q)
+        await fail_a_lease(q)
         async with asyncio.timeout(10):
             if not pause:
                 assert await counts(q, "size", "delayed") == (1, 0)
@@ -125,7 +118,7 @@ async def test_a_borrowed_element_expires_only_if_it_comes_back(here, kind):
 async def test_an_element_expires_while_it_waits_for_a_retry(here):
     q = await here.fifo_queue("q", ttl_ms=800, retry_after_ms=NEVER)
     await q.enqueue(1)
-    await fail(q)
+    await fail_a_lease(q)
     await q.join(timeout_ms=10_000)
     assert await counts(q, "delayed", "dropped") == (0, 1)
 
@@ -340,7 +333,7 @@ async def test_priorities_come_out_in_order_with_ties_by_arrival(both):
     priorities = [math.inf, 2**53, 1e-300, -0.0, 0, -math.inf, True, np.float32(0.1), -(2**60)]
     elements = [(priorities[n % len(priorities)], n) for n in range(700)]
     await q.enqueue_many(elements[:400])
-    await fail(q, 50)
+    await fail_a_lease(q, 50)
     await q.enqueue_many(elements[400:])
     assert [n for _, n in await drain(other)] == [n for _, n in sorted(elements, key=first)]
 
@@ -348,11 +341,11 @@ async def test_priorities_come_out_in_order_with_ties_by_arrival(both):
 async def test_a_priority_queue_retries_and_buries(here):
     q = await here.priority_queue("q", None, ["int8", str], [(), ()], max_attempts=2)
     await q.enqueue_many(([2, 1], ["later", "bad"]))
-    assert await fail(q) == (1, "bad")
+    assert await fail_a_lease(q) == (1, "bad")
     await q.enqueue((0, "urgent"))
     async with q.lease(3) as (_, texts):
         assert list(texts) == ["urgent"]  # one that has failed goes alone
-    assert await fail(q) == (1, "bad")
+    assert await fail_a_lease(q) == (1, "bad")
     assert await drain(q) == [(2, "later")]
     assert [each async for each in q.dead_letters] == [((1, "bad"), 2, "KeyError: 'bad'")]
 

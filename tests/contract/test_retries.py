@@ -5,19 +5,12 @@ import contextlib
 
 import numpy as np
 import pytest
-from helpers import cancel, drain, ends, now, until
+from helpers import cancel, drain, ends, fail_a_lease, now, until
 
 import aioflow
 from aioflow import DeadLetter
 
 pytestmark = pytest.mark.real_loops
-
-
-async def fail(q, n=None, error=None):
-    with contextlib.suppress(KeyError, GeneratorExit):
-        async with q.lease(n) as value:
-            raise error or KeyError("bad")
-    return value
 
 
 @pytest.mark.parametrize("width", [None, 3, 300])
@@ -45,7 +38,7 @@ async def test_a_bad_row_ends_in_the_dead_letters_alone(both, width):
 async def test_with_one_attempt_a_whole_batch_dies(here):
     q = await here.fifo_queue("q", None, "int64", (), max_attempts=1)
     await q.enqueue_many([1, 2, 3])
-    await fail(q, 3)
+    await fail_a_lease(q, 3)
     assert await q.dead_letters == DeadLetter(1, 1, "KeyError: 'bad'")
     async with q.dead_letters.lease(5) as letters:
         assert [letter.value for letter in letters] == [2, 3]
@@ -54,7 +47,7 @@ async def test_with_one_attempt_a_whole_batch_dies(here):
 async def test_only_an_exception_is_an_attempt(here):
     q = await here.fifo_queue("q", max_attempts=1, retry_after_ms=1e9)
     await q.enqueue(1)
-    await fail(q, error=GeneratorExit())
+    await fail_a_lease(q, error=GeneratorExit())
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(None) as deadline, q.lease():
             deadline.reschedule(-1)
@@ -66,7 +59,7 @@ async def test_others_pass_an_element_that_waits_for_its_retry(both):
     q, other = await both("fifo_queue", "q", 2, retry_after_ms=400)
     await q.enqueue_many(["bad", "good"])
     began = now()
-    await fail(q)
+    await fail_a_lease(q)
     for call in (q.enqueue("more", timeout_ms=0), q.join(timeout_ms=0)):
         with pytest.raises(aioflow.DeadlineExceededError):
             await call
@@ -77,7 +70,7 @@ async def test_dead_letters_end_with_their_queue_however_it_ends(both, here):
     q, other = await both("fifo_queue", "q", max_attempts=1)
     await q.enqueue_many([1, 2])
     reader = asyncio.create_task(other.dead_letters.dequeue_many(5))
-    await fail(q)
+    await fail_a_lease(q)
     await q.close(error=OSError("stop"))
     with pytest.raises(aioflow.BrokenError, match="stop"):
         await reader

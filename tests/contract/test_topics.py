@@ -6,7 +6,7 @@ import gc
 
 import numpy as np
 import pytest
-from helpers import cancel, now, until, waiting
+from helpers import cancel, fail_a_lease, now, until, waiting
 
 import aioflow
 from aioflow import (
@@ -34,13 +34,6 @@ async def rest_of(subscription):
 async def create(topic, name, *args, **settings):
     async with topic.subscribe(*args, name=name, **settings):
         pass
-
-
-async def fail(subscription):
-    with contextlib.suppress(KeyError):
-        async with subscription.lease() as value:
-            raise KeyError("bad")
-    return value
 
 
 # Publishing
@@ -255,7 +248,7 @@ async def test_unsubscribe_discards_ends_and_frees(both):
     topic, other = await both("topic", "t")
     async with other.subscribe(2, name="n", max_attempts=1) as subscription:
         await topic.publish("dead")
-        await fail(subscription)
+        await fail_a_lease(subscription)
         await until(subscription, dead=1)
         await publish(topic, ["leased", "leased too"])
         with contextlib.suppress(KeyError):
@@ -287,8 +280,8 @@ async def test_a_bad_value_blocks_no_subscription(both, name, bad):
             await publish(topic, [bad, "good"])
         assert await rest_of(plain) == [bad, "good"]
         began = now()
-        assert await fail(retrying) == bad and await retrying == "good"
-        assert await fail(retrying) == bad and now() - began >= 0.099
+        assert await fail_a_lease(retrying) == bad and await retrying == "good"
+        assert await fail_a_lease(retrying) == bad and now() - began >= 0.099
         assert await rest_of(retrying) == []
         assert await letters == [(bad, 2, "KeyError: 'bad'")]
 

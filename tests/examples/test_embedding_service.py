@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 from helpers import ROOT, free_port
-from services import fetch, http, send, until
+from services import fetch, http, send, serving, until
 
 pytestmark = pytest.mark.real_time
 TEXTS = [f"{'a very ' * (n % 11)}long sentence about topic {n}" for n in range(30)] + [
@@ -49,10 +49,9 @@ async def test_batched_equals_unbatched_and_sigterm_drains(model_folder):
 
 
 async def test_overload_deadline_and_dropped_connections(model_folder):
-    import uvicorn
     from embedding_service import Embedder, create_app
 
-    gate, rows, port = threading.Event(), [], free_port()
+    gate, rows = threading.Event(), []
 
     class Gated(Embedder):
         def __call__(self, batch):
@@ -60,11 +59,7 @@ async def test_overload_deadline_and_dropped_connections(model_folder):
             gate.wait(60)
             return super().__call__(batch)
 
-    app = create_app(Gated(model_folder), capacity=32)
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", ws="none"))
-    serving = asyncio.create_task(server.serve())
-    try:
-        await until(port)
+    async with serving(create_app(Gated(model_folder), capacity=32), gate.set) as port:
         running = asyncio.create_task(http(port, "/embed", {"text": "running"}))
         await until(port, batches=1)
         assert (await http(port, "/embed", {"text": "late", "timeout_ms": 5}))[0] == 504
@@ -76,8 +71,4 @@ async def test_overload_deadline_and_dropped_connections(model_folder):
         await until(port, size=0, rejected=1)
         gate.set()
         assert (await running)[0] == 200
-    finally:
-        gate.set()
-        server.should_exit = True
-        await serving
     assert rows == [1]

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 from helpers import eventually, free_port
-from services import ends_cleanly, fetch, http, next_chunk, running, send, until
+from services import ends_cleanly, fetch, http, next_chunk, running, send, serving, until
 
 pytestmark = pytest.mark.real_time
 STORY = {"prompt": "Once upon a time, there was", "seed": 0}
@@ -60,21 +60,10 @@ class Stepped:
         await eventually(begun)
 
 
-@contextlib.asynccontextmanager
-async def serving(stepped, max_streams):
-    import uvicorn
+def streaming(stepped, max_streams):
     from streaming_service import create_app
 
-    app, port = create_app(stepped, max_streams), free_port()
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", ws="none"))
-    task = asyncio.create_task(server.serve())
-    try:
-        await until(port)
-        yield port
-    finally:
-        stepped.run_freely()
-        server.should_exit = True
-        await task
+    return serving(create_app(stepped, max_streams), stepped.run_freely)
 
 
 class Stream:
@@ -136,7 +125,7 @@ def test_tokens_are_the_same_alone_and_among_texts_of_other_lengths(model):
 
 async def test_a_late_request_joins_at_the_next_step(model, generate):
     stepped = Stepped(model)
-    async with serving(stepped, max_streams=2) as port:
+    async with streaming(stepped, max_streams=2) as port:
         early = await generate(port, STORY, 10)
         stepped.allowed.release(2)
         await stepped.has_begun_step(3)
@@ -153,7 +142,7 @@ async def test_a_late_request_joins_at_the_next_step(model, generate):
 
 async def test_overload_is_a_503_and_breaks_no_stream(model, generate):
     stepped = Stepped(model)
-    async with serving(stepped, max_streams=2) as port:
+    async with streaming(stepped, max_streams=2) as port:
         streams = [await generate(port, query, 8) for query in (STORY, COUNT)]
         for step in range(1, 6):
             await stepped.has_begun_step(step)
@@ -169,7 +158,7 @@ async def test_overload_is_a_503_and_breaks_no_stream(model, generate):
 
 async def test_a_client_that_leaves_frees_its_place(model, generate):
     stepped = Stepped(model)
-    async with serving(stepped, max_streams=1) as port:
+    async with streaming(stepped, max_streams=1) as port:
         in_a_step = await generate(port, STORY, 500)
         stepped.allowed.release()
         await in_a_step.chunk()
@@ -198,7 +187,7 @@ async def test_a_stream_ends_where_the_model_ends_the_text(model, generate):
     stepped = Stepped(model)
     stepped.model = lambda generations: [next(tokens)]
     stepped.run_freely()
-    async with serving(stepped, max_streams=1) as port:
+    async with streaming(stepped, max_streams=1) as port:
         assert await (await generate(port, STORY, 50)).rest() == "a 猫"
 
 

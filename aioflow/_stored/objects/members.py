@@ -18,7 +18,7 @@ from aioflow._stored.codec.payloads import Payload, size_of, split
 from aioflow._stored.codec.values import Bytes, decode, encode
 from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.notices import SMALL, Notices
-from aioflow._stored.objects.reads import Borrow, Decoder
+from aioflow._stored.objects.reads import GRANT_ITSELF, Borrow
 from aioflow._waiting.seam import LoanTerms
 
 _RETRY_SECONDS = 0.05
@@ -135,10 +135,10 @@ class _Holder(NamedTuple):
 
 async def take_seat(stored: StoredObject, segments: shared_memory.Segments, rank: int) -> Seat:
     """While another client holds the rank, wait until that one proves alive, or is dropped."""
-    decoder = Decoder(lambda grant: [], lambda grant, data, sizes: grant)
     first_seen: _Holder | None = None
     while True:
-        call = Borrow(stored, {"op": "member", "rank": rank}, decoder, LoanTerms(is_lease=True))
+        request: Request = {"op": "member", "rank": rank}
+        call = Borrow(stored, request, GRANT_ITSELF, LoanTerms(is_lease=True))
         call.what = "member()"
         await stored.driver.run(call, None)
         granted, held_by = call.value

@@ -41,6 +41,10 @@ class Decoder(NamedTuple):
     """Takes the grant, the bytes of its pieces, and the length of each."""
 
 
+GRANT_ITSELF = Decoder(lambda grant: [], lambda grant, data, sizes: grant)
+"""For a grant that holds no values."""
+
+
 class Decoders(NamedTuple):
     """Those of a queue or a barrier."""
 

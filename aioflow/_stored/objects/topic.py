@@ -23,14 +23,13 @@ from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec.payloads import MAX_PIECES
 from aioflow._stored.objects.base import StoredObject
 from aioflow._stored.objects.queue import LetterCalls, QueueCalls, letters_settings
-from aioflow._stored.objects.reads import Borrow, Decoder, Read
+from aioflow._stored.objects.reads import GRANT_ITSELF, Borrow, Read
 from aioflow._stored.objects.writes import Checked, ElementWrites
 from aioflow._stored.states import first_state
 from aioflow._waiting.seam import LoanTerms
 
 _NO_SUBSCRIPTION = 0
 """An id that none has. The store answers for it as for one that has ended."""
-_ID_AND_SETTINGS = Decoder(lambda granted: [], lambda granted, data, sizes: granted)
 
 
 def _encode_name(name: str) -> bytes:
@@ -131,18 +130,19 @@ class StoredSubscription(_Part, SubscriptionStorage):
             raise
 
     async def _subscribe(self) -> int:
+        """The grant is its id and its stored settings."""
         topic, name = self.topic, self.settings.subscription_name
         request: Request = {"op": "subscribe", "state": first_state(self.settings)}
         if name is None:
             request["state"]["client_name"] = topic.session.machine.hello["client_name"]
-            loan = Borrow(topic, request, _ID_AND_SETTINGS, LoanTerms(is_lease=True))
+            loan = Borrow(topic, request, GRANT_ITSELF, LoanTerms(is_lease=True))
             loan.what = "subscribe()"
             await topic.driver.run(loan, None)
             self._loan = loan
             return int(loan.value[0])
         request["subscription_name"] = _encode_name(name)
         request["settings"] = json.dumps(self.settings.shared)
-        read = Read(topic, "subscribe()", request, _ID_AND_SETTINGS)
+        read = Read(topic, "subscribe()", request, GRANT_ITSELF)
         number, existing = await topic.driver.run(read, None)
         self.settings.require_same_as(json.loads(existing))
         return int(number)
