@@ -15,6 +15,7 @@ SUITES = (
     "growth",
     "cancellation",
     "across_processes",
+    "collectives",
     "stored_pipelines",
     "sqlite",
     "sqlite_growth",

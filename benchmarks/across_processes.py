@@ -1,13 +1,11 @@
-"""The Redis back end against redis-py's lists, and its broadcast against torch's gloo."""
+"""The Redis back end against redis-py's lists: on loopback, 1 ms away, and syncing each write."""
 
 import asyncio
 import contextlib
 import multiprocessing
-import os
 import pickle
 import shutil
 import statistics
-import tempfile
 import time
 from functools import partial
 
@@ -16,9 +14,9 @@ import redis.asyncio
 from servers import Server
 
 import aioflow
-from aioflow._stored import shared_memory
 
-from .harness import compare, installed
+from .delaying_proxy import delayed
+from .harness import compare
 
 SMALL = {"id": 7, "text": "a small item"}
 BLOCK = np.ones((256, 128), "float32")
@@ -104,73 +102,6 @@ async def request_and_reply(connect, url):
     return 1 / statistics.median(latencies)
 
 
-def member(rank, size, reduces, url, rendezvous, together, pipe):
-    """Take part in one round per order. Members read every page of what they get."""
-    weights, host = np.ones((4 if reduces else 16) << 20, "float32"), shared_memory.host
-    if installed("torch"):
-        import torch
-        import torch.distributed as distributed
-
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
-
-    async def one_round(me, step, way):
-        if way == "gloo" and reduces:
-            distributed.all_reduce(torch.from_numpy(weights))
-        elif way == "gloo":
-            distributed.broadcast(torch.from_numpy(weights), 0)
-        elif reduces:
-            return await me.all_reduce(weights, step)
-        else:
-            return await (me.recv(step) if rank else me.send(weights, step))
-        return weights
-
-    async def serve():
-        async with aioflow.connect(url, lease_ms=600_000) as backend:
-            group = await backend.broadcast_group(size, size)
-            async with group.member(rank) as me:
-                for step, way in enumerate(iter(pipe.recv, None)):
-                    shared_memory.host = host if way == "memory" else lambda: None
-                    together.wait()
-                    began = time.perf_counter()
-                    got = await one_round(me, step, way)
-                    assert got[::1024].all()
-                    ended = time.perf_counter()
-                    await group.statistics()
-                    together.wait()
-                    del got
-                    pipe.send((began, ended))
-
-    asyncio.run(serve())
-
-
-@contextlib.contextmanager
-def members(url, size, reduces):
-    context = multiprocessing.get_context("spawn")
-    together, pipes = context.Barrier(size), [context.Pipe() for _ in range(size)]
-
-    def rate(way):
-        for pipe, _ in pipes:
-            pipe.send(way)
-        began, ended = zip(*(pipe.recv() for pipe, _ in pipes), strict=True)
-        return 1 / (max(ended) - min(began))
-
-    with tempfile.TemporaryDirectory() as folder:
-        shared = size, reduces, url, f"{folder}/rendezvous", together
-        processes = [
-            context.Process(target=member, args=(n, *shared, end), daemon=True)
-            for n, (_, end) in enumerate(pipes)
-        ]
-        for process in processes:
-            process.start()
-        for _, end in pipes:
-            end.close()
-        yield rate
-        for (pipe, _), process in zip(pipes, processes, strict=True):
-            pipe.send(None)
-            process.join()
-
-
 def work(function, *args):
     return lambda: asyncio.run(function(*args))
 
@@ -187,27 +118,25 @@ def queue_rows(url):
     yield versus(url, "Batches of 256 x 128 float32", 0.9, 1, 400, True)
 
 
-def table(url, durable_url):
+def requests(url, title, floor):
+    two_lists = "two lists", work(request_and_reply, lists, url), floor
+    return title, work(request_and_reply, ours, url), [two_lists]
+
+
+def table(url, distant_url, durable_url):
     yield from queue_rows(url)
-    two_lists = "two lists", work(request_and_reply, lists, url), round(1 / 1.5, 3)
-    yield "Request and reply at low load", work(request_and_reply, ours, url), [two_lists]
+    yield requests(url, "Request and reply at low load", round(1 / 1.5, 3))
+    yield versus(distant_url, "1 ms away: small items, 1 task", 0.85, 1, 200)
+    yield versus(distant_url, "1 ms away: batches", 0.85, 1, 150, True)
+    yield requests(distant_url, "1 ms away: request and reply", 0.85)
     yield versus(durable_url, "`appendfsync always`: small items, 1 task", None, 1, 300)
     yield versus(durable_url, "`appendfsync always`: small items, 64 tasks", None, 64, 30)
     yield versus(durable_url, "`appendfsync always`: batches", None, 1, 100, True)
-    with members(url, 4, reduces=False) as broadcast:
-        gloo = installed("torch") and partial(broadcast, "gloo")
-        for way, most in (("memory", 0.75), ("Redis alone", 4.5)):
-            peers = [("torch's gloo", gloo, round(1 / most, 3))]
-            yield f"Broadcast 64 MB to 3 processes, by {way}", partial(broadcast, way), peers
-    with members(url, 3, reduces=True) as reduce:
-        gloo = installed("torch") and partial(reduce, "gloo")
-        for way, floor in (("memory", 0.7), ("Redis alone", None)):
-            peers = [("torch's gloo", gloo, floor)]
-            yield f"`all_reduce` of 16 MB on 3 processes, by {way}", partial(reduce, way), peers
 
 
 def main(args):
     if not shutil.which("redis-server"):
         return print("Skipped: redis-server is not installed.")
-    with Server() as server, Server("--appendonly", "yes", "--appendfsync", "always") as durable:
-        compare(table(server.url, durable.url), args.only, args.rounds)
+    syncing = "--appendonly", "yes", "--appendfsync", "always"
+    with Server() as server, delayed(server) as distant_url, Server(*syncing) as durable:
+        compare(table(server.url, distant_url, durable.url), args.only, args.rounds)

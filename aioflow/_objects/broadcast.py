@@ -76,13 +76,18 @@ def other_result(label: str, key: Hashable) -> FlowError:
     return round_failed(label, key, why)
 
 
+Combine = Callable[[Sequence[Any]], Any]
+"""Makes the result of all the values, by rank."""
+
+
 class Contribution(NamedTuple):
     operation: str
-    value: object
+    value: Any
     facts: Facts
     """Empty unless all must agree on them."""
-    combine: Callable[[Sequence[Any]], object]
-    """Makes the result of all the values, by rank."""
+    combine: Combine
+    is_elementwise: bool = False
+    """Whether the value is a list of arrays, any part of which can be combined by itself."""
 
 
 class Rounds(Protocol):
@@ -233,6 +238,7 @@ class GroupMember:
             reducing.flatten(arrays),
             describing.actual(arrays),
             partial(reducing.reduce, op),
+            is_elementwise=True,
         )
         results = await self._rounds.contribute(instance_key, contribution, timeout)
         return reducing.rebuild(arrays, iter(results))

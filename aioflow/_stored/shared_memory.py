@@ -2,8 +2,8 @@
 
 A segment is a `memfd` of a sealed size. It has no name in any file system, only its owner's user
 can open it through /proc, and the kernel frees it with its last holder, so it cannot outlive a
-crash. A receiver holds a shared `flock` for as long as its mapping lives, and the sender writes
-to a segment again only when there is none.
+crash. A receiver holds a shared `flock` for as long as it may read, and the sender writes to a
+segment again only when there is none.
 """
 
 import asyncio
@@ -12,12 +12,15 @@ import functools
 import mmap
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO, Generic, TypeVar
 
 if sys.platform == "linux":
     import fcntl
 
+K = TypeVar("K")
+V = TypeVar("V")
 _STEP = 1 << 24
 _KEPT = 2
 """Receivers tend to hold one value while they get the next."""
@@ -62,7 +65,7 @@ class Segment:
                 await asyncio.sleep(0)
         self._has_pages = True
 
-    def is_mapped(self) -> bool:
+    def is_held(self) -> bool:
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -76,49 +79,102 @@ class Segment:
         os.close(self._fd)
 
 
+class _Kept(Generic[K, V]):
+    """The last few things that were used. Each is dropped once it has been unused for a while."""
+
+    def __init__(self, most: int, seconds: float, on_drop: Callable[[V], None] | None) -> None:
+        self._most, self._seconds, self._on_drop = most, seconds, on_drop
+        self.things: dict[K, V] = {}
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+
+    def take(self, key: K) -> V:
+        self._timers.pop(key).cancel()
+        return self.things.pop(key)
+
+    def keep(self, key: K, thing: V) -> None:
+        if key in self.things:
+            self._drop(key)
+        self.things[key] = thing
+        self._timers[key] = asyncio.get_running_loop().call_later(self._seconds, self._drop, key)
+        self._trim()
+
+    def close(self) -> None:
+        self._most = 0
+        self._trim()
+
+    def _trim(self) -> None:
+        while len(self.things) > self._most:
+            self._drop(next(iter(self.things)))
+
+    def _drop(self, key: K) -> None:
+        thing = self.take(key)
+        if self._on_drop is not None:
+            self._on_drop(thing)
+
+
 class Segments:
     """A sender's segments. New pages cost more than filling them, so the last are kept a while."""
 
     def __init__(self, keep_seconds: float) -> None:
-        self._keep_seconds = keep_seconds
-        self._kept: dict[Segment, asyncio.TimerHandle] = {}
-        self._closed = False
+        self._kept = _Kept[str, Segment](_KEPT, keep_seconds, Segment.close)
 
     @contextlib.contextmanager
     def use(self, size: int) -> Iterator[Segment]:
-        """Lend a segment that nobody maps. After a failed round a receiver may yet, so it goes."""
-        segment = next((s for s in self._kept if s.size == size and not s.is_mapped()), None)
-        if segment is None:
-            segment = Segment(size)
-        else:
-            self._kept.pop(segment).cancel()
+        """Lend a segment that nobody holds. After a failed round a receiver may yet, so it goes."""
+        kept = self._kept.things.values()
+        free = next((each for each in kept if each.size == size and not each.is_held()), None)
+        segment = Segment(size) if free is None else self._kept.take(free.address)
         try:
             yield segment
         except BaseException:
             segment.close()
             raise
-        loop = asyncio.get_running_loop()
-        self._kept[segment] = loop.call_later(self._keep_seconds, self._drop, segment)
-        if self._closed or len(self._kept) > _KEPT:
-            self._drop(next(iter(self._kept)))
-
-    def _drop(self, segment: Segment) -> None:
-        self._kept.pop(segment).cancel()
-        segment.close()
+        self._kept.keep(segment.address, segment)
 
     def close(self) -> None:
-        self._closed = True
-        for segment in list(self._kept):
-            self._drop(segment)
+        self._kept.close()
+
+
+class Mappings:
+    """A receiver's read-only mappings. Mapping pages costs as much as reading them twice, and
+    senders reuse their segments, so the last are kept a while."""
+
+    def __init__(self, keep_seconds: float, senders: int) -> None:
+        self._kept = _Kept[bytes, memoryview](_KEPT * senders, keep_seconds, None)
+
+    @contextlib.contextmanager
+    def hold(self, address: bytes) -> Iterator[memoryview]:
+        """Give a segment's bytes, which may change once the block has ended."""
+        with _open_and_lock(address) as file:
+            if address in self._kept.things:
+                mapping = self._kept.take(address)
+            else:
+                mapping = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            try:
+                yield mapping
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # or a new mapping would keep the lock
+                self._kept.keep(address, mapping)
+
+    def close(self) -> None:
+        self._kept.close()
 
 
 def attach(address: bytes) -> memoryview:
-    """Map a segment, copy-on-write. An address that names anything else is refused."""
+    """Map a segment, copy-on-write. The mapping inherits the lock, and holds it for its life."""
+    with _open_and_lock(address) as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+@contextlib.contextmanager
+def _open_and_lock(address: bytes) -> Iterator[BinaryIO]:
+    """An address that names anything but a segment is refused."""
     pid, fd, token = address.decode().split()
     path, expected = f"/proc/{int(pid)}/fd/{int(fd)}", f"/memfd:aioflow-{token} (deleted)"
     if os.readlink(path) == expected:
         with open(path, "rb", buffering=0) as file:
             if os.readlink(f"/proc/self/fd/{file.fileno()}") == expected:  # it may have been reused
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # the mapping inherits it
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                yield file
+                return
     raise OSError(f"{path} is not the sender's segment")

@@ -53,7 +53,7 @@ async def test_operations_keep_structure_and_dtype(members, op, expected):
 @pytest.mark.parametrize(("size", "near"), [(5, True), (400_000, True), (400_000, False)])
 async def test_same_bits_in_any_order_by_any_way(members, groups, size, near, monkeypatch):
     if not near:
-        monkeypatch.setattr(shared_memory, "attach", lambda address: open("/"))  # noqa: SIM115
+        monkeypatch.setattr(shared_memory.Mappings, "hold", lambda *_: open("/"))  # noqa: SIM115
     values = np.random.default_rng(0).normal(size=(3, size)).astype("float32")
     for step, order in enumerate((members, members[::-1])):
         results = await together(order, lambda me, key=step: me.all_reduce(values[me.rank], key))

@@ -106,6 +106,10 @@ class Request(TypedDict, total=False):
     rank: int
     seat: int
     """The id of the call by which the caller holds its rank."""
+    can_slice: bool
+    """Whether the caller would reduce just its own slice of the round's values."""
+    slices_of: int
+    """The committed round of which the caller brings a reduced slice."""
 
 
 class FollowUp(enum.StrEnum):

@@ -9,11 +9,12 @@ Older clients skip a hint and read an equal value, so it needs no newer format.
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import re
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import msgpack
@@ -122,6 +123,11 @@ def encode(label: str, value: object, types: UserTypes) -> list[Bytes]:
         parts += bytes(padding), raw(array)
         size += padding + array.nbytes
     return parts if found.format == 1 else NewerParts(parts, found.format)
+
+
+def array_offsets(encoded: Sequence[Bytes]) -> list[int]:
+    """Return where each array's bytes begin, in what `encode` gave."""
+    return list(itertools.accumulate(map(len, encoded)))[1::2]
 
 
 def _each_tagged(found: _Found, depth: int, items: Any) -> list[Any]:

@@ -6,7 +6,9 @@
 -- round commits only once all have, so that no value depends on its sender staying alive.
 --
 -- In a collective round every member brings a value, in either way, and gets them all. 'gathered'
--- holds their list once, and 'gathered-for' how many members have yet to acknowledge it.
+-- holds their list once, and 'gathered-for' how many members have yet to acknowledge it. The list
+-- ends in `true` if all can reduce it by slices. They then gather the `slices_of` it in a round of
+-- their own, which the totals leave out.
 --
 -- From calls.lua: fail, find, grant, next_number, refer, release, save, succeed, tell, wait
 -- From members.lua: forget_losses_if_all_left, leave_seat, loss_for
@@ -151,15 +153,21 @@ local function try_broadcast(round, members)
   end
 end
 
+local function cannot_slice(member)
+  return not member.can_slice
+end
+
 local function commit_collective(round, members)
   local sources, id = {}, next_number()
   for _, member in ipairs(members) do sources[member.rank + 1] = member.pieces[1] or member.segment end
+  if not first_that(cannot_slice, members) then table.insert(sources, true) end
   R('HSET', BASE .. 'gathered', id, pack(sources))
   R('HSET', BASE .. 'gathered-for', id, #members)
-  S.total_in, S.size, round.members = S.total_in + 1, S.size + #members, {}
+  if not members[1].slices_of then S.total_in = S.total_in + 1 end
+  S.size, round.members = S.size + #members, {}
   for _, member in ipairs(members) do
     member.committed, member.pieces = true, nil
-    grant(member, id)
+    grant(member, id, true)
   end
 end
 
@@ -243,6 +251,9 @@ end
 
 function ops.join(call)
   if call.sends and S.closed then return fail(call, 'closed') end
+  if call.slices_of and tonumber(R('HGET', BASE .. 'gathered-for', call.slices_of) or 0) < S.group_size then
+    return fail(call, 'late') -- another member has gone on without them
+  end
   wait(call, call.sends and 'writers' or 'readers')
   table.insert(round_of(call.key).early, call.name)
   kind.settle()
@@ -308,7 +319,7 @@ end
 
 function kind.acknowledge(read)
   if read.is_seat then return vacate(read, false) end
-  S.total_out = S.total_out + 1
+  if not read.slices_of then S.total_out = S.total_out + 1 end
   if read.operation then return release_gathered(read.held) end
   S.size = S.size - 1
   refer(read.held[1], -1)

@@ -24,7 +24,8 @@ from aioflow._stored.client.messages import Code, Request, Verdict
 from aioflow._stored.codec.payloads import Payload
 from aioflow._stored.codec.values import Bytes, decode, decode_key, encode, encode_key
 from aioflow._stored.objects.base import StoredObject
-from aioflow._stored.objects.members import Seat, take_seat
+from aioflow._stored.objects.collectives import Seat
+from aioflow._stored.objects.members import borrow_rank
 from aioflow._stored.objects.notices import SMALL, Notices
 from aioflow._stored.objects.reads import Decoder, Read
 from aioflow._waiting.seam import Driver
@@ -98,14 +99,13 @@ class _Rounds:
         self._stored, self._seat, self._types = stored, seat, stored.client.types
 
     async def take_rank(self, rank: int) -> Rounds:
-        return _Rounds(self._stored, await take_seat(self._stored, self._stored.segments, rank))
+        stored = self._stored
+        loan = await borrow_rank(stored, rank)
+        return _Rounds(stored, Seat(stored, stored.settings.size, stored.segments, loan))
 
     async def leave_rank(self, error: BaseException | None) -> None:
         assert self._seat is not None
-        if error is None:
-            await self._seat.loan.confirm()
-        else:
-            self._seat.loan.put_back(error)
+        await self._seat.leave(error)
 
     def contribute(
         self, key: Hashable, given: Contribution, timeout: float | None
