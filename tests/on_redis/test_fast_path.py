@@ -12,7 +12,7 @@ pytestmark = pytest.mark.real_time
 PLAIN = tuple(part for part in scripts._TICK_PARTS["FIFOQueue"] if part != "fast_path")
 
 
-def operations(rng, granted):
+def any_calls(rng, granted):
     """Yield `(client, operations)` for random ticks. The caller adds each grant to `granted`."""
     for client in (b"a", b"b"):
         yield client, [{"op": "hello", "id": 0}]
@@ -40,7 +40,19 @@ def operations(rng, granted):
         yield client, calls
 
 
-async def story(server, parts, seed):
+def early_acknowledgements(rng, granted):
+    """A reader acknowledges grants that came with a wake-up, and so are still in its mail."""
+    for client in (b"a", b"b"):
+        yield client, [{"op": "hello", "id": 0}]
+    for number in range(10, 200, 10):
+        reads = range(number, number + rng.choice([1, 1, 2]))
+        yield b"a", [{"op": "dequeue", "id": each, "want": 1, "least": 1} for each in reads]
+        write = {"op": "enqueue", "rows": 1, "pieces": [[1, b"%04d" % number]], "now": True}
+        yield b"b", [write | {"id": each} for each in reads]
+        yield b"a", [["ack", each] for each in reads]
+
+
+async def story(server, parts, operations, seed):
     rng, admin, seen, sent = random.Random(seed), server.admin, [], {b"a": 0, b"b": 0}
     admin.flushall()
     async with aioflow.connect(server.url) as backend:
@@ -63,7 +75,9 @@ async def story(server, parts, seed):
     return seen, admin.zrange(base + b":rows", 0, -1), sorted(admin.hkeys(base + b":calls"))
 
 
-@pytest.mark.parametrize("seed", range(8))
-async def test_a_run_without_the_fast_path_is_the_same(server, seed):
-    with_it = await story(server, scripts._TICK_PARTS["FIFOQueue"], seed)
-    assert await story(server, PLAIN, seed) == with_it
+@pytest.mark.parametrize(
+    ("operations", "seed"), [*((any_calls, seed) for seed in range(8)), (early_acknowledgements, 0)]
+)
+async def test_a_run_without_the_fast_path_is_the_same(server, operations, seed):
+    with_it = await story(server, scripts._TICK_PARTS["FIFOQueue"], operations, seed)
+    assert await story(server, PLAIN, operations, seed) == with_it

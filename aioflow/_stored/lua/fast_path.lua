@@ -3,9 +3,11 @@
 -- script has spent half a tick on defining its functions. At any other operation, it takes over.
 --
 -- From arguments.lua: operations, seq, server_is_full
--- From opening.lua: after_outage, answer, format, mail, next_operation, results
+-- From opening.lua: after_outage, answer, deliver_mail, format, mail, next_operation, results
 
-local is_due = mail[1] or after_outage or now >= S.reap_at or (S.retrying or 0) > 0
+-- A grant that came with a wake-up is still in the mail when it is acknowledged. That is no news.
+local has_news = mail[2] or mail[1] and unpack_(mail[1])[1] ~= (operations[1] or {})[2]
+local is_due = has_news or after_outage or now >= S.reap_at or (S.retrying or 0) > 0
   or S.has_holds or now >= (S.noted_at or 0) + 1000
 local has_options = S.is_dated or S.unique_by or S.overflow
 local has_waiters = S.readers + S.writers + (S.joiners or 0) > 0
@@ -54,6 +56,7 @@ if not (is_due or has_options or has_waiters or moves_batches or server_is_full 
     return true
   end
 
+  deliver_mail()
   for _, op in ipairs(operations) do
     local applied = op.op == 'enqueue' and enqueued(op)
       or op.op == 'dequeue' and dequeued(op)

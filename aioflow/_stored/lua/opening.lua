@@ -25,6 +25,12 @@ S.reap_at = math.min(S.reap_at or now, now + grace)
 local mail = R('LRANGE', BASE .. 'mail:' .. me, 0, 999)
 local results, next_operation = {}, 1
 
+local function deliver_mail()
+  if mail[1] then R('LTRIM', BASE .. 'mail:' .. me, #mail, -1) end
+  for i, packed in ipairs(mail) do results[i] = unpack_(packed) end
+  mail = {}
+end
+
 -- The end of every tick: store the state, and the reply for a repeat unless the client has left.
 local function answer(tick_again_at, preview, has_left)
   local has_keys = S.size + S.incomplete + S.writers > 0

@@ -1,7 +1,7 @@
 -- The rest of a client's turn: drop dead clients, apply its operations, and wake others.
 --
 -- From arguments.lua: grace, operations, seq
--- From opening.lua: after_outage, answer, mail, next_operation, results
+-- From opening.lua: after_outage, answer, deliver_mail, next_operation
 -- From calls.lua: adopt, cancel, due, early_grants, fail, find, finish, has_time, mail_is_left,
 --   soonest, spend, time_is_up, to_wake, unfinished, unsaved, upgrade, wake_everyone, with_call
 -- From clients.lua: define_clients, leaving
@@ -60,9 +60,8 @@ if seq == 1 and operations[1].listens then R('SADD', BASE .. 'listeners', me) en
 
 -- While this client's mail is still there, to show which grants it has yet to hear of.
 if next_hold_end() <= now then rare().end_overdue_leases() end
-if mail[1] then R('LTRIM', BASE .. 'mail:' .. me, #mail, -1) end
+deliver_mail()
 if mail_is_left then due(now) end
-for i, packed in ipairs(mail) do results[i] = unpack_(packed) end
 
 if seq == 1 or now >= S.reap_at then rare().drop_dead_clients() end
 due(S.reap_at)
