@@ -27,11 +27,12 @@ from aioflow._connect import connect as connect
 from aioflow._flow.batcher.api import Batcher as Batcher, BlockingBatcher as BlockingBatcher
 from aioflow._flow.batcher.decorator import Batched as Batched, batch as batch
 from aioflow._flow.batcher.streams import DONE as DONE, Done as Done
+from aioflow._flow.merge import merge as merge
 from aioflow._flow.pipe import pipe as pipe
 from aioflow._flow.pipeline.api import Pipeline as Pipeline
 from aioflow._flow.pipeline.report import Report as Report, StepReport as StepReport
 from aioflow._flow.pipeline.run import BlockingRun as BlockingRun, Run as Run
-from aioflow._flow.select import merge as merge, select as select
+from aioflow._flow.select import select as select
 from aioflow._memory.barrier.api import Barrier as Barrier
 from aioflow._memory.broadcast.api import BroadcastGroup as BroadcastGroup
 from aioflow._memory.queue.api import (

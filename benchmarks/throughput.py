@@ -226,6 +226,12 @@ async def by_select(sources, items):
         await aioflow.select(*sources)
 
 
+async def by_merge(sources, items):
+    merged = aioflow.merge(*sources)
+    for _ in range(items):
+        await anext(merged)
+
+
 async def by_wait(sources, items):
     while items:
         reads = [asyncio.create_task(source.get()) for source in sources]
@@ -237,7 +243,7 @@ async def by_wait(sources, items):
 
 async def selecting(count, read, eager, items=2048):
     """A producer feeds the queues in turn: as fast as it can, or an item for each loop turn."""
-    ours = read is by_select
+    ours = read is not by_wait
     sources = [aioflow.FIFOQueue(64) if ours else asyncio.Queue(64) for _ in range(count)]
 
     async def write():
@@ -278,9 +284,10 @@ def work(function, *args, loop=None, **options):
 def composing():
     """The rows of what is built on the primitives."""
     for count, eager in itertools.product((2, 16), (True, False)):
-        peer = "a loop on `asyncio.wait`", work(selecting, count, by_wait, eager), 3
-        title = f"`select` over {count} {'full' if eager else 'trickling'} queues"
-        yield title, work(selecting, count, by_select, eager), [peer]
+        peer = "a loop on `asyncio.wait`", work(selecting, count, by_wait, eager)
+        over = f"over {count} {'full' if eager else 'trickling'} queues"
+        yield f"`merge` {over}", work(selecting, count, by_merge, eager), [(*peer, 1)]
+        yield f"`select` {over}", work(selecting, count, by_select, eager), [(*peer, 3)]
     yield "`@batch`, 256 callers", work(batcher_decorated), [("`Batcher`", work(batcher_ours), 0.9)]
     peer = "8 of `asyncio.Queue`", work(fan_out, False), 0.8
     yield "Topic with 8 subscribers", work(fan_out, True), [peer]

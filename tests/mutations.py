@@ -15,6 +15,12 @@ MUTATIONS = {
         "waiter.held = 0",
         "tests/waiting",
     ),
+    "merge: a queue that got an element between steps is not asked again": (
+        "_flow/merge.py",
+        "            self._to_ask.add(source)\n            self._any_dropped = True",
+        "            self._any_dropped = True",
+        "tests/flow/test_merge_between_steps.py",
+    ),
     "atomicity: a batch that fits goes in piecemeal": (
         "_memory/queue/operations.py",
         "self.streams = self.count > capacity",

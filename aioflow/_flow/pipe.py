@@ -6,13 +6,13 @@ from typing import Any
 
 from aioflow._base import arguments
 from aioflow._base.errors import BrokenError
+from aioflow._flow.merge import Merge
 from aioflow._flow.pipeline.borrowing import counts_attempts, origin_of
 from aioflow._flow.pipeline.consumer import TaskConsumer
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
 from aioflow._flow.pipeline.run import start_run
 from aioflow._flow.pipeline.source import SourceOptions, check_source, source_stage
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._flow.select import Merge
 from aioflow._objects.front import storage_of
 from aioflow._workers.functions import for_one_result
 

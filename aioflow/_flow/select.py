@@ -1,7 +1,7 @@
 """Waiting for the first of several sources, and taking from that one alone."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,41 +30,11 @@ async def select(*sources: Any, timeout_ms: float | None = None) -> tuple[Any, A
         A call that is cancelled or times out takes nothing from any source.
     """
     timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
-    _check("select", sources, takes_events=True)
-    return _without_waiting(sources) or await _first(list(sources), timeout)
+    check_sources("select", sources, takes_events=True)
+    return without_waiting(sources) or await first_of(list(sources), timeout)
 
 
-def merge(*sources: Any) -> AsyncIterator[tuple[Any, Any]]:
-    """Iterate over `(source, value)` until every source has ended. Ready ones take turns.
-
-    Cancellation:
-        It holds no element between steps, and can go on after a step was cancelled.
-    """
-    _check("merge", sources, takes_events=False)
-    return Merge(list(sources))
-
-
-class Merge(AsyncIterator[tuple[Any, Any]]):
-    def __init__(self, sources: list[Any]) -> None:
-        self.sources = sources
-        """Those that have not ended, in the order of their turns."""
-
-    async def __anext__(self) -> tuple[Any, Any]:
-        sources = self.sources.copy()
-        try:
-            source, value = _without_waiting(sources) or await _first(sources, None)
-        except OutOfRangeError:
-            raise StopAsyncIteration from None
-        self.sources = sources
-        self.move_past(source)
-        return source, value
-
-    def move_past(self, source: object) -> None:
-        after = self.sources.index(source) + 1
-        self.sources = self.sources[after:] + self.sources[:after]
-
-
-def _check(call: str, sources: Sequence[Any], takes_events: bool) -> None:
+def check_sources(call: str, sources: Sequence[Any], takes_events: bool) -> None:
     for kind in set(map(type, sources)):
         if not (issubclass(kind, Readable) or (takes_events and issubclass(kind, asyncio.Event))):
             source = next(each for each in sources if type(each) is kind)
@@ -91,7 +61,7 @@ def _is_event(source: object) -> bool:
     return isinstance(source, asyncio.Event)
 
 
-def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
+def without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
     """The fast path: take from a source that has an element, if those before surely have none."""
     driver = this_thread.driver
     if driver.budget:
@@ -108,7 +78,7 @@ def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
     return None
 
 
-async def _first(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
+async def first_of(sources: list[Any], timeout: float | None) -> tuple[Any, Any]:
     """Return the first element. Sources that turn out to have ended are removed from the list."""
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
     while True:

@@ -11,6 +11,7 @@ from aioflow._base.errors import OutOfRangeError
 from aioflow._elements.schema import Schema
 from aioflow._objects.front import Storage
 from aioflow._objects.lease import Lease, LimitedLease
+from aioflow._waiting.line import Line
 from aioflow._waiting.seam import Driver, Loan, LoanTerms, Operation
 from aioflow._waiting.threads.drivers import ThreadDriver
 
@@ -30,6 +31,10 @@ class ReadableStorage(Storage[Any], Protocol):
     def poll(self) -> Any:
         """The fast path of `select`: make that read and return its result, or give a `Poll`."""
         return Poll.UNSURE
+
+    def line_to_stand_in(self) -> Line[Any] | None:
+        """Return the line, if that read would wait and may stay between the steps of a `merge`."""
+        return None
 
     def for_any_task(self, operation: Operation[One]) -> Operation[One]:
         """Make an operation fit for a driver that is not this object's, such as `select`'s."""

@@ -59,12 +59,15 @@ class Line(Generic[M]):
         self.waiting: OrderedDict[M, None] = OrderedDict()
         self.woken: dict[M, None] = {}
         self.held = 0
+        self.standing: M | None = None
+        """The one waiter that keeps its place between the steps of a `merge`, until it is woken."""
 
     def waiters(self) -> list[M]:
-        return [*self.woken, *self.waiting]
+        resting = self.resting()
+        return [waiter for waiter in (*self.woken, *self.waiting) if waiter is not resting]
 
     def count(self) -> int:
-        return len(self.woken) + len(self.waiting)
+        return len(self.woken) + len(self.waiting) - (self.resting() is not None)
 
     def add(self, waiter: M) -> None:
         self.waiting[waiter] = None
@@ -100,6 +103,15 @@ class Line(Generic[M]):
         waiter.error = error
         waiter.caller.wake()
         self.remove(waiter)
+
+    def resting(self) -> M | None:
+        """Return the standing waiter, if nobody waits for it now."""
+        standing = self.standing
+        return standing if standing is not None and standing.caller.acts_for() is None else None
+
+    def drop_resting(self) -> None:
+        if (resting := self.resting()) is not None:
+            self.grant(resting, 0)  # which it declines
 
     def fail_all(self, make_error: Callable[[], BaseException]) -> None:
         for waiter in self.waiters():

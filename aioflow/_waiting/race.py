@@ -1,6 +1,6 @@
 """One operation made of several, of which at most one commits. `select` drives its reads so."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from aioflow._base.errors import DeadlineExceededError, OutOfRangeError
@@ -81,5 +81,9 @@ class Race:
             operation.withdraw()
 
     def describe(self) -> str:
-        each = (operation.describe().replace("\n", "\n  ") for operation in self._running)
-        return "\n  ".join(["select() over", *each])
+        return describe_all(self._running)
+
+
+def describe_all(operations: Iterable[Operation[Any]]) -> str:
+    each = (operation.describe().replace("\n", "\n  ") for operation in operations)
+    return "\n  ".join(["select() over", *each])

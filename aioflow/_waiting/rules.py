@@ -133,6 +133,7 @@ class Rules(Generic[S]):
         if self.thread != get_ident():
             if self.has_waiters():
                 raise wrong_thread(self.label)
+            self.readers.drop_resting()
             self.thread, self.loop = get_ident(), None
         if self.timers and not all(map(Deadlines.follow_loop, self.timers)):
             raise wrong_thread(self.label)

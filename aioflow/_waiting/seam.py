@@ -37,6 +37,10 @@ class Caller:
         """Whether it was cancelled, and has yet to run and withdraw."""
         return False
 
+    def acts_for(self) -> "Caller | None":
+        """Return the driver's own caller, or None for a `merge` that is between steps."""
+        return self
+
     def out_of_time(self, call: str, state: str) -> Exception:
         return DeadlineExceededError(f"{call} timed out ({state})")
 

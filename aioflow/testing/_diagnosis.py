@@ -98,7 +98,7 @@ def describe_objects(objects: Sequence[Rules[Any]]) -> str:
             places[_driven(frames).get("caller")] = place
     entries = []
     for each in objects:
-        calls = [f"{w.call()} waits{places.get(w.caller, '')}" for w in each.waiters()]
+        calls = [f"{w.call()} waits{places.get(w.caller.acts_for(), '')}" for w in each.waiters()]
         entries.append(
             "\n".join([repr(each), *(indent(c, "  ") for c in _limited(calls, "waiters"))])
         )

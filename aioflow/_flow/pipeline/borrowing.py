@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from aioflow._base.errors import OutOfRangeError
+from aioflow._flow.merge import Merge, Turns
 from aioflow._flow.pipeline.item import FLUSH, JOINED_FLUSH, PARTIAL_FLUSH, Item
 from aioflow._flow.pipeline.ledger import Ledger
-from aioflow._flow.select import EventWait, Merge, start_of_a_read
+from aioflow._flow.select import EventWait, start_of_a_read
 from aioflow._objects.front import storage_of
 from aioflow._objects.reading import Borrowable, BorrowableStorage, Reads
 from aioflow._waiting.race import Race
@@ -92,7 +93,7 @@ class MergedBorrower:
         delays_end: bool,
         needs_thread_safety: bool,
     ) -> None:
-        self._merge = Merge(merge.sources)  # each run has its own turns
+        self._turns = Turns(merge.sources)  # each run has its own
         self._ledger, self._flushes = ledger, flushes
         self._terms = LoanTerms(delays_end=delays_end)
         self.lenders = {
@@ -107,7 +108,7 @@ class MergedBorrower:
         """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""
 
     async def next(self, most: int) -> list[Item]:
-        while sources := self._merge.sources:
+        while sources := self._turns.sources:
             if self._holds_items and all(map(self._dry.get, sources)):
                 self._holds_items = False
                 return [FLUSH]
@@ -116,14 +117,14 @@ class MergedBorrower:
                 race = Race([*reads, partial(EventWait, closed)] if self._dry else reads)
                 outcome = await this_thread.driver.run(race, None)
             ended = race.ended
-            self._merge.sources = [each for place, each in enumerate(sources) if place not in ended]
+            self._turns.sources = [each for place, each in enumerate(sources) if place not in ended]
             if outcome is not None and outcome[0] < len(sources):
                 return self._items(sources[outcome[0]], outcome[1])
             for place in race.dry:
                 self._dry[sources[place]] = sources[place]._flow_storage.closure.closed
             if not all(self._dry[sources[place]] for place in race.dry):
                 return [JOINED_FLUSH]
-            if race.dry and not all(map(self._dry.get, self._merge.sources)):
+            if race.dry and not all(map(self._dry.get, self._turns.sources)):
                 return [PARTIAL_FLUSH]
         raise OutOfRangeError
 
@@ -152,7 +153,7 @@ class MergedBorrower:
         return _borrow_op(source, self._terms._replace(most_loans=most_loans, flushes=flushes))
 
     def _items(self, source: Any, result: Any) -> list[Item]:
-        self._merge.move_past(source)
+        self._turns.move_past(source)
         self._dry.pop(source, None)
         self._holds_items = self._flushes
         if source not in self.lenders:

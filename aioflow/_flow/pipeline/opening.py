@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from aioflow._base.arguments import brief
 from aioflow._base.errors import InvalidArgumentError
+from aioflow._flow.merge import Merge
 from aioflow._flow.pipeline.borrowing import origin_of
 from aioflow._flow.pipeline.consumer import TaskConsumer, ThreadConsumer
 from aioflow._flow.pipeline.engine import Engine
@@ -19,7 +20,6 @@ from aioflow._flow.pipeline.steps import (
     label_of,
     releases,
 )
-from aioflow._flow.select import Merge
 from aioflow._objects.blocking import unblocked
 from aioflow._objects.front import storage_of
 from aioflow._waiting.measuring import measure

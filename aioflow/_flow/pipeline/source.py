@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, cast
 
 from aioflow._base.errors import BrokenError, OutOfRangeError
+from aioflow._flow.merge import Merge
 from aioflow._flow.pipeline.batching import BatchStage
 from aioflow._flow.pipeline.borrowing import Borrower, MergedBorrower, can_borrow_from
 from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import END, ISOLATE, Item, Marker
 from aioflow._flow.pipeline.report import Tally
 from aioflow._flow.pipeline.stage import Stage
-from aioflow._flow.select import Merge
 from aioflow._objects.queue import AnyQueue
 from aioflow._waiting.seam import Loan
 from aioflow._workers.calls import resolve

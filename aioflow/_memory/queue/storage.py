@@ -22,6 +22,7 @@ from aioflow._objects.front import writers_sources
 from aioflow._objects.queue import AnyQueue, QueueStorage, Rows, ThreadSteps, WrapQueue
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Poll
+from aioflow._waiting.counted_line import CountedLine
 from aioflow._waiting.rules import Waiter
 from aioflow._waiting.seam import NOT_YET, LoanTerms
 
@@ -48,6 +49,9 @@ class MemoryQueue(RetryRules, QueueStorage):
         if (self.size or self.delayed) and (element := self.try_take()) is not NOT_YET:
             return element
         return _UNSURE if self.closure.closed else _NOTHING
+
+    def line_to_stand_in(self) -> CountedLine | None:
+        return self.readers if self.lock is None and self.spare() <= 0 else None
 
     def check_many(self, values: object) -> tuple[int, Rows]:
         return self.buffer.check_many(values)

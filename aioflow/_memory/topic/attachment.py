@@ -11,7 +11,7 @@ from aioflow._memory.queue.storage import MemoryQueue
 from aioflow._objects.queue import AnyQueue, WrapQueue
 from aioflow._objects.reading import Poll
 from aioflow._objects.topic import SubscriptionStorage
-from aioflow._waiting.counted_line import CountedRead
+from aioflow._waiting.counted_line import CountedLine, CountedRead
 from aioflow._waiting.line import Ending
 from aioflow._waiting.seam import NOT_YET, Caller, Driver, LoanTerms, Operation
 
@@ -86,6 +86,9 @@ class Attachment(SubscriptionStorage):
 
     def poll(self) -> Any:
         return Poll.UNSURE if self.detached else self.subscription.poll()
+
+    def line_to_stand_in(self) -> CountedLine | None:
+        return None if self.detached else self.subscription.line_to_stand_in()
 
     def try_take(self) -> Any:
         return NOT_YET if self.detached else self.subscription.try_take()
