@@ -35,7 +35,6 @@ class Request(Waiter[Any]):
         "arrived",
         "callers_span",
         "error",
-        "held",
         "key",
         "priority",
         "result",
@@ -98,12 +97,36 @@ class Request(Waiter[Any]):
         super().withdraw()
 
 
+class Accepted(Line[Request]):
+    """They are answered a batch at a time, and never by their place in the line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting = {}  # type: ignore[assignment]  # faster than an OrderedDict
+
+    def answer(self, batch: list[Request], results: list[Any]) -> int:
+        """Wake those that still wait, and return how many of them got an exception."""
+        waiting, woken, failed = self.waiting, self.woken, 0
+        for request, result in zip(batch, results, strict=True):
+            if request not in waiting:
+                continue
+            if isinstance(result, Exception):
+                failed += 1
+                self.fail(request, result)
+                continue
+            del waiting[request]
+            request.result = result
+            if request.caller.wake():
+                woken[request] = None
+        return failed
+
+
 class Requests(Rules[BatcherStatistics]):
     writers: Line[Request]
-    readers: Line[Request]
+    readers: Accepted
 
     def __init__(self, names: Names, limits: Limits) -> None:
-        super().__init__(names, limits.capacity, Line(), Line())
+        super().__init__(names, limits.capacity, Line(), Accepted())
         self.limits = limits
         self.lanes: Lanes[Request] = Lanes(limits)
         self.accepted = self.answered = self.failed = self.timed_out = 0
@@ -117,7 +140,7 @@ class Requests(Rules[BatcherStatistics]):
         for request in self.readers.waiting:
             request.serial = 0
         self.loop, self.on_change, self.closure = loop, on_change, Closure(self.label)
-        self.writers, self.readers, self.lanes = Line(), Line(), Lanes(limits)
+        self.writers, self.readers, self.lanes = Line(), Accepted(), Lanes(limits)
         self.places = (limits.capacity or math.inf) + limits.concurrency * limits.max_batch_size
 
     def guard(self) -> None:
@@ -180,16 +203,7 @@ class Requests(Rules[BatcherStatistics]):
 
     def answer(self, batch: list[Request], results: list[Any]) -> None:
         """Give each caller that is still there its result, or its exception."""
-        readers = self.readers
-        for request, result in zip(batch, results, strict=True):
-            if request not in readers.waiting:
-                continue
-            if isinstance(result, Exception):
-                self.failed += 1
-                readers.fail(request, result)
-            else:
-                request.result = result
-                readers.grant(request, 0)
+        self.failed += self.readers.answer(batch, results)
 
     # Serving
 

@@ -27,9 +27,12 @@ class Limits:
     concurrency: int = 1
     reject_when_full: bool = False
 
+    def fills(self, count: int, weight: float) -> bool:
+        return count >= self.max_batch_size or weight >= self.max_batch_weight
+
     def due_at(self, count: int, weight: float, oldest: float) -> float:
         """Return when the requests of one key should start: at once if they fill a batch."""
-        if not self.linger or count >= self.max_batch_size or weight >= self.max_batch_weight:
+        if not self.linger or self.fills(count, weight):
             return -math.inf
         return oldest + self.linger
 

@@ -31,12 +31,15 @@ class _Lane(Generic[Q]):
         self.levels: dict[float, OrderedDict[Q, None]] = {}
         """By priority, and each oldest first."""
         self.priorities: list[float] = []
-        self.by_age: OrderedDict[Q, None] = OrderedDict()
-        """Kept only if they linger."""
+        self.by_age: OrderedDict[Q, None] | None = None
+        """Kept from when those that linger have had two priorities. Until then, one level is it."""
         self.count, self.weight = 0, 0.0
         self.stamp = 0
         """Marks its one entry in the heaps that is up to date."""
         self.is_due = False
+
+    def oldest(self) -> Q:
+        return next(iter(self.by_age)) if self.by_age else self.most_urgent()
 
     def most_urgent(self) -> Q:
         while self.priorities[0] not in self.levels:
@@ -77,31 +80,40 @@ class Lanes(Generic[Q]):
         level = lane.levels.get(request.priority)
         is_new_level = level is None
         if level is None:
-            level = lane.levels[request.priority] = OrderedDict()
-            heapq.heappush(lane.priorities, request.priority)
+            level = self._add_level(lane, request.priority)
         level[request] = None
         lane.count += 1
+        lane.weight += request.weight
         self.count += 1
-        if self._limits.linger:
+        if lane.by_age is not None:
             lane.by_age[request] = None
-            lane.weight += request.weight
-        if is_new_level or (not lane.is_due and self._due_at(lane) <= self._now):
+        if is_new_level or (not lane.is_due and self._limits.fills(lane.count, lane.weight)):
             self._index(lane)
             return True
         return False
 
+    def _add_level(self, lane: _Lane[Q], priority: float) -> OrderedDict[Q, None]:
+        if self._limits.linger and lane.levels and lane.by_age is None:
+            [only_level] = lane.levels.values()
+            lane.by_age = only_level.copy()
+        level = lane.levels[priority] = OrderedDict()
+        heapq.heappush(lane.priorities, priority)
+        return level
+
     def remove(self, requests: list[Q]) -> None:
         """They must have one key."""
         key = requests[0].key
-        lane, lingers = self._lanes[key], self._limits.linger
+        lane = self._lanes[key]
+        levels, by_age, weight = lane.levels, lane.by_age, lane.weight
         for request in requests:
-            level = lane.levels[request.priority]
+            level = levels[request.priority]
             del level[request]
             if not level:
-                del lane.levels[request.priority]
-            if lingers:
-                del lane.by_age[request]
-                lane.weight -= request.weight
+                del levels[request.priority]
+            if by_age is not None:
+                del by_age[request]
+            weight -= request.weight
+        lane.weight = weight
         lane.count -= len(requests)
         self.count -= len(requests)
         if len(lane.priorities) > 2 * len(lane.levels):
@@ -132,12 +144,9 @@ class Lanes(Generic[Q]):
         """Return the next batch of a key that has requests, though it may not be due."""
         return choose([self._lanes[key]], self._limits)
 
-    def _due_at(self, lane: _Lane[Q]) -> float:
-        oldest = next(iter(lane.by_age)).arrived if lane.by_age else 0.0
-        return self._limits.due_at(lane.count, lane.weight, oldest)
-
     def _index(self, lane: _Lane[Q]) -> None:
-        lane.stamp, due_at = next(self._stamps), self._due_at(lane)
+        lane.stamp = next(self._stamps)
+        due_at = self._limits.due_at(lane.count, lane.weight, lane.oldest().arrived)
         lane.is_due = due_at <= self._now
         if lane.is_due:
             first = lane.most_urgent()
