@@ -1,16 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
-WORKERS ?= 3
+WORKERS ?= 4
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs model serve test-valkey test-cluster mutations bench soak bench-service \
-	bench-job-queues
+.PHONY: demo test test-all lint docs model serve test-valkey test-cluster mutations bench soak \
+	bench-service bench-job-queues
 
 demo: $(VENV)/.has-progress
 	$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes, which should neither compile the package nor start threads.
+PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
+IN_PARALLEL := --numprocesses $(WORKERS) --dist worksteal
+
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.has-test
+	$(PYTEST) $(IN_PARALLEL) $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -31,10 +38,10 @@ serve: $(VENV)/.has-service
 
 VALKEY ?= valkey-server
 test-valkey: $(VENV)/.has-test
-	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_SERVER=$(VALKEY) $(BIN)/pytest -q tests/on_redis
+	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_SERVER=$(VALKEY) $(PYTEST) $(IN_PARALLEL) tests/on_redis tests/contract
 
 test-cluster: $(VENV)/.has-test
-	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_CLUSTER=1 $(BIN)/pytest -q tests/on_redis
+	AIOFLOW_REQUIRE_ALL=1 AIOFLOW_TEST_CLUSTER=1 $(PYTEST) $(IN_PARALLEL) tests/on_redis tests/contract
 
 mutations: $(VENV)/.has-test
 	$(BIN)/python tests/mutations.py $(ARGS)

@@ -1,5 +1,7 @@
 import asyncio
+import collections
 import contextlib
+import gc
 import importlib.util
 import os
 import sys
@@ -51,6 +53,21 @@ def pytest_asyncio_loop_factories(config, item):
             return REAL_LOOPS
     eager = {"eager": eager_loop} if sys.version_info >= (3, 12) else {}
     return {"virtual": VirtualTimeLoop, **REAL_LOOPS, **eager}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("mostly_slow"):
+            test = item.path, item.originalname
+            if cases[test] % marker.kwargs["quick_one_in"]:
+                item.add_marker("slow")
+            cases[test] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each `gc.collect()` of a test would walk all the tests
 
 
 @pytest.fixture

@@ -87,6 +87,7 @@ def test_example_suite_passes(pytester):
     pytester.runpytest_subprocess(ROOT / "examples" / "test_suite").assert_outcomes(passed=4)
 
 
+@pytest.mark.mostly_slow(quick_one_in=3)
 def test_cluster_job(url):
     result = run_example("cluster_job.py", *([url] if url else []))
     assert result.stdout.splitlines() == ["weights: 2.00 -3.00 0.50", "samples in: 3840, out: 3840"]
@@ -94,6 +95,7 @@ def test_cluster_job(url):
 
 @pytest.mark.real_time
 @pytest.mark.parametrize("victim", ["producer 0", "worker 1", "collector 0", "supervisor"])
+@pytest.mark.mostly_slow(quick_one_in=8)
 async def test_cluster_job_survives_kill_9(victim, own_store):
     command = sys.executable, ROOT / "examples/cluster_job.py", own_store.url, "--job", "job"
     job = await asyncio.create_subprocess_exec(
@@ -165,6 +167,7 @@ async def test_crawler_retries_a_flaky_page_and_says_what_a_stop_leaves(site, ca
 
 
 @pytest.mark.real_time
+@pytest.mark.mostly_slow(quick_one_in=2)
 async def test_crawler_goes_on_after_kills_and_ends_by_itself(tmp_path, own_store):
     """Only one page leads to each, so a link that was lost would hide a part of the site."""
     pages, rng = 3000, random.Random(0)
@@ -196,12 +199,14 @@ def test_sensor():
     assert sum(int(word) for word in counts.split() if word.isdigit()) == 200
 
 
+@pytest.mark.mostly_slow(quick_one_in=2)
 def test_data_parallel_training_equals_one_process(own_store):
     lines = run_example("data_parallel.py", own_store.url).stdout.splitlines()
     assert len(lines) == 3 and all(float(line.split()[-1]) < 1e-12 for line in lines)
 
 
 @pytest.mark.real_time
+@pytest.mark.mostly_slow(quick_one_in=2)
 async def test_data_parallel_training_stops_when_a_member_is_killed(own_store):
     command = [sys.executable, ROOT / "examples" / "data_parallel.py", own_store.url]
     options = {"stderr": subprocess.PIPE, "text": True}

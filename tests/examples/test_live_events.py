@@ -57,6 +57,7 @@ async def publish(port, text):
     assert (await http(port, "/events", {"text": text}))[0] == 202
 
 
+@pytest.mark.mostly_slow(quick_one_in=2)
 async def test_events_reach_the_clients_of_every_worker(site):
     server, port, listeners = site
     texts = ["one", "two\n\ndata: lines", "猫", "last"]
@@ -70,6 +71,7 @@ async def test_events_reach_the_clients_of_every_worker(site):
     await ends_cleanly(server)
 
 
+@pytest.mark.mostly_slow(quick_one_in=2)
 async def test_a_slow_client_drops_old_events_and_delays_nobody(site):
     _, port, listeners = site
     slow, texts = await Listener().connect(port), list(map(str, range(400)))

@@ -10,6 +10,7 @@ import sys
 import time
 
 import numpy as np
+import pytest
 from helpers import ROOT
 from sqlite_files import SqliteFile
 
@@ -45,6 +46,7 @@ def stored_files(path):
     return 0
 
 
+@pytest.mark.slow
 def test_a_folder_is_embedded_whole_through_kills(model_folder, tmp_path):
     from embedder import Embedder
 

@@ -140,6 +140,7 @@ async def test_a_late_request_joins_at_the_next_step(model, generate):
     assert texts == [text_alone(model, STORY, 10), text_alone(model, COUNT, 3)]
 
 
+@pytest.mark.slow
 async def test_overload_is_a_503_and_breaks_no_stream(model, generate):
     stepped = Stepped(model)
     async with streaming(stepped, max_streams=2) as port:
@@ -192,6 +193,7 @@ async def test_a_stream_ends_where_the_model_ends_the_text(model, generate):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.slow
 async def test_bad_input_and_a_signal_leave_a_stream_whole(
     ending, model, language_model_folder, generate
 ):

@@ -463,6 +463,7 @@ HERE = ["async", "async", "inline", "thread", "executor"]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.mostly_slow(quick_one_in=2)
 def test_in_virtual_time(seed, journal):
     compare(seed, HERE, journal, run_in_virtual_time)
 

@@ -32,6 +32,7 @@ def lines_run(step):
 
 @pytest.mark.parametrize("thread_safe", [False, True])
 @pytest.mark.parametrize("state", ["open", "closed", "full", "closed and full"])
+@pytest.mark.mostly_slow(quick_one_in=3)
 async def test_the_work_is_linear(state, thread_safe):
     async def work(count):
         topic, subscriptions, publishers = Topic(thread_safe=thread_safe), [], []

@@ -58,6 +58,7 @@ class Job:
     text: str
 
 
+@pytest.mark.slow
 async def test_looking_changes_nothing(connect, command):
     backend = await connect(types=[Job])
     q, rows = await backend.fifo_queue(NASTY), await backend.fifo_queue("rows", 99, "int64", (200,))
@@ -135,6 +136,7 @@ async def test_every_value_is_shown(connect, command):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+@pytest.mark.mostly_slow(quick_one_in=2)
 async def test_what_the_outputs_encoding_lacks_is_escaped(connect, spawn_command, encoding):
     await (await (await connect()).fifo_queue("é猫")).enqueue("é猫")
     for args in (["ls"], ["watch", "--count=1"], ["peek", "é猫"], ["delete", "é猫", "--yes"]):
@@ -304,6 +306,7 @@ async def test_export_serves_the_present_state(connect, spawn_command, command):
         assert "cannot listen" in await command("export", "--port", port, fails=True)
 
 
+@pytest.mark.slow
 async def test_export_outlasts_an_outage(server, spawn_command):
     async with exporting(spawn_command, "--url", server.url) as scrape:
         server.kill()
@@ -312,6 +315,7 @@ async def test_export_outlasts_an_outage(server, spawn_command):
         assert await scrape() == {}
 
 
+@pytest.mark.slow
 async def test_subscriptions_are_listed_shown_requeued_and_deleted(connect, command):
     topic = await (await connect(client_name="web 1")).topic("events")
     audit = topic.subscribe(9, name=NASTY, max_attempts=1)

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.real_time
 
 
 @pytest.mark.parametrize("shape", ["map", "pipe", "batches", "shuffle and batch", "merge"])
+@pytest.mark.mostly_slow(quick_one_in=3)
 async def test_only_the_element_that_kills_becomes_a_dead_letter(server, backend, shape):
     jobs, others = [await backend.fifo_queue(n, max_attempts=2) for n in ("jobs", "other jobs")]
     await jobs.enqueue_many(range(20))

@@ -67,6 +67,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("kind", ["queue", "barrier", "map", "group"])
+@pytest.mark.mostly_slow(quick_one_in=7)
 async def test_nothing_is_lost_or_duplicated(server, spawn, kind, fault):
     roles = ["produce", "consume", "consume"]
     peers = [await spawn(role, kind, seed, lease_ms=10_000) for seed, role in enumerate(roles)]
@@ -103,6 +104,7 @@ async def test_nothing_is_lost_or_duplicated(server, spawn, kind, fault):
     assert server.keys() == []
 
 
+@pytest.mark.slow
 async def test_consumer_killed_inside_a_lease_gives_its_items_back_within_15_s(server, spawn):
     async with aioflow.connect(server.url) as backend:
         q = await peer.open_object(backend, "queue")

@@ -184,6 +184,7 @@ def is_empty(value):
 
 @pytest.mark.parametrize("version", ["0.1", "0.2"])
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_released_client_shares_what_it_could_write(with_queue, version, data):
     old_values = nested(FORMAT_1, containers), nested(FORMAT_1 | FORMAT_2, classes)
     value = data.draw(old_values[version == "0.2"])

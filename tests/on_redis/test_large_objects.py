@@ -69,6 +69,7 @@ async def test_clear(backend):
 
 
 @pytest.mark.parametrize("kind", ["queue", "barrier", "map", "writers"])
+@pytest.mark.slow
 async def test_close_ends_many_waiting_calls(backend, kind):
     if kind == "barrier":
         x = await backend.barrier("x", [int])
@@ -87,6 +88,7 @@ async def test_close_ends_many_waiting_calls(backend, kind):
 
 
 @pytest.mark.parametrize("kind", ["queue", "barrier", "map"])
+@pytest.mark.slow
 async def test_one_write_wakes_many_readers_in_their_order(backend, kind):
     if kind == "queue":
         x = await backend.fifo_queue("x")
@@ -161,6 +163,7 @@ async def test_a_call_that_may_not_wait_is_judged_after_the_slices(
 
 
 @pytest.mark.parametrize("kind", ["queue", "barrier", "map"])
+@pytest.mark.slow
 async def test_new_room_lets_many_writers_in(backend, kind):
     if kind == "queue":
         x = await backend.fifo_queue("x", 1)

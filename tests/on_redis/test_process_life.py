@@ -103,6 +103,7 @@ async def test_the_block_waits_for_an_unused_object_that_has_begun_to_leave(serv
 
 
 @pytest.mark.parametrize("ending", ["wakes", "is killed", "stalls too long"])
+@pytest.mark.mostly_slow(quick_one_in=3)
 async def test_max_stall_keeps_a_blocked_client_alive_and_no_other(server, backend, ending):
     q, replies = await backend.fifo_queue("q"), await backend.staging_map("replies")
     await q.enqueue_many(["leased", "read"])

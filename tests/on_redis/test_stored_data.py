@@ -204,6 +204,7 @@ def test_damaged_bytes_raise_or_decode_without_a_large_allocation():
         assert refused > 500 and memory()[1] < 1_000_000
 
 
+@pytest.mark.slow
 async def test_600_mb_goes_through_and_2_gb_is_refused(connect):
     backend = await connect(lease_ms=60_000)
     q, m = (

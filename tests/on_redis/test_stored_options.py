@@ -53,6 +53,7 @@ async def requeue(q):
     return await q._flow_storage.change({"op": "requeue", "rows": 10})
 
 
+@pytest.mark.slow
 async def test_each_element_is_handed_over_exactly_once_through_kills(connect_to_store, spawn):
     backend, rng, numbers = await connect_to_store(), random.Random(0), itertools.count()
     queues = [await backend.fifo_queue(f"q{n}", **stages.UNIQUE) for n in range(4)]

@@ -57,6 +57,7 @@ async def publish_at_once(topic, values):
     await asyncio.gather(*map(topic.publish, values))
 
 
+@pytest.mark.slow
 async def test_a_ledger_through_cancellations_cuts_and_kills(
     store, connect_to_store, spawn, key_names
 ):
@@ -271,6 +272,7 @@ async def test_unsubscribe_frees_all_that_it_held(connect_to_store, key_names):
     await until_nothing_is_left(key_names)
 
 
+@pytest.mark.mostly_slow(quick_one_in=2)
 async def test_freeing_a_long_backlog_holds_nobody_up(connect_to_store, key_names):
     topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
     async with topic.subscribe():

@@ -33,6 +33,7 @@ def read_ledger(path):
 
 
 @pytest.mark.parametrize("synchronous", ["full", "normal"])
+@pytest.mark.slow
 async def test_no_acknowledged_write_is_lost(sqlite_file, tmp_path, synchronous):
     url, path = f"{sqlite_file.url}?synchronous={synchronous}", tmp_path / "ledger"
     rng, names, processes, faults = random.Random(synchronous), itertools.count(), {}, []

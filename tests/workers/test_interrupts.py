@@ -344,6 +344,7 @@ def test_a_batcher_can_be_entered_again():
 
 @pytest.mark.parametrize("thread", ["main", "other"])
 @pytest.mark.parametrize("intruder", ["close", "nowait write", "blocking write"])
+@pytest.mark.slow
 def test_a_handlers_call_reaches_the_reader_that_it_interrupted(intruder, thread):
     """At each point before the reader's sleep."""
 
@@ -450,6 +451,7 @@ def stored_queue(path):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("use_a_file", [checkpointed_run, stored_queue])
+@pytest.mark.slow
 def test_a_fork_lets_go_of_open_files_and_frees_them_again(use_a_file, tmp_path, monkeypatch):
     """Python drops a Ctrl-C that lands before a hook's first line. Any other must come out."""
     parent, dropped = os.getpid(), []
@@ -485,6 +487,7 @@ def test_a_fork_lets_go_of_open_files_and_frees_them_again(use_a_file, tmp_path,
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_forked_child_can_use_a_file_of_its_own_and_gets_no_late_ctrl_c(tmp_path, monkeypatch):
     parent, passed_on = os.getpid(), []
     was_not_interrupted, works, fails = range(3)

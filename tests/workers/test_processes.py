@@ -473,6 +473,7 @@ def test_it_works_inside_a_daemonic_process(script):
 
 
 @pytest.mark.parametrize("kind", ["sent numpy", "spawned", "sent random", "imported"])
+@pytest.mark.mostly_slow(quick_one_in=3)
 def test_each_worker_and_run_has_its_own_random_stream(kind, journal, tmp_path, monkeypatch):
     (tmp_path / "seeded.py").write_text("import random\nrng = random.Random(7)\n")
     monkeypatch.syspath_prepend(tmp_path)
