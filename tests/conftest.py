@@ -61,7 +61,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if marker := item.get_closest_marker("mostly_slow"):
             test = item.path, item.originalname
-            if cases[test] % marker.kwargs["quick_one_in"]:
+            offset = len(item.originalname)  # so that it is not always the same store's case
+            if (cases[test] + offset) % marker.kwargs["quick_one_in"]:
                 item.add_marker("slow")
             cases[test] += 1
 

@@ -3,7 +3,8 @@
 A step does not join the line of every source. The read of an idle queue *stands*: it keeps its
 place in line from step to step. Between steps it *rests*: it does not count as waiting, and what
 would wake it drops it from its line instead, so nothing is held for it. Its queue then goes back on
-the list of sources that a step asks.
+the list of sources that a step asks. The same follows once another reader joins that line, so a
+step never passes a call that began to wait before it.
 """
 
 import weakref
@@ -96,6 +97,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
     def _change_loop(self) -> "StandingReads":
         """The old reads rest for good, until their lines drop them."""
         self._to_ask.sources = self.sources
+        self._standing.reads.clear()
         self._standing = StandingReads(self._to_ask, get_running_loop())
         return self._standing
 
@@ -130,6 +132,7 @@ class StandingReads:
         self.caller: Caller | None = None
         """Set while a step waits."""
         self._woken: dict[Any, None] = {}
+        """The sources whose reads leave when the step ends. They need not be ready."""
         self._any_dropped = False
         """Whether a source has gone back on the list since the step looked at that."""
 
@@ -144,10 +147,6 @@ class StandingReads:
         storage = source._flow_storage
         if (line := storage.line_to_stand_in()) is None:
             return False
-        if line.standing is not None:
-            line.drop_resting()
-            if line.standing is not None:  # another merge is waiting there
-                return False
         read = storage.read_op()
         read.enlist(_Proxy(self, source, line))
         if read not in line.waiting:
@@ -205,17 +204,17 @@ class StandingReads:
             self.reads.pop(source).withdraw()
 
     def describe(self) -> str:
-        return describe_all(self.reads.values())
+        return describe_all("merge", self.reads.values())
 
 
 class _Proxy(Caller):
-    """The caller of one standing read. It does not keep alive a merge that nobody reads."""
+    """The caller of one standing read. It keeps neither the merge nor the source alive."""
 
     __slots__ = ("_line", "_source", "_standing", "loop")
 
     def __init__(self, standing: StandingReads, source: object, line: Line[Any]) -> None:
-        self._standing, self._source, self._line = weakref.ref(standing), source, line
-        self.loop = standing.loop
+        self._standing, self._source = weakref.ref(standing), weakref.ref(source)
+        self._line, self.loop = line, standing.loop
 
     def acts_for(self) -> Caller | None:
         standing = self._standing()
@@ -225,4 +224,4 @@ class _Proxy(Caller):
         line, standing = self._line, self._standing()
         if line.standing is not None and line.standing.caller is self:
             line.standing = None
-        return standing is not None and standing.wake(self._source)
+        return standing is not None and standing.wake(self._source())

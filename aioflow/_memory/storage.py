@@ -49,8 +49,8 @@ class MemoryStorage(Rules[S], Storage[S]):
     def snapshot_nowait(self) -> S:
         if self.deleted:
             raise deleted(self.label)
-        for deadlines in self.timers:
-            deadlines.follow_loop()
+        if self.timers:
+            self.bring_timers()
         return self.look(self.statistics)
 
     def state(self) -> str:

@@ -87,7 +87,10 @@ class Contribution(NamedTuple):
     """Empty unless all must agree on them."""
     combine: Combine
     is_elementwise: bool = False
-    """Whether the value is a list of arrays, any part of which can be combined by itself."""
+    """Whether the value is a list of arrays, whose parts may each be combined by themselves.
+
+    Rounding can depend on where they are cut, so all members must cut alike.
+    """
 
 
 class Rounds(Protocol):

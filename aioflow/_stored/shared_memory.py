@@ -24,6 +24,8 @@ V = TypeVar("V")
 _STEP = 1 << 24
 _KEPT = 2
 """Receivers tend to hold one value while they get the next."""
+_MOST_MAPPINGS = 32
+"""Each takes a file descriptor."""
 
 
 @functools.cache
@@ -80,21 +82,21 @@ class Segment:
 
 
 class _Kept(Generic[K, V]):
-    """The last few things that were used. Each is dropped once it has been unused for a while."""
+    """The last few values that were used. Each is dropped once it has been unused for a while."""
 
     def __init__(self, most: int, seconds: float, on_drop: Callable[[V], None] | None) -> None:
         self._most, self._seconds, self._on_drop = most, seconds, on_drop
-        self.things: dict[K, V] = {}
+        self.by_key: dict[K, V] = {}
         self._timers: dict[K, asyncio.TimerHandle] = {}
 
     def take(self, key: K) -> V:
         self._timers.pop(key).cancel()
-        return self.things.pop(key)
+        return self.by_key.pop(key)
 
-    def keep(self, key: K, thing: V) -> None:
-        if key in self.things:
+    def keep(self, key: K, value: V) -> None:
+        if key in self.by_key:
             self._drop(key)
-        self.things[key] = thing
+        self.by_key[key] = value
         self._timers[key] = asyncio.get_running_loop().call_later(self._seconds, self._drop, key)
         self._trim()
 
@@ -103,13 +105,13 @@ class _Kept(Generic[K, V]):
         self._trim()
 
     def _trim(self) -> None:
-        while len(self.things) > self._most:
-            self._drop(next(iter(self.things)))
+        while len(self.by_key) > self._most:
+            self._drop(next(iter(self.by_key)))
 
     def _drop(self, key: K) -> None:
-        thing = self.take(key)
+        value = self.take(key)
         if self._on_drop is not None:
-            self._on_drop(thing)
+            self._on_drop(value)
 
 
 class Segments:
@@ -121,7 +123,7 @@ class Segments:
     @contextlib.contextmanager
     def use(self, size: int) -> Iterator[Segment]:
         """Lend a segment that nobody holds. After a failed round a receiver may yet, so it goes."""
-        kept = self._kept.things.values()
+        kept = self._kept.by_key.values()
         free = next((each for each in kept if each.size == size and not each.is_held()), None)
         segment = Segment(size) if free is None else self._kept.take(free.address)
         try:
@@ -139,22 +141,31 @@ class Mappings:
     """A receiver's read-only mappings. Mapping pages costs as much as reading them twice, and
     senders reuse their segments, so the last are kept a while."""
 
-    def __init__(self, keep_seconds: float, senders: int) -> None:
-        self._kept = _Kept[bytes, memoryview](_KEPT * senders, keep_seconds, None)
+    def __init__(self, keep_seconds: float) -> None:
+        self._kept = _Kept[bytes, memoryview](_MOST_MAPPINGS, keep_seconds, None)
 
     @contextlib.contextmanager
     def hold(self, address: bytes) -> Iterator[memoryview]:
         """Give a segment's bytes, which may change once the block has ended."""
         with _open_and_lock(address) as file:
-            if address in self._kept.things:
+            if address in self._kept.by_key:
                 mapping = self._kept.take(address)
             else:
+                self._drop_closed()
                 mapping = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             try:
                 yield mapping
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # or a new mapping would keep the lock
                 self._kept.keep(address, mapping)
+
+    def _drop_closed(self) -> None:
+        """Free the segments that their senders have given up, as when the sizes vary."""
+        for address in list(self._kept.by_key):
+            try:
+                _path_of(address)
+            except OSError:
+                self._kept.take(address)
 
     def close(self) -> None:
         self._kept.close()
@@ -168,13 +179,17 @@ def attach(address: bytes) -> memoryview:
 
 @contextlib.contextmanager
 def _open_and_lock(address: bytes) -> Iterator[BinaryIO]:
+    with open(_path_of(address), "rb", buffering=0) as file:
+        token = address.split()[2]
+        _path_of(b"%d %d %s" % (os.getpid(), file.fileno(), token))  # the number may be reused
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield file
+
+
+def _path_of(address: bytes) -> str:
     """An address that names anything but a segment is refused."""
     pid, fd, token = address.decode().split()
-    path, expected = f"/proc/{int(pid)}/fd/{int(fd)}", f"/memfd:aioflow-{token} (deleted)"
-    if os.readlink(path) == expected:
-        with open(path, "rb", buffering=0) as file:
-            if os.readlink(f"/proc/self/fd/{file.fileno()}") == expected:  # it may have been reused
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                yield file
-                return
-    raise OSError(f"{path} is not the sender's segment")
+    path = f"/proc/{int(pid)}/fd/{int(fd)}"
+    if os.readlink(path) != f"/memfd:aioflow-{token} (deleted)":
+        raise OSError(f"{path} is not the sender's segment")
+    return path

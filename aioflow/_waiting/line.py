@@ -60,7 +60,7 @@ class Line(Generic[M]):
         self.woken: dict[M, None] = {}
         self.held = 0
         self.standing: M | None = None
-        """The one waiter that keeps its place between the steps of a `merge`, until it is woken."""
+        """A waiter that stays between the steps of a `merge`, until it is woken or one joins."""
 
     def waiters(self) -> list[M]:
         resting = self.resting()
@@ -70,6 +70,8 @@ class Line(Generic[M]):
         return len(self.woken) + len(self.waiting) - (self.resting() is not None)
 
     def add(self, waiter: M) -> None:
+        if self.standing is not None:
+            self.end_standing()
         self.waiting[waiter] = None
 
     def grant(self, waiter: M, amount: int) -> bool:
@@ -109,9 +111,10 @@ class Line(Generic[M]):
         standing = self.standing
         return standing if standing is not None and standing.caller.acts_for() is None else None
 
-    def drop_resting(self) -> None:
-        if (resting := self.resting()) is not None:
-            self.grant(resting, 0)  # which it declines
+    def end_standing(self) -> None:
+        """Drop the standing waiter if it rests. Otherwise it leaves when its step ends."""
+        if (standing := self.standing) is not None and not standing.caller.wake():
+            self.remove(standing)
 
     def fail_all(self, make_error: Callable[[], BaseException]) -> None:
         for waiter in self.waiters():

@@ -81,9 +81,9 @@ class Race:
             operation.withdraw()
 
     def describe(self) -> str:
-        return describe_all(self._running)
+        return describe_all("select", self._running)
 
 
-def describe_all(operations: Iterable[Operation[Any]]) -> str:
+def describe_all(call: str, operations: Iterable[Operation[Any]]) -> str:
     each = (operation.describe().replace("\n", "\n  ") for operation in operations)
-    return "\n  ".join(["select() over", *each])
+    return "\n  ".join([f"{call}() over", *each])

@@ -133,10 +133,18 @@ class Rules(Generic[S]):
         if self.thread != get_ident():
             if self.has_waiters():
                 raise wrong_thread(self.label)
-            self.readers.drop_resting()
+            self.readers.end_standing()
             self.thread, self.loop = get_ident(), None
-        if self.timers and not all(map(Deadlines.follow_loop, self.timers)):
+        if (self.timers or self.readers.standing) and not self.bring_timers():
             raise wrong_thread(self.label)
+
+    def bring_timers(self) -> bool:
+        """Move them to the running loop. Return False if one is armed in another thread."""
+        can_come = all(map(Deadlines.follow_loop, self.timers))
+        standing = self.readers.standing
+        if can_come and standing and (loop := standing.caller.loop) and not loop.is_running():
+            self.readers.end_standing()  # so that its next step brings back any timer
+        return can_come
 
     def run_in_own_thread(self, step: Callable[[], None]) -> None:
         """Take a step that must not be refused: now, or soon in the thread of the waiters."""

@@ -70,6 +70,38 @@ async def test_a_waiting_step_is_served_before_a_later_reader():
     assert (await step, await other) == ((idle, 1), 2)
 
 
+@pytest.mark.parametrize("joins", ["between steps", "during the last step"])
+@pytest.mark.parametrize("call", ["dequeue", "lease"])
+async def test_a_step_does_not_pass_a_reader_that_began_to_wait_before_it(joins, call):
+    async def read():
+        if call == "dequeue":
+            return await idle.dequeue()
+        async with idle.lease() as value:
+            return value
+
+    busy, idle = aioflow.FIFOQueue(), aioflow.FIFOQueue()
+    merged = aioflow.merge(busy, idle)
+    step = await start(anext(merged))
+    if joins == "during the last step":
+        other = await start(read())
+    await busy.enqueue(0)
+    assert await step == (busy, 0)
+    if joins == "between steps":
+        other = await start(read())
+    step = await start(anext(merged))
+    await idle.enqueue_many([1, 2])
+    assert (await other, await step) == (1, (idle, 2))
+
+
+async def test_it_lets_no_writer_in_over_the_capacity_between_steps():
+    shuffled = aioflow.RandomShuffleQueue(4, min_after_dequeue=3)
+    _merged = await after_a_step(shuffled)
+    await shuffled.enqueue_many(range(3))
+    with pytest.raises(aioflow.DeadlineExceededError):
+        await shuffled.enqueue_many(range(4), timeout_ms=10)
+    assert await shuffled.size() == 3
+
+
 async def test_merges_that_are_dropped_leave_nothing_behind():
     idle = aioflow.FIFOQueue()
     merges = [weakref.ref(await after_a_step(idle)) for _ in range(20)]
@@ -86,6 +118,14 @@ async def test_an_idle_queue_does_not_keep_the_other_sources_alive():
     other = weakref.ref(other)
     gc.collect()
     assert other() is None
+
+
+async def test_an_idle_topic_does_not_keep_a_handle_alive():
+    topic = aioflow.Topic()
+    subscription = topic.subscribe()
+    await after_a_step(subscription)
+    subscription = weakref.ref(subscription)
+    assert subscription() is None
 
 
 @pytest.mark.real_time
@@ -114,6 +154,43 @@ def test_it_goes_on_with_another_loop():
     assert asyncio.run(later()) == (idle, "x")
 
 
+@pytest.mark.parametrize("meanwhile", ["a write", "a look"])
+def test_a_delay_ends_though_another_loop_has_had_the_timer(meanwhile):
+    idle = aioflow.FIFOQueue()
+
+    async def delay_and_step():
+        await idle.enqueue("x", delay_ms=200)
+        return await after_a_step(idle)
+
+    async def step():
+        async with asyncio.timeout(30):
+            return await anext(merged)
+
+    with asyncio.Runner() as runner:
+        if meanwhile == "a write":
+            merged = runner.run(after_a_step(idle))
+            asyncio.run(idle.enqueue("x", delay_ms=20))
+        else:
+            merged = runner.run(delay_and_step())
+            asyncio.run(idle.statistics())
+        assert runner.run(step()) == (idle, "x")
+
+
+def test_a_source_has_one_turn_after_any_number_of_loops():
+    queue, errors = aioflow.FIFOQueue(), []
+    merged = aioflow.merge(queue)
+
+    async def time_out():
+        with pytest.raises(TimeoutError) as caught:
+            async with asyncio.timeout(0):
+                await anext(merged)
+        errors.append(caught)  # whose frames keep that loop's reads alive
+
+    for _ in range(3):
+        asyncio.run(time_out())
+    assert merged.sources == [queue]
+
+
 async def test_two_tasks_share_one_merge():
     a, b = aioflow.FIFOQueue(), aioflow.FIFOQueue()
     merged = aioflow.merge(a, b)
@@ -134,7 +211,7 @@ async def test_two_merges_share_a_queue():
         steps = [await start(anext(each)) for each in merges]
         assert await waiting_readers(shared) == 2
         await shared.enqueue_many([number, number + 1])
-        assert sorted(value for _, value in await asyncio.gather(*steps)) == [number, number + 1]
+        assert await asyncio.gather(*steps) == [(shared, number), (shared, number + 1)]
 
 
 async def test_a_handle_that_is_closed_between_steps_is_not_read():
@@ -195,7 +272,7 @@ async def story(make_merge, seed):
     queues = [aioflow.FIFOQueue(thread_safe=rng.random() < 0.1) for _ in range(rng.choice([1, 4]))]
     sources = [*queues, topic.subscribe()]
     writes = [*(each.enqueue for each in queues), topic.publish]
-    merged = make_merge(*sources)
+    merged, others = make_merge(*sources), []
     for number in range(120):
         place, choice = rng.randrange(len(sources)), rng.random()
         if choice < 0.3 and not await sources[place].is_closed():
@@ -206,17 +283,19 @@ async def story(make_merge, seed):
             step.cancel()
         elif choice < 0.66 and place < len(queues):
             await queues[place].close()
-        elif choice > 0.7:
+        elif choice < 0.7:
+            others.append(asyncio.ensure_future(anext(aiter(sources[place]), None)))
+        else:
             await turns(4)
             if step is not None and step.done():
                 found = None if step.cancelled() else step.result()
                 seen.append(found and (sources.index(found[0]), found[1]))
                 step = None
             seen.append([await each.statistics() for each in sources])
-    if step is not None:
-        step.cancel()
-        await turns(4)
-    return seen
+    for task in filter(None, [step, *others]):
+        task.cancel()
+    await turns(4)
+    return seen, [task.cancelled() or task.result() for task in others]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -21,8 +21,8 @@ LARGE = 300_000
 @pytest.fixture(params=["memory", "store"])
 def way(request, monkeypatch):
     """Any value is worth slicing, and a large one travels this way."""
-    monkeypatch.setattr(collectives, "WORTH_SPARING_MEMORY", 1)
-    monkeypatch.setattr(collectives, "WORTH_SPARING_THE_STORE", 1)
+    monkeypatch.setattr(collectives, "LEAST_BYTES_SPARED_IN_MEMORY", 1)
+    monkeypatch.setattr(collectives, "LEAST_BYTES_SPARED_THE_STORE", 1)
     monkeypatch.setattr(collectives, "OVERTIME_SECONDS", 600)
     if request.param == "store":
         monkeypatch.setattr(shared_memory, "host", lambda: None)
@@ -240,5 +240,5 @@ async def test_kept_memory_is_bounded_and_goes_once_unused(connect):
     async with seated([group, group]) as members:
         for step in range(30):
             await all_reduce(members, np.ones((2, LARGE + step), "int8"), step)
-        assert 0 < len(segments_mapped_or_open() - before) <= 8
+        assert 0 < len(segments_mapped_or_open() - before) <= 4
         await eventually(all_are_gone)

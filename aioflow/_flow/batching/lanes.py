@@ -32,7 +32,7 @@ class _Lane(Generic[Q]):
         """By priority, and each oldest first."""
         self.priorities: list[float] = []
         self.by_age: OrderedDict[Q, None] | None = None
-        """Kept from when those that linger have had two priorities. Until then, one level is it."""
+        """Made once lingering requests differ in priority. A single level is in that order."""
         self.count, self.weight = 0, 0.0
         self.stamp = 0
         """Marks its one entry in the heaps that is up to date."""

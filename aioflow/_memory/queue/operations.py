@@ -179,6 +179,8 @@ class _Reading(CountedRead[Any]):
         if caller.loop is not rules.loop or not caller.may_wait or rules.closure.closed:
             return super().enlist(caller)
         self.caller = caller
+        if self.line.standing is not None:
+            self.line.end_standing()
         waiting = self.line.waiting
         if waiting:
             waiting[self] = None

@@ -51,7 +51,8 @@ class MemoryQueue(RetryRules, QueueStorage):
         return _UNSURE if self.closure.closed else _NOTHING
 
     def line_to_stand_in(self) -> CountedLine | None:
-        return self.readers if self.lock is None and self.spare() <= 0 else None
+        """With `min_after_dequeue`, a resting read would seem to starve, and let a writer in."""
+        return self.readers if self.lock is None and self.spare() <= 0 and not self._floor else None
 
     def check_many(self, values: object) -> tuple[int, Rows]:
         return self.buffer.check_many(values)

@@ -5,7 +5,8 @@
 -- From arguments.lua: operations, seq, server_is_full
 -- From opening.lua: after_outage, answer, deliver_mail, format, mail, next_operation, results
 
--- A grant that came with a wake-up is still in the mail when it is acknowledged. That is no news.
+-- A grant that came with a wake-up is still in the mail when its client follows it up, as by
+-- acknowledging it. That is no news.
 local has_news = mail[2] or mail[1] and unpack_(mail[1])[1] ~= (operations[1] or {})[2]
 local is_due = has_news or after_outage or now >= S.reap_at or (S.retrying or 0) > 0
   or S.has_holds or now >= (S.noted_at or 0) + 1000

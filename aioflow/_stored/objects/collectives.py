@@ -28,8 +28,8 @@ from aioflow._stored.objects.reads import Borrow
 from aioflow._stored.objects.slices import Slice, Slicing
 from aioflow._stored.shared_memory import Mappings, Segments
 
-WORTH_SPARING_THE_STORE = 1 << 20
-WORTH_SPARING_MEMORY = 48 << 20
+LEAST_BYTES_SPARED_THE_STORE = 1 << 20
+LEAST_BYTES_SPARED_IN_MEMORY = 48 << 20
 """Slices pay for their second round if they spare each member the reading of this many bytes."""
 
 
@@ -48,7 +48,7 @@ class Seat:
         self.id, self.rank = loan.request["id"], loan.request["rank"]
         keep_seconds = stored.client.home.grace
         self._slice_segments = Segments(keep_seconds)
-        self._mappings = Mappings(keep_seconds, senders=2 * size)  # of values, and of slices
+        self._mappings = Mappings(keep_seconds)
         self._pending: dict[Hashable, _Pending] = {}
         self._all_are_near = True
         """Whether they could share memory last time."""
@@ -81,7 +81,7 @@ class Seat:
         stored, slicing = self._stored, None
         encoded = encode(stored.label, given.value, stored.client.types)
         spared = (self._size - 2) * sum(map(len, encoded))
-        if given.is_elementwise and spared >= WORTH_SPARING_THE_STORE:
+        if given.is_elementwise and spared >= LEAST_BYTES_SPARED_THE_STORE:
             slicing, request["can_slice"] = Slicing(given.value, encoded, self._size), True
         request["operation"] = given.operation
         what = f"{given.operation} of round {brief(key)}"
@@ -91,7 +91,7 @@ class Seat:
         async def work_out() -> Any:
             try:
                 await values.locate()
-                is_worth_it = spared >= WORTH_SPARING_MEMORY or not values.is_in_memory()
+                is_worth_it = spared >= LEAST_BYTES_SPARED_IN_MEMORY or not values.is_in_memory()
                 if slicing is not None and values.all_can_slice and is_worth_it:
                     return await self._reduce_by_slices(values, slicing, combine)
                 return combine(await self._decode(values, copy=keeps_values))
