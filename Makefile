@@ -6,8 +6,10 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-all lint docs model serve test-valkey test-cluster mutations bench soak \
 	bench-service bench-job-queues
 
-demo: $(VENV)/.has-progress
+demo: $(VENV)/.has-progress,sqlite
 	$(BIN)/python examples/demo.py
+	@echo
+	$(BIN)/python examples/demo_crash.py
 
 # The tests start hundreds of processes, which should neither compile the package nor start threads.
 PYTEST := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
@@ -49,8 +51,8 @@ mutations: $(VENV)/.has-test
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(VENV)/.has-base
-	$(BIN)/python -m benchmarks soak
+soak: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks soak soak_jobs
 
 bench-service: $(VENV)/.has-test model
 	$(BIN)/python -m benchmarks service
@@ -64,5 +66,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable "$(if $(filter base,$*),.,.[$*])"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

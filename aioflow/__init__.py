@@ -7,7 +7,7 @@ hanging.
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DONE",

@@ -43,6 +43,9 @@ async def soak():
     )
     replies = aioflow.StagingMap(ttl_ms=TTL_MS, on_expire=unread)
 
+    batcher = aioflow.Batcher(
+        double, max_batch_size=32, linger_ms=1, batch_timeout_ms=60_000, dtypes="int64", shapes=()
+    )
     sums = aioflow.FIFOQueue(4, thread_safe=True)
     lanes = [aioflow.FIFOQueue(64, thread_safe=True) for _ in range(2)]
 
@@ -105,7 +108,7 @@ async def soak():
 
     header("Requests", "Allocated blocks", *outcomes)
     stages, blocks = asyncio.gather(pump(), asyncio.to_thread(deal), reply()), []
-    async with aioflow.Batcher(double, max_batch_size=32, dtypes="int64", shapes=()) as batcher:
+    async with batcher:
         for first in range(0, REQUESTS, REQUESTS // 10):
             numbers = iter(range(first, first + REQUESTS // 10))
             await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))

@@ -18,15 +18,23 @@ import aioflow
 
 pytestmark = pytest.mark.real_time
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```(?:text|console)\n(.*?)```)?", re.DOTALL)
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
 
 
-def run_file(name, source, folder):
+def run_file(name, source, folder, *args):
     (folder / name).write_text(source)
-    command = [sys.executable, *["-m", "pytest"] * name.startswith("test_"), name]
+    command = [sys.executable, *["-m", "pytest"] * name.startswith("test_"), name, *args]
     run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     return (run.stdout + run.stderr).replace(f"{folder}/", "")
+
+
+def check_crash_and_restart(name, source, printed, folder):
+    """On a busy machine, the last line before the kill may not have been recorded in time."""
+    _, first, second = (run.splitlines() for run in printed.split(f"$ python {name}"))
+    assert first[0] == " --crash" and first[-1] == "Killed"
+    assert run_file(name, source, folder, "--crash").splitlines() == first[1:-1]
+    assert run_file(name, source, folder).splitlines() in (second[1:], [first[-2], *second[1:]])
 
 
 def check_file(name, source, printed, folder):
@@ -42,7 +50,8 @@ async def run_page(page, capsys, folder):
     namespace = {"__name__": __name__}
     for source, printed in BLOCK.findall(page.read_text()):
         if named := re.match(r"# (\w+\.py)\n", source):
-            check_file(named[1], source, printed, folder)
+            check = check_crash_and_restart if printed.startswith("$") else check_file
+            check(named[1], source, printed, folder)
             continue
         result = eval(compile(source, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), namespace)
         if inspect.iscoroutine(result):

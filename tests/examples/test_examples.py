@@ -1,6 +1,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -45,6 +46,14 @@ def test_demo_on_files(tmp_path):
     for bad in ("binary", "absent"):
         refused = run_example("demo.py", "x", tmp_path / bad)
         assert refused.returncode == 2 and f"cannot read {tmp_path / bad}" in refused.stderr
+
+
+def test_the_crash_demo_kills_a_worker_that_holds_orders_and_loses_none():
+    run = run_example("demo_crash.py")
+    assert (run.returncode, run.stderr) == (0, "")
+    billed, held = re.search(r"after ([\d,]+) bills, with (\d+) in hand", run.stdout).groups()
+    assert int(billed.replace(",", "")) < 2000 and int(held) > 0
+    assert run.stdout.endswith("Billed     2,000 orders\nLost       0\nRepeated   0\n")
 
 
 @pytest.mark.real_time
