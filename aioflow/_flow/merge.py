@@ -3,22 +3,25 @@
 A step does not join the line of every source. The read of an idle queue *stands*: it keeps its
 place in line from step to step. Between steps it *rests*: it does not count as waiting, and what
 would wake it drops it from its line instead, so nothing is held for it. Its queue then goes back on
-the list of sources that a step asks. The same follows once another reader joins that line, so a
-step never passes a call that began to wait before it.
+the list of sources that a step asks. A read stands only while it is alone in its line, so a step
+never passes a call that began to wait before it.
 """
 
 import weakref
 from asyncio import AbstractEventLoop, get_running_loop
 from bisect import bisect_right, insort
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from aioflow._base.errors import OutOfRangeError
-from aioflow._flow.select import check_sources, first_of, start_of_a_read, without_waiting
+from aioflow._flow.select import check_sources, first_of, start_of_a_read
+from aioflow._objects.reading import Poll
 from aioflow._waiting.line import Line
 from aioflow._waiting.race import Race, describe_all
 from aioflow._waiting.seam import NOT_YET, Caller, Operation
 from aioflow._waiting.task_driver import this_thread
+
+_NOTHING, _UNSURE = Poll.NOTHING, Poll.UNSURE
 
 
 def merge(*sources: Any) -> AsyncIterator[tuple[Any, Any]]:
@@ -48,14 +51,25 @@ class Turns:
         else:
             self.sources.append(source)
 
+    def add_all(self, sources: Iterable[Any]) -> None:
+        self.sources += sources
+        self.sources.sort(key=self.until_turn_of)
+
+    def remove(self, source: object) -> None:
+        sources = self.sources
+        del sources[0 if sources[0] is source else self._count_up_to(source) - 1]
+
     def move_past(self, source: object) -> None:
         sources = self.sources
         if sources and sources[0] is source:
             sources.append(sources.pop(0))
         elif sources:
-            after = bisect_right(sources, self.until_turn_of(source), key=self.until_turn_of)
+            after = self._count_up_to(source)
             self.sources = sources[after:] + sources[:after]
         self._next_place = self._places[source] + 1
+
+    def _count_up_to(self, source: object) -> int:
+        return bisect_right(self.sources, self.until_turn_of(source), key=self.until_turn_of)
 
 
 class Merge(AsyncIterator[tuple[Any, Any]]):
@@ -72,33 +86,43 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
         return sorted([*to_ask.sources, *self._standing.reads], key=to_ask.until_turn_of)
 
     async def __anext__(self) -> tuple[Any, Any]:
-        to_ask = self._to_ask
-        found = without_waiting(to_ask.sources)
-        if found is None and self._is_waiting:
-            found = await self._wait_beside()
+        to_ask, driver = self._to_ask, this_thread.driver
+        if driver.budget:
+            driver.budget -= 1
+        else:
+            await driver.pause()
+        found = await self._wait_beside() if self._is_waiting else self._without_waiting()
         while found is None:
-            standing = self._standing
-            if standing.loop is not get_running_loop():
-                standing = self._change_loop()
+            standing = self._standing_on_this_loop()
             if not (to_ask.sources or standing.reads):
                 raise StopAsyncIteration
-            standing.stand_where_possible()
+            standing.stand_all()
             self._is_waiting = True
             try:
-                if to_ask.sources:
-                    found = await self._race()
-                else:
-                    found = await this_thread.driver.run(standing, None)
+                found = await (self._race() if to_ask.sources else driver.run(standing, None))
             finally:
                 self._is_waiting = False
         to_ask.move_past(found[0])
         return found
 
-    def _change_loop(self) -> "StandingReads":
-        """The old reads rest for good, until their lines drop them."""
-        self._to_ask.sources = self.sources
-        self._standing.reads.clear()
-        self._standing = StandingReads(self._to_ask, get_running_loop())
+    def _without_waiting(self) -> tuple[Any, Any] | None:
+        """Take from the first source that has an element, and let the reads before it stand."""
+        sources = self._to_ask.sources
+        while sources:
+            source = sources[0]
+            value = source._flow_storage.poll()
+            if value is not _NOTHING:
+                return None if value is _UNSURE else (source, value)
+            if len(sources) == 1 or not self._standing_on_this_loop().stand(source):
+                break
+        return None
+
+    def _standing_on_this_loop(self) -> "StandingReads":
+        """The reads from another loop rest for good, until their lines drop them."""
+        if self._standing.loop is not (loop := get_running_loop()):
+            self._to_ask.sources[:] = self.sources
+            self._standing.reads.clear()
+            self._standing = StandingReads(self._to_ask, loop)
         return self._standing
 
     async def _race(self) -> tuple[Any, Any] | None:
@@ -136,22 +160,22 @@ class StandingReads:
         self._any_dropped = False
         """Whether a source has gone back on the list since the step looked at that."""
 
-    def stand_where_possible(self) -> None:
-        sources = self._to_ask.sources
-        for source in sources.copy():
-            if self._stand(source):
-                sources.remove(source)
+    def stand_all(self) -> None:
+        """Take off the list every source whose read can stand."""
+        for source in self._to_ask.sources.copy():
+            self.stand(source)
         self._any_dropped = False
 
-    def _stand(self, source: Any) -> bool:
+    def stand(self, source: Any) -> bool:
         storage = source._flow_storage
-        if (line := storage.line_to_stand_in()) is None:
+        if (line := storage.line_to_stand_in()) is None or line.count():
             return False
         read = storage.read_op()
         read.enlist(_Proxy(self, source, line))
         if read not in line.waiting:
             return False
         line.standing = self.reads[source] = read
+        self._to_ask.remove(source)
         return True
 
     def wake(self, source: object) -> bool:
@@ -190,7 +214,7 @@ class StandingReads:
                     try:
                         return source, self.reads.pop(source).commit()
                     except OutOfRangeError:
-                        to_ask.sources.remove(source)
+                        to_ask.remove(source)
             return None
         finally:
             self.withdraw()
@@ -198,10 +222,11 @@ class StandingReads:
     def withdraw(self) -> None:
         """Give up the reads that were woken. The others rest."""
         self.caller = None
-        while self._woken:
-            source, _ = self._woken.popitem()
-            self._to_ask.add(source)
-            self.reads.pop(source).withdraw()
+        if self._woken:
+            woken, self._woken = self._woken, {}
+            self._to_ask.add_all(woken)
+            for read in [self.reads.pop(source) for source in woken]:
+                read.withdraw()
 
     def describe(self) -> str:
         return describe_all("merge", self.reads.values())

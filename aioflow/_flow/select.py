@@ -31,7 +31,7 @@ async def select(*sources: Any, timeout_ms: float | None = None) -> tuple[Any, A
     """
     timeout = None if timeout_ms is None else arguments.timeout(timeout_ms)
     check_sources("select", sources, takes_events=True)
-    return without_waiting(sources) or await first_of(list(sources), timeout)
+    return _without_waiting(sources) or await first_of(list(sources), timeout)
 
 
 def check_sources(call: str, sources: Sequence[Any], takes_events: bool) -> None:
@@ -61,7 +61,7 @@ def _is_event(source: object) -> bool:
     return isinstance(source, asyncio.Event)
 
 
-def without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
+def _without_waiting(sources: Sequence[Any]) -> tuple[Any, Any] | None:
     """The fast path: take from a source that has an element, if those before surely have none."""
     driver = this_thread.driver
     if driver.budget:

@@ -91,6 +91,8 @@ class Contribution(NamedTuple):
 
     Rounding can depend on where they are cut, so all members must cut alike.
     """
+    combine_as_in_0_2: Combine | None = None
+    """For a round that has a member on that release, if its result would differ."""
 
 
 class Rounds(Protocol):
@@ -242,6 +244,7 @@ class GroupMember:
             describing.actual(arrays),
             partial(reducing.reduce, op),
             is_elementwise=True,
+            combine_as_in_0_2=partial(reducing.reduce, op, as_in_0_2=True),
         )
         results = await self._rounds.contribute(instance_key, contribution, timeout)
         return reducing.rebuild(arrays, iter(results))

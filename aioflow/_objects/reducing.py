@@ -68,12 +68,13 @@ def rebuild(model: Any, arrays: Iterator[Array]) -> Any:
     return _like(model, [rebuild(part, arrays) for part in model])
 
 
-def reduce(op: str, by_rank: Sequence[Sequence[Array]]) -> list[Array]:
+def reduce(op: str, by_rank: Sequence[Sequence[Array]], *, as_in_0_2: bool = False) -> list[Array]:
+    """Beside a member on release 0.2, all must round and overflow as that one does."""
     with np.errstate(all="ignore"):  # a warning that is an error must not fail one member alone
-        return [_reduce(op, operands) for operands in zip(*by_rank, strict=True)]
+        return [_reduce(op, operands, as_in_0_2) for operands in zip(*by_rank, strict=True)]
 
 
-def _reduce(op: str, operands: Sequence[Array]) -> Array:
+def _reduce(op: str, operands: Sequence[Array], as_in_0_2: bool) -> Array:
     """A float overflows or underflows only if the result does, not on the way to it."""
     dtype = operands[0].dtype.newbyteorder("=")
     if op == "mean" and dtype.kind not in "fc":
@@ -81,6 +82,8 @@ def _reduce(op: str, operands: Sequence[Array]) -> Array:
     if dtype.kind not in "fc" or op in ("min", "max"):
         return _fold(op, operands, dtype)
     working = np.promote_types(dtype, "float32")
+    if as_in_0_2:
+        return _fold(op, operands, working if op == "mean" else dtype).astype(dtype, copy=False)
     try:
         with np.errstate(over="raise", under="raise"):
             total = _fold(op, operands, working)

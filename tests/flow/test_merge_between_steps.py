@@ -12,6 +12,7 @@ from helpers import cancel, start, turns
 
 import aioflow
 from aioflow._memory.queue.storage import MemoryQueue
+from aioflow._waiting.task_driver import BUDGET, this_thread
 from aioflow.testing._diagnosis import describe_objects, describe_tasks
 
 
@@ -39,6 +40,20 @@ async def test_a_step_joins_only_the_line_of_the_last_source(monkeypatch):
         await queue.enqueue("x")
         assert await step == (queue, "x")
     assert len(reads) == 50 + 99
+
+
+@pytest.mark.parametrize("backlog", ["in one queue", "in each"])
+async def test_a_backlog_is_read_with_a_look_or_two_for_each_element(backlog, monkeypatch):
+    looks, queues = [], [aioflow.FIFOQueue() for _ in range(1000)]
+    for name in ("poll", "line_to_stand_in"):
+        method = getattr(MemoryQueue, name)
+        monkeypatch.setattr(MemoryQueue, name, lambda self, m=method: looks.append(1) or m(self))
+    for queue in queues if backlog == "in each" else queues[-1:] * 1000:
+        queue.enqueue_nowait("x")
+    merged = aioflow.merge(*queues)
+    for _ in range(1000):
+        await anext(merged)
+    assert len(looks) <= 3000
 
 
 async def test_it_counts_as_a_reader_only_during_a_step():
@@ -274,6 +289,7 @@ async def story(make_merge, seed):
     writes = [*(each.enqueue for each in queues), topic.publish]
     merged, others = make_merge(*sources), []
     for number in range(120):
+        this_thread.driver.budget = BUDGET  # or the two would yield at different moments
         place, choice = rng.randrange(len(sources)), rng.random()
         if choice < 0.3 and not await sources[place].is_closed():
             await writes[place](number)

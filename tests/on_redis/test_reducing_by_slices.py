@@ -33,9 +33,9 @@ def reduced(monkeypatch):
     """How many elements each call of the arithmetic has had from each member."""
     counts, reduce = [], reducing.reduce
 
-    def counting(op, by_rank):
+    def counting(op, by_rank, **options):
         counts.append(sum(array.size for array in by_rank[0]))
-        return reduce(op, by_rank)
+        return reduce(op, by_rank, **options)
 
     monkeypatch.setattr(reducing, "reduce", counting)
     return counts
@@ -204,6 +204,23 @@ async def test_a_group_with_a_released_member_reduces_whole_values(
                 for result in await all_reduce(order, values, step):
                     assert (result == values[0] + values[1] + values[2]).all()
     assert set(reduced) == {LARGE}
+
+
+@pytest.mark.parametrize("old_rank", [0, 2])
+async def test_a_group_with_a_released_member_rounds_as_that_does(
+    connect, shared_server, aioflow_container, old_rank
+):
+    rng, step = np.random.default_rng(0), 0
+    async with released("0.2").connect(shared_server.url, container=aioflow_container) as old:
+        backends = [old if rank == old_rank else await connect() for rank in range(3)]
+        async with seated([await each.broadcast_group(3, "g") for each in backends]) as members:
+            for dtype in ("float16", "float32", "complex64", "int8"):
+                largest = np.iinfo(dtype).max if dtype == "int8" else np.finfo(dtype).max
+                values = rng.uniform(-1, 1, (3, 100)) * np.repeat([1, largest], 50)
+                for op in ("sum", "mean", "prod"):
+                    results = await all_reduce(members, values.astype(dtype), step, op=op)
+                    assert len({(each.dtype, each.tobytes()) for each in results}) == 1, (dtype, op)
+                    step += 1
 
 
 @pytest.mark.parametrize("size", [3, 12])

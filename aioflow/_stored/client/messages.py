@@ -106,8 +106,8 @@ class Request(TypedDict, total=False):
     rank: int
     seat: int
     """The id of the call by which the caller holds its rank."""
-    can_slice: bool
-    """Whether the caller would reduce just its own slice of the round's values."""
+    after_0_2: bool
+    """Set by a member that can reduce by slices, and rounds as releases after 0.2 do."""
     slices_of: int
     """The committed round of which the caller brings a reduced slice."""
 

@@ -153,14 +153,14 @@ local function try_broadcast(round, members)
   end
 end
 
-local function cannot_slice(member)
-  return not member.can_slice
+local function is_on_0_2(member)
+  return not member.after_0_2
 end
 
 local function commit_collective(round, members)
   local sources, id = {}, next_number()
   for _, member in ipairs(members) do sources[member.rank + 1] = member.pieces[1] or member.segment end
-  if not first_that(cannot_slice, members) then table.insert(sources, true) end
+  if not first_that(is_on_0_2, members) then table.insert(sources, true) end
   R('HSET', BASE .. 'gathered', id, pack(sources))
   R('HSET', BASE .. 'gathered-for', id, #members)
   if not members[1].slices_of then S.total_in = S.total_in + 1 end

@@ -82,17 +82,20 @@ class Seat:
         encoded = encode(stored.label, given.value, stored.client.types)
         spared = (self._size - 2) * sum(map(len, encoded))
         if given.is_elementwise and spared >= LEAST_BYTES_SPARED_THE_STORE:
-            slicing, request["can_slice"] = Slicing(given.value, encoded, self._size), True
-        request["operation"] = given.operation
+            slicing = Slicing(given.value, encoded, self._size)
+        request["operation"], request["after_0_2"] = given.operation, True
         what = f"{given.operation} of round {brief(key)}"
         values = await self._take_part(what, request, encoded, self._segments, timeout)
         combine, keeps_values = given.combine, not given.is_elementwise
+        combine_as_in_0_2 = given.combine_as_in_0_2 or combine
 
         async def work_out() -> Any:
             try:
                 await values.locate()
+                if not values.all_are_after_0_2:
+                    return combine_as_in_0_2(await self._decode(values, copy=keeps_values))
                 is_worth_it = spared >= LEAST_BYTES_SPARED_IN_MEMORY or not values.is_in_memory()
-                if slicing is not None and values.all_can_slice and is_worth_it:
+                if slicing is not None and is_worth_it:
                     return await self._reduce_by_slices(values, slicing, combine)
                 return combine(await self._decode(values, copy=keeps_values))
             finally:

@@ -21,7 +21,7 @@ class Gathered:
         self._held = contextlib.ExitStack()
         self._mapped: dict[bytes, memoryview] = {}
         self._sources: list[Source] = []
-        self.all_can_slice = False
+        self.all_are_after_0_2 = False
 
     # Before the round commits
 
@@ -48,7 +48,7 @@ class Gathered:
             raise self._lost()
         sources = msgpack.unpackb(packed, raw=True)
         if sources[-1] is True:
-            self.all_can_slice = sources.pop()
+            self.all_are_after_0_2 = sources.pop()
         self._sources = [each if isinstance(each, list) else self._mapped[each] for each in sources]
 
     def is_in_memory(self) -> bool:
@@ -66,7 +66,10 @@ class Gathered:
         return [next(fetched) if isinstance(each, list) else each for each in sources]
 
     def _lost(self) -> BackendError:
-        return BackendError(f"{self._session.label}: {self._call.what} lost its result")
+        return BackendError(
+            f"{self._session.label}: {self._call.what} lost its result, since the group was reset "
+            "or deleted, or this client was taken for dead"
+        )
 
     def acknowledge(self) -> None:
         self.unmap()
