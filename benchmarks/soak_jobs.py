@@ -117,11 +117,12 @@ async def soak(title, url, count, folder, stored_bytes):
     wrong = np.count_nonzero(run.received + run.buried != 1)
     blocks, stored = zip(*samples[1:], strict=True)
     counts = count, *run.events.values(), dropped, run.buried.sum(), wrong
-    ranges = (f"{min(each):,} to {max(each):,}" for each in (blocks, stored))
+    ranges = (f"{min(each):,} to {max(each):,}" * any(each) for each in (blocks, stored))
     row(title, *(f"{each:,}" for each in counts), *ranges)
     assert not wrong
+    assert all(run.events.values()) and dropped and run.buried.any(), "something was not tried"
     assert blocks[-1] < 1.05 * blocks[0], "memory grew"
-    assert stored[-1] <= 1.5 * stored[0], "the store grew"
+    assert url is None or stored[-1] < 1.5 * stored[0], "the store grew"
 
 
 def main(args):

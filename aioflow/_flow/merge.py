@@ -157,6 +157,8 @@ class StandingReads:
         """Set while a step waits."""
         self._woken: dict[Any, None] = {}
         """The sources whose reads leave when the step ends. They need not be ready."""
+        self._shared_lines: set[Line[Any]] = set()
+        """Those of several sources, as of two handles of one subscription. No read stands there."""
         self._any_dropped = False
         """Whether a source has gone back on the list since the step looked at that."""
 
@@ -168,7 +170,14 @@ class StandingReads:
 
     def stand(self, source: Any) -> bool:
         storage = source._flow_storage
-        if (line := storage.line_to_stand_in()) is None or line.count():
+        line = storage.line_to_stand_in()
+        if line is None or line in self._shared_lines:
+            return False
+        if line.standing is not None and self._is_ours(line.standing.caller):
+            self._shared_lines.add(line)
+            line.end_standing()
+            return False
+        if line.count():
             return False
         read = storage.read_op()
         read.enlist(_Proxy(self, source, line))
@@ -177,6 +186,9 @@ class StandingReads:
         line.standing = self.reads[source] = read
         self._to_ask.remove(source)
         return True
+
+    def _is_ours(self, caller: Caller) -> bool:
+        return isinstance(caller, _Proxy) and caller.standing() is self
 
     def wake(self, source: object) -> bool:
         if self.caller is not None and self.caller.wake():
@@ -193,22 +205,22 @@ class StandingReads:
         return None if self._any_dropped else NOT_YET
 
     def ready(self) -> bool:
-        for source in self._woken:
+        for source in [*self._woken]:  # a look at one may run timers that wake others
             if self.reads[source].ready():
                 return True
         return self._any_dropped
 
     def succeeded(self) -> bool:
-        return any(self.reads[source].succeeded() for source in self._woken)
+        return any(self.reads[source].succeeded() for source in [*self._woken])
 
     def last_chance(self) -> None:
         """A step has no deadline."""
 
     def commit(self) -> tuple[Any, Any] | None:
-        self.caller, woken, to_ask = None, self._woken, self._to_ask
+        woken, to_ask = self._woken, self._to_ask
         try:
             for source in sorted(woken, key=to_ask.until_turn_of) if len(woken) > 1 else [*woken]:
-                if source in woken and self.reads[source].ready():
+                if self.reads[source].ready():
                     del woken[source]
                     to_ask.add(source)
                     try:
@@ -235,18 +247,18 @@ class StandingReads:
 class _Proxy(Caller):
     """The caller of one standing read. It keeps neither the merge nor the source alive."""
 
-    __slots__ = ("_line", "_source", "_standing", "loop")
+    __slots__ = ("_line", "_source", "loop", "standing")
 
     def __init__(self, standing: StandingReads, source: object, line: Line[Any]) -> None:
-        self._standing, self._source = weakref.ref(standing), weakref.ref(source)
+        self.standing, self._source = weakref.ref(standing), weakref.ref(source)
         self._line, self.loop = line, standing.loop
 
     def acts_for(self) -> Caller | None:
-        standing = self._standing()
+        standing = self.standing()
         return None if standing is None else standing.caller
 
     def wake(self) -> bool:
-        line, standing = self._line, self._standing()
+        line, standing = self._line, self.standing()
         if line.standing is not None and line.standing.caller is self:
             line.standing = None
         return standing is not None and standing.wake(self._source())

@@ -50,7 +50,7 @@ class MemoryStorage(Rules[S], Storage[S]):
         if self.deleted:
             raise deleted(self.label)
         if self.timers:
-            self.bring_timers()
+            self.follow_loop()
         return self.look(self.statistics)
 
     def state(self) -> str:

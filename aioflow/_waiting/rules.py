@@ -135,11 +135,14 @@ class Rules(Generic[S]):
                 raise wrong_thread(self.label)
             self.readers.end_standing()
             self.thread, self.loop = get_ident(), None
-        if (self.timers or self.readers.standing) and not self.bring_timers():
+        if (self.timers or self.readers.standing) and not self.follow_loop():
             raise wrong_thread(self.label)
 
-    def bring_timers(self) -> bool:
-        """Move them to the running loop. Return False if one is armed in another thread."""
+    def follow_loop(self) -> bool:
+        """Move the timers to the running loop, and drop a read that stands for a stopped one.
+
+        Return False if a timer is armed in another thread.
+        """
         can_come = all(map(Deadlines.follow_loop, self.timers))
         standing = self.readers.standing
         if can_come and standing and (loop := standing.caller.loop) and not loop.is_running():

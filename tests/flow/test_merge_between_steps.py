@@ -240,6 +240,28 @@ async def test_a_handle_that_is_closed_between_steps_is_not_read():
     await cancel(step)
 
 
+@pytest.mark.parametrize("others", [0, 1])
+async def test_two_handles_of_one_subscription_wait_quietly(others):
+    topic = aioflow.Topic()
+    handles = [topic.subscribe(name="shared") for _ in range(2)]
+    merged = aioflow.merge(*handles, *(aioflow.FIFOQueue() for _ in range(others)))
+    for number in range(4):
+        step = await start(anext(merged))
+        await topic.publish(number)
+        assert await step == (handles[number % 2], number)
+
+
+@pytest.mark.real_time
+async def test_a_timer_that_a_step_runs_may_wake_its_reads():
+    dated, plain = aioflow.FIFOQueue(ttl_ms=20), aioflow.FIFOQueue()
+    step = await start(anext(aioflow.merge(dated, plain)))
+    await plain.enqueue("kept")
+    await dated.enqueue("stale")
+    await dated.close()
+    time.sleep(0.03)
+    assert await step == (plain, "kept")
+
+
 @pytest.mark.real_time
 async def test_a_step_waits_on_if_the_element_that_woke_it_expires():
     dated = aioflow.FIFOQueue(ttl_ms=200)
@@ -284,15 +306,19 @@ class BySelect:
 async def story(make_merge, seed):
     rng, seen, step = random.Random(seed), [], None
     topic = aioflow.Topic()
-    queues = [aioflow.FIFOQueue(thread_safe=rng.random() < 0.1) for _ in range(rng.choice([1, 4]))]
-    sources = [*queues, topic.subscribe()]
-    writes = [*(each.enqueue for each in queues), topic.publish]
+    all_stand = rng.random() < 0.7
+    queues = [aioflow.FIFOQueue(thread_safe=not all_stand), aioflow.FIFOQueue()]
+    queues.append(aioflow.FIFOQueue(unique_by=int, ttl_ms=3_600_000))
+    sources = [*queues, *(topic.subscribe(name=None if all_stand else "shared") for _ in range(2))]
+    writes = [*(each.enqueue for each in queues), topic.publish, topic.publish]
     merged, others = make_merge(*sources), []
     for number in range(120):
         this_thread.driver.budget = BUDGET  # or the two would yield at different moments
         place, choice = rng.randrange(len(sources)), rng.random()
         if choice < 0.3 and not await sources[place].is_closed():
             await writes[place](number)
+            if not all_stand:  # in a tie, a source that is asked beats one whose read stands
+                await turns(4)
         elif choice < 0.6 and step is None:
             step = asyncio.ensure_future(anext(merged, None))
         elif choice < 0.65 and step is not None:
