@@ -62,6 +62,7 @@ class Search:
             {"words": "float32", "spelling": "float32"},
             {"words": (BUCKETS,), "spelling": (BUCKETS,)},
             capacity=10 * CHUNK,
+            on_expire=lambda _: None,  # only Ctrl-C leaves a line unfinished
         )
         self.group = aioflow.BroadcastGroup(1 + SCORERS)
         self.scores = []

@@ -16,6 +16,15 @@ from aioflow.testing import wait_until_idle
 pytestmark = pytest.mark.virtual_time
 
 
+@pytest.mark.parametrize("executor", [None, "inline"])
+async def test_a_queue_that_a_plain_flat_map_returns_is_read_to_its_end(executor):
+    queue = FIFOQueue()
+    await queue.enqueue_many(["tea", "cake"])
+    await queue.close()
+    pipeline = Pipeline([queue]).flat_map(lambda each: each, executor=executor)
+    assert await everything(pipeline) == ["tea", "cake"]
+
+
 async def filled(items, **settings):
     q = FIFOQueue(**settings)
     await q.enqueue_many(items)

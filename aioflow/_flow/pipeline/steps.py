@@ -10,6 +10,7 @@ import numpy as np
 from aioflow._base.arguments import brief
 from aioflow._elements.schema import Schema
 from aioflow._flow.batching.criteria import Criteria
+from aioflow._objects.reading import Readable
 from aioflow._workers.calls import Function
 from aioflow._workers.functions import call_for_a_list, call_for_truth
 from aioflow._workers.pool import Where
@@ -129,6 +130,12 @@ def label_of(name: str) -> str:
     return f"step {brief(name)}"
 
 
+def _call_for_results(fn: Callable[..., Any], *values: Any) -> Any:
+    """A queue is to be read to its end. As an awaitable, it would give one element."""
+    results = fn(*values)
+    return aiter(results) if isinstance(results, Readable) else results
+
+
 def as_called(step: CallStep, fn: Function, is_traced: bool) -> Function | TakesResource:
     """Return what a step's workers call for a user's function."""
     called: Callable[..., Any] = fn
@@ -136,6 +143,8 @@ def as_called(step: CallStep, fn: Function, is_traced: bool) -> Function | Takes
         called = functools.partial(call_for_truth, fn)
     elif step.kind == "flat_map" and step.executor not in (None, "inline"):
         called = functools.partial(call_for_a_list, fn)
+    elif step.kind == "flat_map":
+        called = functools.partial(_call_for_results, fn)
     if is_traced:
         called = functools.partial(call_under_parent, called)
     return called if step.setup is None else TakesResource(called)
