@@ -23,6 +23,7 @@ from aioflow._objects.topic import BlockingTopic
 from aioflow._waiting.threads.runner import Runner, to_its_end
 from aioflow._workers.blocks import PrivateLoopBlock
 from aioflow._workers.errands import uninterrupted
+from aioflow._workers.locks import call_holding
 from aioflow._workers.portal import Portal, PrivateLoop, Start
 
 P = ParamSpec("P")
@@ -65,7 +66,7 @@ class StoredClient:
 
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
         self._ended = False
         self._start()
 
@@ -78,12 +79,14 @@ class StoredClient:
         if self._ended:
             raise _block_has_ended()
         if self._block.portal.process != (process := os.getpid()):
-            with self._locks.setdefault(process, threading.Lock()):
-                if self._block.portal.process != process:
-                    _inherited.append(self._block)
-                    self._start()
-                    self._acknowledge_before_exit()
+            call_holding(self._locks.setdefault(process, threading.RLock()), self._start_in_a_child)
         return self._block.portal
+
+    def _start_in_a_child(self) -> None:
+        if self._block.portal.process != os.getpid():
+            _inherited.append(self._block)
+            self._start()
+            self._acknowledge_before_exit()
 
     def _acknowledge_before_exit(self) -> None:
         """A child of `multiprocessing` may skip `atexit`, and its last read would come back.

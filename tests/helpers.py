@@ -3,6 +3,7 @@ import contextlib
 import dataclasses
 import os
 import socket
+import sysconfig
 import tracemalloc
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from aioflow import OutOfRangeError
 from aioflow.testing import wait_until_idle
 
 ROOT = Path(__file__).parent.parent
+needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python lacks memfd")
+frees_at_once = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="this Python puts off freeing memory"
+)
 
 
 async def start(call):

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aioflow._workers.errands import in_the_background, put_off_ctrl_c
+from aioflow._workers.locks import call_holding
 from aioflow._workers.portal import Portal, PrivateLoop, Start, running_loop
 
 T = TypeVar("T", covariant=True)
@@ -94,23 +95,26 @@ class LoopBlock(Block[T]):
         if self.is_open and running_loop() is self.portal.loop:  # its own code has dropped it
             self.abandon()
         elif self.portal.process == os.getpid() and not self._is_abandoned:
-            with self._leaving:
-                try:
-                    super().leave(error)
-                    self.finish()
-                except KeyboardInterrupt:
-                    self.finish()
-                    raise
+            call_holding(self._leaving, self._leave_and_finish, error)
+
+    def _leave_and_finish(self, error: BaseException | None) -> None:
+        try:
+            super().leave(error)
+            self.finish()
+        except KeyboardInterrupt:
+            self.finish()
+            raise
 
     def finish(self) -> None:
-        if self.portal.process != os.getpid():
-            return
-        with self._leaving:
-            if self.is_open and not self.portal.loop.is_closed():
-                super().finish()
-            _to_end_at_exit.pop(self, None)
-            self.release()
-            self._is_released = True
+        if self.portal.process == os.getpid():
+            call_holding(self._leaving, self._finish)
+
+    def _finish(self) -> None:
+        if self.is_open and not self.portal.loop.is_closed():
+            super().finish()
+        _to_end_at_exit.pop(self, None)
+        self.release()
+        self._is_released = True
 
     def abandon(self) -> None:
         self._is_abandoned = True

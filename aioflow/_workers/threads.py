@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from aioflow._workers.locks import call_holding
+
 Job = Callable[[], object]
 
 
@@ -33,15 +35,17 @@ class Thread:
 
     def post(self, job: Job) -> None:
         """Have the thread call `job`, which must not raise."""
-        with self._lock:
-            if not self.is_running:
-                self.is_running, self._has_started = True, False
-                try:
-                    _thread.start_new_thread(self._launch, ())
-                except RuntimeError:
-                    self.is_running = False
-                    raise
-            self._jobs.put(job)
+        call_holding(self._lock, self._post, job)
+
+    def _post(self, job: Job) -> None:
+        if not self.is_running:
+            self.is_running, self._has_started = True, False
+            try:
+                _thread.start_new_thread(self._launch, ())
+            except RuntimeError:
+                self.is_running = False
+                raise
+        self._jobs.put(job)
 
     def stop(self) -> None:
         """Let it end once it has run the jobs that it has."""

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import prometheus_client
 import pytest
-from helpers import FrozenError, everything, now, start, tracing_memory, turns
+from helpers import FrozenError, everything, frees_at_once, now, start, tracing_memory, turns
 
 import aioflow
 from aioflow import FIFOQueue, InvalidArgumentError, Pipeline
@@ -292,6 +292,7 @@ async def test_progress_and_metrics(capsys):
 
 
 @pytest.mark.parametrize("items", [1_000, 10_000])
+@frees_at_once
 async def test_memory_is_flat_with_an_endless_source_and_a_stalled_consumer(items):
     read = 0
 

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from checkpointed_job import ELEMENTS, PARTS, kill_until_it_ends
-from helpers import ROOT, cancel_at_every_turn, everything, tracing_memory, turns
+from helpers import ROOT, cancel_at_every_turn, everything, frees_at_once, tracing_memory, turns
 from plans import Fault
 from sqlite_files import SqliteFile
 
@@ -526,6 +526,7 @@ async def test_the_source_waits_while_records_cannot_be_written(path, monkeypatc
     assert run.report().source.done < 5000
 
 
+@frees_at_once
 def test_memory_does_not_grow_with_the_records(path):
     def peak(count):
         with tracing_memory() as memory:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import peer
 import pytest
-from helpers import eventually, free_port, now, until, waiting
+from helpers import eventually, free_port, needs_memfd, now, until, waiting
 from servers import LEASE_MS, Server
 
 import aioflow
@@ -142,6 +142,7 @@ async def test_receiver_killed_in_mid_round_is_replaced(backend, spawn, size):
     assert [result.sum() for result in results] == [size] * 3
 
 
+@needs_memfd
 async def test_sender_killed_with_its_segment_open_is_replaced(backend, spawn):
     g = await peer.open_object(backend, "group")
     # The sender goes first: a slow start must not use up the lease of the stopped process.
@@ -165,6 +166,7 @@ async def test_sender_killed_with_its_segment_open_is_replaced(backend, spawn):
 
 
 @pytest.mark.parametrize("hint", ["auto", "copy"])
+@needs_memfd
 async def test_segment_is_used_again_only_once_no_value_needs_it(connect, hint):
     backend = await connect()
     g = await backend.broadcast_group(2, "g")
@@ -188,6 +190,7 @@ async def test_segment_is_used_again_only_once_no_value_needs_it(connect, hint):
     assert segments() == []
 
 
+@needs_memfd
 async def test_idle_sender_lets_its_segment_go(backend):
     async def gone():
         return not segments()

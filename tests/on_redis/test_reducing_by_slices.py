@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from helpers import cancel, eventually, until
+from helpers import cancel, eventually, needs_memfd, until
 from released import released
 
 import aioflow
@@ -247,7 +247,7 @@ def segments_mapped_or_open():
     return {name.split("memfd:aioflow-")[1] for name in names if "memfd:aioflow-" in name}
 
 
-@pytest.mark.skipif(shared_memory.host() is None, reason="needs shared memory")
+@needs_memfd
 async def test_kept_memory_is_bounded_and_goes_once_unused(connect):
     async def all_are_gone():
         return segments_mapped_or_open() <= before

@@ -102,6 +102,7 @@ for nesting in [0], [1], [2], [3], [4], [1, 3], range(5):
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="nest_asyncio breaks asyncio.timeout there")
 def test_a_task_that_runs_the_loop_from_within_strands_none_that_was_woken_with_it():
     if not importlib.util.find_spec("nest_asyncio"):
         missing("nest_asyncio is not installed")

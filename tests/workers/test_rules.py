@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import itertools
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -183,7 +184,10 @@ async def test_what_one_item_sets_in_a_context_variable_the_next_does_not_see(pl
     context = contextvars.Context()
     if callers:
         context.run(plans.VARIABLE.set, callers)
-    seen = callers if place.executor is None else None
+    threads_inherit = (
+        getattr(sys.flags, "thread_inherit_context", False) and place.name == "executor"
+    )
+    seen = callers if place.executor is None or threads_inherit else None
     results = await asyncio.create_task(everything(place.map(range(9), steps)), context=context)
     assert results == [(seen, item) for item in range(9)]
 

@@ -22,6 +22,7 @@ from aioflow._flow.batcher.requests import DEFAULT_PRIORITY, Request
 from aioflow._flow.batcher.streams import Done, Stream
 from aioflow._flow.batcher.threads import deadline_check
 from aioflow._waiting.place import Place
+from aioflow._workers.locks import call_holding
 from aioflow._workers.portal import Portal, PrivateLoop, running_loop, would_block_a_loop
 
 
@@ -72,7 +73,7 @@ class _Engines:
         return home.engine
 
 
-_moving = threading.Lock()
+_moving = threading.RLock()
 _LONGEST_PAUSE_SECONDS = 1.0
 """A loop that stands still for longer is taken to have stopped for good."""
 _NOT_GIVEN = object()
@@ -156,8 +157,7 @@ class Batched(Generic[In, Out]):
                 return portal.call(lambda: call(timeout_ms=timeout_ms), check=check)
             if timeout is not None:
                 timeout_ms = 1000 * max(0, timeout - (time.monotonic() - began))
-        with _moving:
-            loop = _private_loop(os.getpid())
+        loop = call_holding(_moving, _private_loop, os.getpid())
         return loop.call(lambda: call(timeout_ms=timeout_ms), check=check_deadline)
 
     def statistics_nowait(self) -> BatcherStatistics:

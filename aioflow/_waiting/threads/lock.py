@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from aioflow._base.errors import WouldBlockError
 from aioflow._workers.errands import gets_signals, uninterrupted
+from aioflow._workers.locks import release_if_taken
 from aioflow._workers.timer import Timer, start_timer
 
 T = TypeVar("T")
@@ -42,10 +43,10 @@ class StepLock:
             if self._holder == me:
                 raise inside_a_step()
             self._let_the_holder_finish()
-        callbacks = None
+        callbacks, has_begun = None, False
         try:
-            with self._lock:
-                self._holder = me
+            with self._lock:  # as `call_holding`, without the cost of its call
+                self._holder, has_begun = me, True
                 try:
                     return step(*args)
                 finally:
@@ -53,6 +54,8 @@ class StepLock:
                     if self.afterwards:
                         callbacks, self.afterwards = self.afterwards, []
         finally:
+            if not has_begun:
+                release_if_taken(self._lock)
             if callbacks is not None:
                 for callback in callbacks:
                     callback()
