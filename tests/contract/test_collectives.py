@@ -14,7 +14,7 @@ from aioflow import InvalidArgumentError, MemberLostError
 from aioflow._stored import shared_memory
 from aioflow.testing import explore_cancellation
 
-pytestmark = pytest.mark.real_loops
+pytestmark = [pytest.mark.real_loops, pytest.mark.mostly_slow(quick_one_in=2)]
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from helpers import cancel, drain, fail_a_lease, now, turns, until, waiting
 import aioflow
 from aioflow import DeadlineExceededError, InvalidArgumentError, Pipeline
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 NEVER = 10**9
 BAD_TIMES = -1, math.nan, "soon", True
 first = operator.itemgetter(0)

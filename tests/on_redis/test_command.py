@@ -21,7 +21,7 @@ from value_samples import TYPES, Marked, Slotted, having, parsed
 
 import aioflow
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 NASTY = "\x1b[2J\x9b\n"
 
 

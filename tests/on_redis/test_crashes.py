@@ -18,7 +18,7 @@ from aioflow._flow.pipeline.source import BorrowingSource
 from aioflow._waiting.seam import LoanTerms
 from aioflow._waiting.task_driver import this_thread
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 
 
 @pytest.mark.parametrize("shape", ["map", "pipe", "batches", "shuffle and batch", "merge"])

@@ -19,7 +19,7 @@ from servers import LEASE_MS, Server
 import aioflow
 from aioflow import BackendError
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 
 
 @pytest.fixture

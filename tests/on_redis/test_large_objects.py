@@ -13,7 +13,7 @@ from servers import Proxy
 
 import aioflow
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 MANY = 6000
 
 

@@ -25,7 +25,7 @@ import aioflow
 from aioflow._stored import queue_times
 from aioflow._stored.objects import base
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 KILLS = int(os.environ.get("AIOFLOW_KILL_ROUNDS", 12))
 MANY, PATIENT = 2500, 600_000
 

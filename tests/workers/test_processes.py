@@ -20,7 +20,7 @@ import pytest
 import aioflow
 from aioflow import Pipeline
 
-pytestmark = pytest.mark.real_time
+pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
