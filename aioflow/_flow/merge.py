@@ -59,6 +59,10 @@ class Turns:
         sources = self.sources
         del sources[0 if sources[0] is source else self._count_up_to(source) - 1]
 
+    def remove_all(self, sources: Iterable[Any]) -> None:
+        if gone := set(sources):
+            self.sources = [source for source in self.sources if source not in gone]
+
     def move_past(self, source: object) -> None:
         sources = self.sources
         if sources and sources[0] is source:
@@ -130,8 +134,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
         asked = self._to_ask.sources.copy()
         race = Race([*map(start_of_a_read, asked), lambda: self._standing])
         outcome = await this_thread.driver.run(race, None)
-        if ended := {asked[place] for place in race.ended}:
-            self._to_ask.sources = [each for each in self._to_ask.sources if each not in ended]
+        self._to_ask.remove_all(asked[place] for place in race.ended)
         if outcome is None:
             return None
         place, result = outcome

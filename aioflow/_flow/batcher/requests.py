@@ -35,6 +35,7 @@ class Request(Waiter[Any]):
         "arrived",
         "callers_span",
         "error",
+        "held",
         "key",
         "priority",
         "result",
@@ -106,18 +107,16 @@ class Accepted(Line[Request]):
 
     def answer(self, batch: list[Request], results: list[Any]) -> int:
         """Wake those that still wait, and return how many of them got an exception."""
-        waiting, woken, failed = self.waiting, self.woken, 0
+        waiting, failed = self.waiting, 0
         for request, result in zip(batch, results, strict=True):
             if request not in waiting:
                 continue
             if isinstance(result, Exception):
                 failed += 1
                 self.fail(request, result)
-                continue
-            del waiting[request]
-            request.result = result
-            if request.caller.wake():
-                woken[request] = None
+            else:
+                request.result = result
+                self.grant(request, 0)
         return failed
 
 

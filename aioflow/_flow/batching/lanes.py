@@ -38,9 +38,6 @@ class _Lane(Generic[Q]):
         """Marks its one entry in the heaps that is up to date."""
         self.is_due = False
 
-    def oldest(self) -> Q:
-        return next(iter(self.by_age)) if self.by_age else self.most_urgent()
-
     def most_urgent(self) -> Q:
         while self.priorities[0] not in self.levels:
             heapq.heappop(self.priorities)
@@ -146,10 +143,11 @@ class Lanes(Generic[Q]):
 
     def _index(self, lane: _Lane[Q]) -> None:
         lane.stamp = next(self._stamps)
-        due_at = self._limits.due_at(lane.count, lane.weight, lane.oldest().arrived)
+        first = lane.most_urgent()
+        oldest = next(iter(lane.by_age)) if lane.by_age else first
+        due_at = self._limits.due_at(lane.count, lane.weight, oldest.arrived)
         lane.is_due = due_at <= self._now
         if lane.is_due:
-            first = lane.most_urgent()
             heapq.heappush(self._due, (first.priority, first.serial, lane.stamp, lane))
         else:
             heapq.heappush(self._lingering, (due_at, 0, lane.stamp, lane))

@@ -108,7 +108,7 @@ class MergedBorrower:
         """Whether it has given an item since the last `FLUSH` that a later step may be keeping."""
 
     async def next(self, most: int) -> list[Item]:
-        while sources := self._turns.sources:
+        while sources := self._turns.sources.copy():
             if self._holds_items and all(map(self._dry.get, sources)):
                 self._holds_items = False
                 return [FLUSH]
@@ -116,8 +116,7 @@ class MergedBorrower:
             with self._watching_for_a_close() as closed:
                 race = Race([*reads, partial(EventWait, closed)] if self._dry else reads)
                 outcome = await this_thread.driver.run(race, None)
-            ended = race.ended
-            self._turns.sources = [each for place, each in enumerate(sources) if place not in ended]
+            self._turns.remove_all(sources[place] for place in race.ended)
             if outcome is not None and outcome[0] < len(sources):
                 return self._items(sources[outcome[0]], outcome[1])
             for place in race.dry:
