@@ -169,7 +169,7 @@ def test_it_goes_on_with_another_loop():
     assert asyncio.run(later()) == (idle, "x")
 
 
-@pytest.mark.parametrize("meanwhile", ["a write", "a look"])
+@pytest.mark.parametrize("meanwhile", ["a write", "a look", "a look from a thread"])
 def test_a_delay_ends_though_another_loop_has_had_the_timer(meanwhile):
     idle = aioflow.FIFOQueue()
 
@@ -185,9 +185,13 @@ def test_a_delay_ends_though_another_loop_has_had_the_timer(meanwhile):
         if meanwhile == "a write":
             merged = runner.run(after_a_step(idle))
             asyncio.run(idle.enqueue("x", delay_ms=20))
-        else:
+        elif meanwhile == "a look":
             merged = runner.run(delay_and_step())
             asyncio.run(idle.statistics())
+        else:
+            merged = runner.run(delay_and_step())
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(asyncio.run, idle.statistics()).result()
         assert runner.run(step()) == (idle, "x")
 
 
