@@ -17,8 +17,8 @@ MUTATIONS = {
     ),
     "merge: a queue that got an element between steps is not asked again": (
         "_flow/merge.py",
-        "            self._to_ask.add(source)\n            self._any_dropped = True",
-        "            self._any_dropped = True",
+        "            self._to_ask.add(source)\n            self._must_look_again = True",
+        "            self._must_look_again = True",
         "tests/flow/test_merge_between_steps.py",
     ),
     "atomicity: a batch that fits goes in piecemeal": (

@@ -7,6 +7,7 @@ the list of sources that a step asks. A read stands only while it is alone in it
 never passes a call that began to wait before it.
 """
 
+import math
 import weakref
 from asyncio import AbstractEventLoop, get_running_loop
 from bisect import bisect_right, insort
@@ -95,7 +96,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
             driver.budget -= 1
         else:
             await driver.pause()
-        found = await self._wait_beside() if self._is_waiting else self._without_waiting()
+        found = await self._step_of_another_task() if self._is_waiting else self._without_waiting()
         while found is None:
             standing = self._standing_on_this_loop()
             if not (to_ask.sources or standing.reads):
@@ -130,9 +131,8 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
         return self._standing
 
     async def _race(self) -> tuple[Any, Any] | None:
-        """The standing reads come last, or a busy queue would always beat a store's answer."""
         asked = self._to_ask.sources.copy()
-        race = Race([*map(start_of_a_read, asked), lambda: self._standing])
+        race = _RaceInTurn(asked, self._standing)
         outcome = await this_thread.driver.run(race, None)
         self._to_ask.remove_all(asked[place] for place in race.ended)
         if outcome is None:
@@ -140,7 +140,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
         place, result = outcome
         return (asked[place], result) if place < len(asked) else result
 
-    async def _wait_beside(self) -> tuple[Any, Any]:
+    async def _step_of_another_task(self) -> tuple[Any, Any]:
         """The standing reads serve one step. That of a second task joins every line itself."""
         try:
             return await first_of(self.sources, None)
@@ -162,14 +162,14 @@ class StandingReads:
         """The sources whose reads leave when the step ends. They need not be ready."""
         self._shared_lines: set[Line[Any]] = set()
         """Those of several sources, as of two handles of one subscription. No read stands there."""
-        self._any_dropped = False
+        self._must_look_again = False
         """Whether a source has gone back on the list since the step looked at that."""
 
     def stand_all(self) -> None:
         """Take off the list every source whose read can stand."""
         for source in self._to_ask.sources.copy():
             self.stand(source)
-        self._any_dropped = False
+        self._must_look_again = False
 
     def stand(self, source: Any) -> bool:
         storage = source._flow_storage
@@ -200,21 +200,28 @@ class StandingReads:
         self._woken.pop(source, None)
         if self.reads.pop(source, None) is not None:
             self._to_ask.add(source)
-            self._any_dropped = True
+            self._must_look_again = True
         return False
 
     def enlist(self, caller: Caller) -> Any:
         self.caller = caller
-        return None if self._any_dropped else NOT_YET
+        return None if self._must_look_again else NOT_YET
 
     def ready(self) -> bool:
         for source in [*self._woken]:  # a look at one may run timers that wake others
             if self.reads[source].ready():
                 return True
-        return self._any_dropped
+        return self._must_look_again
 
     def succeeded(self) -> bool:
         return any(self.reads[source].succeeded() for source in [*self._woken])
+
+    def count_ahead(self, asked: list[Any]) -> int:
+        """Return how many of these have their turn before any standing read that has an element."""
+        until_turn_of = self._to_ask.until_turn_of
+        turns = [until_turn_of(each) for each in [*self._woken] if self.reads[each].succeeded()]
+        first = min(turns, default=math.inf)
+        return sum(until_turn_of(each) < first for each in asked)
 
     def last_chance(self) -> None:
         """A step has no deadline."""
@@ -245,6 +252,23 @@ class StandingReads:
 
     def describe(self) -> str:
         return describe_all("merge", self.reads.values())
+
+
+class _RaceInTurn(Race):
+    """The standing reads are listed last, so that every store has answered before they can win.
+
+    Of the sources that have an element by then, the one whose turn comes first wins.
+    """
+
+    def __init__(self, asked: list[Any], standing: StandingReads) -> None:
+        super().__init__([*map(start_of_a_read, asked), lambda: standing])
+        self._asked, self._standing = asked, standing
+
+    def by_preference(self, running: list[Operation[Any]]) -> Iterable[tuple[int, Operation[Any]]]:
+        order = list(enumerate(running))
+        if running[-1] is self._standing:
+            order.insert(self._standing.count_ahead(self._asked), order.pop())
+        return order
 
 
 class _Proxy(Caller):

@@ -57,7 +57,7 @@ class Race:
 
     def commit(self) -> tuple[int, Any] | None:
         outcome = None
-        for place, operation in enumerate(self._running):
+        for place, operation in self.by_preference(self._running):
             if operation.ready():
                 try:
                     result = operation.commit()
@@ -74,6 +74,9 @@ class Race:
                     break
         self.withdraw()
         return outcome
+
+    def by_preference(self, running: list[Operation[Any]]) -> Iterable[tuple[int, Operation[Any]]]:
+        return enumerate(running)
 
     def withdraw(self) -> None:
         running, self._running = self._running, []

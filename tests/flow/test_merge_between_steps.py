@@ -291,6 +291,17 @@ async def test_a_report_names_the_task_that_waits():
     await cancel(step)
 
 
+@pytest.mark.parametrize("plain_place", [0, 1])
+async def test_a_tie_with_another_kind_of_source_goes_by_turn(plain_place):
+    sources = [aioflow.FIFOQueue(thread_safe=place != plain_place) for place in range(2)]
+    merged = aioflow.merge(*sources)
+    step = await start(anext(merged))
+    await sources[1].enqueue("second")
+    await sources[0].enqueue("first")
+    assert await step == (sources[0], "first")
+    assert await anext(merged) == (sources[1], "second")
+
+
 class BySelect:
     """What a merge must do, by the plainest means."""
 
@@ -321,8 +332,6 @@ async def story(make_merge, seed):
         place, choice = rng.randrange(len(sources)), rng.random()
         if choice < 0.3 and not await sources[place].is_closed():
             await writes[place](number)
-            if not all_stand:  # in a tie, a source that is asked beats one whose read stands
-                await turns(4)
         elif choice < 0.6 and step is None:
             step = asyncio.ensure_future(anext(merged, None))
         elif choice < 0.65 and step is not None:

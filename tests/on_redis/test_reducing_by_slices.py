@@ -22,7 +22,7 @@ LARGE = 300_000
 def way(request, monkeypatch):
     """Any value is worth slicing, and a large one travels this way."""
     monkeypatch.setattr(collectives, "LEAST_BYTES_SPARED_IN_MEMORY", 1)
-    monkeypatch.setattr(collectives, "LEAST_BYTES_SPARED_THE_STORE", 1)
+    monkeypatch.setattr(collectives, "LEAST_BYTES_SPARED_IN_THE_STORE", 1)
     monkeypatch.setattr(collectives, "OVERTIME_SECONDS", 600)
     if request.param == "store":
         monkeypatch.setattr(shared_memory, "host", lambda: None)

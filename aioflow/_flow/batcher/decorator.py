@@ -62,14 +62,15 @@ class _Engines:
         self.homes: list[_Home] = []
 
     def here(self) -> Engine:
-        loop = asyncio.get_running_loop()
-        with _moving:
-            home = next((each for each in self.homes if each.loop is loop), None)
-            if home is None:
-                old = next((each for each in self.homes if each.can_move()), None)
-                home = _Home(old.engine if old else Engine(self.setup, self._fn, has_block=False))
-                self.homes = [home, *(each for each in self.homes if each is not old)]
-            home.thread = threading.get_ident()
+        return call_holding(_moving, self._engine_on, asyncio.get_running_loop())
+
+    def _engine_on(self, loop: asyncio.AbstractEventLoop) -> Engine:
+        home = next((each for each in self.homes if each.loop is loop), None)
+        if home is None:
+            old = next((each for each in self.homes if each.can_move()), None)
+            home = _Home(old.engine if old else Engine(self.setup, self._fn, has_block=False))
+            self.homes = [home, *(each for each in self.homes if each is not old)]
+        home.thread = threading.get_ident()
         return home.engine
 
 

@@ -28,7 +28,7 @@ from aioflow._stored.objects.reads import Borrow
 from aioflow._stored.objects.slices import Slice, Slicing
 from aioflow._stored.shared_memory import Mappings, Segments
 
-LEAST_BYTES_SPARED_THE_STORE = 1 << 20
+LEAST_BYTES_SPARED_IN_THE_STORE = 1 << 20
 LEAST_BYTES_SPARED_IN_MEMORY = 48 << 20
 """Slices pay for their second round if they spare each member the reading of this many bytes."""
 
@@ -81,23 +81,22 @@ class Seat:
         stored, slicing = self._stored, None
         encoded = encode(stored.label, given.value, stored.client.types)
         spared = (self._size - 2) * sum(map(len, encoded))
-        if given.is_elementwise and spared >= LEAST_BYTES_SPARED_THE_STORE:
+        if given.is_elementwise and spared >= LEAST_BYTES_SPARED_IN_THE_STORE:
             slicing = Slicing(given.value, encoded, self._size)
         request["operation"], request["after_0_2"] = given.operation, True
         what = f"{given.operation} of round {brief(key)}"
         values = await self._take_part(what, request, encoded, self._segments, timeout)
-        combine, keeps_values = given.combine, not given.is_elementwise
-        combine_as_in_0_2 = given.combine_as_in_0_2 or combine
 
         async def work_out() -> Any:
             try:
                 await values.locate()
-                if not values.all_are_after_0_2:
-                    return combine_as_in_0_2(await self._decode(values, copy=keeps_values))
+                combine = given.combine
                 is_worth_it = spared >= LEAST_BYTES_SPARED_IN_MEMORY or not values.is_in_memory()
-                if slicing is not None and is_worth_it:
+                if not values.all_are_after_0_2:
+                    combine = given.combine_as_in_0_2 or combine
+                elif slicing is not None and is_worth_it:
                     return await self._reduce_by_slices(values, slicing, combine)
-                return combine(await self._decode(values, copy=keeps_values))
+                return combine(await self._decode(values, copy=not given.is_elementwise))
             finally:
                 values.acknowledge()
 
