@@ -1,5 +1,6 @@
 """What every in-process storage adds to its rules: drivers, `writer` blocks, and its end."""
 
+from threading import get_ident
 from typing import Any, TypeVar
 
 from aioflow._base.closing import deleted
@@ -49,7 +50,7 @@ class MemoryStorage(Rules[S], Storage[S]):
     def snapshot_nowait(self) -> S:
         if self.deleted:
             raise deleted(self.label)
-        if self.timers:
+        if self.timers and self.thread == get_ident():  # another's look must not take them away
             self.follow_loop()
         return self.look(self.statistics)
 

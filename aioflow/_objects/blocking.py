@@ -1,6 +1,7 @@
 """What the blocking twins share. A twin's method runs the front's own, through a `Runner`."""
 
 import functools
+import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -20,6 +21,16 @@ class Blocking:
 
     def __init__(self, target: Any, runner: Runner) -> None:
         self._target, self._flow_runner = target, runner
+
+
+class BlockingReads(BlockingIterator[R]):
+    """`make` gives an object's async iterator, so it can give the same one for a task too."""
+
+    def __init__(
+        self, runner: Runner, target: object, make: Callable[[Any], AsyncIterator[R]]
+    ) -> None:
+        super().__init__(runner, make(runner.current(target)))
+        self.make = make
 
 
 def twin(
@@ -44,8 +55,8 @@ def iterator_twin(
 ) -> Callable[Concatenate[Any, P], Iterator[R]]:
     @functools.wraps(method)
     def blocking(self: Blocking, /, *args: P.args, **options: P.kwargs) -> Iterator[R]:
-        current = getattr(self._flow_runner.current(self._target), method.__name__)
-        return BlockingIterator(self._flow_runner, current(*args, **options))
+        make = operator.methodcaller(method.__name__, *args, **options)
+        return BlockingReads(self._flow_runner, self._target, make)
 
     return blocking
 
@@ -73,7 +84,7 @@ class BlockingWritable(Blocking):
 
 class BlockingReadable(Blocking, Generic[One]):
     def __iter__(self) -> Iterator[One]:
-        return BlockingIterator(self._flow_runner, aiter(self._flow_runner.current(self._target)))
+        return BlockingReads(self._flow_runner, self._target, aiter)
 
 
 class BlockingBorrowable(BlockingReadable[One], Generic[One, Many]):
@@ -111,5 +122,6 @@ def unblocked(source: object) -> tuple[object, Portal | None]:
     if not isinstance(source, BlockingIterator):
         return source, None
     original, portal = source.runner.home()
-    reads_singly = isinstance(source.source, Reads) and source.source.terms.rows is None
-    return original if reads_singly else source.source, portal
+    if isinstance(source, BlockingReads) and isinstance(source.source, Reads):
+        return original if source.source.terms.rows is None else source.make(original), portal
+    return source.source, portal

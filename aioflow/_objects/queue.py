@@ -17,6 +17,7 @@ from aioflow._base.variables import B, T
 from aioflow._objects.blocking import (
     BlockingBorrowable,
     BlockingFront,
+    BlockingReads,
     BlockingWritable,
     iterator_twin,
     twin,
@@ -25,7 +26,7 @@ from aioflow._objects.front import Front, Writable, WritableStorage, is_replaced
 from aioflow._objects.queue_settings import QueueSettings
 from aioflow._objects.reading import Borrowable, BorrowableStorage
 from aioflow._waiting.seam import NOT_YET, Driver, Operation
-from aioflow._waiting.threads.runner import BlockingIterator, Runner
+from aioflow._waiting.threads.runner import Runner
 from aioflow._workers.errands import put_off_ctrl_c
 
 NO_DELAY = 0
@@ -374,11 +375,11 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
         return BlockingQueue(*self._flow_runner.derive(attrgetter("dead_letters")))
 
 
-class _Dequeues(BlockingIterator[T]):
+class _Dequeues(BlockingReads[T]):
     """It calls the twin's own `dequeue`, which is faster than running the front's."""
 
     def __init__(self, queue: BlockingSubscription[T, Any]) -> None:
-        super().__init__(queue._flow_runner, aiter(queue._target))  # noqa: SLF001
+        super().__init__(queue._flow_runner, queue._target, aiter)  # noqa: SLF001
         self._queue = queue
 
     def __next__(self) -> T:

@@ -12,6 +12,7 @@ from aioflow._workers.threads import Thread
 
 R = TypeVar("R")
 Start = Callable[[], Awaitable[R]]
+_CHECK_SECONDS = 0.5
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -48,6 +49,10 @@ class Portal:
         """
         self.check_caller(what)
         return _TaskErrand(self, start, check).run()
+
+    async def call_from_a_task(self, start: Start[R]) -> R:
+        """The same for a task of another loop. A result that is made outranks a cancellation."""
+        return await _AwaitedErrand(self, start).run_in_a_task()
 
     def check_caller(self, what: str) -> None:
         here = running_loop()
@@ -112,6 +117,34 @@ class _TaskErrand(Errand[R]):
         elif self.error is None:
             self.error = task.exception()
         self.finish()
+
+
+class _AwaitedErrand(_TaskErrand[R]):
+    def __init__(self, portal: Portal, start: Start[R]) -> None:
+        super().__init__(portal, start, check=None)
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def finish(self) -> None:
+        call_on_the_loop(self._done.get_loop(), resolve, self._done)
+
+    async def run_in_a_task(self) -> R:
+        self.send()
+        try:
+            await self._until_done()
+        except asyncio.CancelledError:
+            call_on_the_loop(self._portal.loop, self._cancel)
+            await self._until_done()
+            if self.error is not None:
+                raise
+        if self.error is not None:
+            raise self._take_error()
+        return self.result
+
+    async def _until_done(self) -> None:
+        while not self._done.done():
+            await asyncio.wait([self._done], timeout=_CHECK_SECONDS)
+            if not self._done.done():
+                self.check()
 
 
 class PrivateLoop(Portal):

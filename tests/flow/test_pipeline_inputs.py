@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import time
 
 import anyio
 import pandas as pd
@@ -23,6 +24,47 @@ async def test_a_queue_that_a_plain_flat_map_returns_is_read_to_its_end(executor
     await queue.close()
     pipeline = Pipeline([queue]).flat_map(lambda each: each, executor=executor)
     assert await everything(pipeline) == ["tea", "cake"]
+
+
+@pytest.fixture(params=["in one process", "stored"])
+def blocking_queue(request, tmp_path):
+    if request.param == "stored":
+        with aioflow.connect(f"sqlite:///{tmp_path / 'queues.db'}") as backend:
+            yield backend.fifo_queue("q")
+    else:
+        yield FIFOQueue(thread_safe=True).blocking
+
+
+BLOCKING_READS = pytest.mark.parametrize(
+    ("reads_of", "first"),
+    [(lambda q: q, "tea"), (iter, "tea"), (lambda q: q.batches(1), ["tea"])],
+    ids=["the queue", "its iterator", "its batches"],
+)
+
+
+@BLOCKING_READS
+def test_a_blocking_queue_that_flat_map_returns_is_read_to_its_end(blocking_queue, reads_of, first):
+    blocking_queue.enqueue_many(["tea", "tea"])
+    blocking_queue.close()
+    pipeline = Pipeline([blocking_queue] * 2).flat_map(reads_of, workers=2)
+    assert list(pipeline) == [first, first]
+
+
+@BLOCKING_READS
+def test_flat_map_leaves_no_reader_on_a_blocking_queue(blocking_queue, reads_of, first):
+    def until_readers(count):
+        deadline = time.monotonic() + 20
+        while blocking_queue.statistics().waiting_readers != count:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    blocking_queue.enqueue("tea")
+    with Pipeline([blocking_queue]).flat_map(reads_of).open() as run:
+        assert next(run) == first
+        until_readers(1)
+    until_readers(0)
+    blocking_queue.enqueue("cake")
+    assert blocking_queue.dequeue(timeout_ms=20_000) == "cake"
 
 
 async def filled(items, **settings):

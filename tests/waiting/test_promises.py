@@ -255,6 +255,16 @@ async def test_waking_from_another_thread_is_refused_and_changes_nothing(kind):
     assert await reader is B
 
 
+@pytest.mark.real_loops
+async def test_a_look_from_another_loop_leaves_the_timers_with_their_own():
+    x = FIFOQueue(ttl_ms=60_000)
+    await x.enqueue(A)
+    await x.dequeue()
+    clocks = [timer._loop for timer in x._flow_storage.timers]
+    await asyncio.to_thread(asyncio.run, x.statistics())
+    assert [timer._loop for timer in x._flow_storage.timers] == clocks
+
+
 async def test_shared_name_reaches_one_object_until_reset(kind, aioflow_container):
     names = {"shared_name": "x", "container": aioflow_container}
     x = kind.make(capacity=2, **names)

@@ -1,0 +1,60 @@
+"""A task's calls into the loop of another thread."""
+
+import asyncio
+import threading
+
+import pytest
+from helpers import start
+
+from aioflow._workers.portal import PrivateLoop
+
+pytestmark = pytest.mark.real_time
+
+
+@pytest.fixture
+def portal():
+    loop = PrivateLoop("other loop", lambda: LookupError("ended"))
+    loop.start()
+    yield loop
+    loop.stop()
+
+
+async def test_a_cancellation_ends_the_call_before_it_comes_out(portal):
+    ended = threading.Event()
+
+    async def wait():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    call = await start(portal.call_from_a_task(wait))
+    await portal.call_from_a_task(lambda: asyncio.sleep(0))
+    call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    assert ended.is_set()
+
+
+async def test_a_result_that_is_made_outranks_a_cancellation(portal):
+    began, may_end = threading.Event(), threading.Event()
+
+    async def make():
+        began.set()
+        may_end.wait()
+        return "made"
+
+    call = await start(portal.call_from_a_task(make))
+    began.wait()
+    call.cancel()
+    may_end.set()
+    assert await call == "made"
+
+
+async def test_a_call_fails_when_the_loop_ends(portal):
+    call = await start(portal.call_from_a_task(asyncio.Event().wait))
+    portal.stop()
+    with pytest.raises(LookupError, match="ended"):
+        await call
+    with pytest.raises(LookupError, match="ended"):
+        await portal.call_from_a_task(asyncio.Event().wait)
