@@ -57,14 +57,16 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    cases = collections.Counter()
+    """Each test that is `mostly_slow` keeps a quick case, and not always the same store's."""
+    tests = collections.defaultdict(list)
     for item in items:
-        if marker := item.get_closest_marker("mostly_slow"):
-            test = item.path, item.originalname
-            offset = len(item.originalname)  # so that it is not always the same store's case
-            if (cases[test] + offset) % marker.kwargs["quick_one_in"]:
-                item.add_marker("slow")
-            cases[test] += 1
+        if item.get_closest_marker("mostly_slow"):
+            tests[item.path, item.originalname].append(item)
+    for (_, name), cases in tests.items():
+        one_in = min(cases[0].get_closest_marker("mostly_slow").kwargs["quick_one_in"], len(cases))
+        for number, case in enumerate(cases, len(name)):
+            if number % one_in:
+                case.add_marker("slow")
 
 
 def pytest_collection_finish():
