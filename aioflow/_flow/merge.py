@@ -96,7 +96,10 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
             driver.budget -= 1
         else:
             await driver.pause()
-        found = await self._step_of_another_task() if self._is_waiting else self._without_waiting()
+        if self._is_waiting:
+            found: tuple[Any, Any] | None = await self._step_while_another_waits()
+        else:
+            found = self._without_waiting()
         while found is None:
             standing = self._standing_on_this_loop()
             if not (to_ask.sources or standing.reads):
@@ -140,7 +143,7 @@ class Merge(AsyncIterator[tuple[Any, Any]]):
         place, result = outcome
         return (asked[place], result) if place < len(asked) else result
 
-    async def _step_of_another_task(self) -> tuple[Any, Any]:
+    async def _step_while_another_waits(self) -> tuple[Any, Any]:
         """The standing reads serve one step. That of a second task joins every line itself."""
         try:
             return await first_of(self.sources, None)

@@ -1,12 +1,12 @@
 """What every in-process storage adds to its rules: drivers, `writer` blocks, and its end."""
 
-from threading import get_ident
 from typing import Any, TypeVar
 
 from aioflow._base.closing import deleted
 from aioflow._base.statistics import S
 from aioflow._objects.front import Storage, different_count
 from aioflow._objects.settings import Settings
+from aioflow._waiting.deadlines import Deadlines
 from aioflow._waiting.line import Line
 from aioflow._waiting.rules import Rules
 from aioflow._waiting.seam import Driver, Operation
@@ -50,7 +50,8 @@ class MemoryStorage(Rules[S], Storage[S]):
     def snapshot_nowait(self) -> S:
         if self.deleted:
             raise deleted(self.label)
-        if self.timers and self.thread == get_ident():  # another's look must not take them away
+        # A look, which may come from any thread, must not take timers from a loop that runs.
+        if any(map(Deadlines.is_stranded, self.timers)):
             self.follow_loop()
         return self.look(self.statistics)
 

@@ -24,13 +24,21 @@ class Blocking:
 
 
 class BlockingReads(BlockingIterator[R]):
-    """`make` gives an object's async iterator, so it can give the same one for a task too."""
+    """It keeps how its async iterator was made, so that a pipeline can make one for a task."""
 
     def __init__(
-        self, runner: Runner, target: object, make: Callable[[Any], AsyncIterator[R]]
+        self, runner: Runner, target: object, iterate: Callable[[Any], AsyncIterator[R]]
     ) -> None:
-        super().__init__(runner, make(runner.current(target)))
-        self.make = make
+        super().__init__(runner, iterate(runner.current(target)))
+        self.iterate, self._has_begun = iterate, False
+
+    def __next__(self) -> R:
+        self._has_begun = True
+        return super().__next__()
+
+    def can_start_afresh(self) -> bool:
+        """A subclass's own iterator may hold elements once it has begun."""
+        return isinstance(self.source, Reads) or not self._has_begun
 
 
 def twin(
@@ -55,8 +63,8 @@ def iterator_twin(
 ) -> Callable[Concatenate[Any, P], Iterator[R]]:
     @functools.wraps(method)
     def blocking(self: Blocking, /, *args: P.args, **options: P.kwargs) -> Iterator[R]:
-        make = operator.methodcaller(method.__name__, *args, **options)
-        return BlockingReads(self._flow_runner, self._target, make)
+        iterate = operator.methodcaller(method.__name__, *args, **options)
+        return BlockingReads(self._flow_runner, self._target, iterate)
 
     return blocking
 
@@ -122,6 +130,8 @@ def unblocked(source: object) -> tuple[object, Portal | None]:
     if not isinstance(source, BlockingIterator):
         return source, None
     original, portal = source.runner.home()
-    if isinstance(source, BlockingReads) and isinstance(source.source, Reads):
-        return original if source.source.terms.rows is None else source.make(original), portal
+    if isinstance(source.source, Reads) and source.source.terms.rows is None:
+        return original, portal
+    if isinstance(source, BlockingReads) and source.can_start_afresh():
+        return source.iterate(original), portal
     return source.source, portal

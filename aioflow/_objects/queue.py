@@ -24,7 +24,7 @@ from aioflow._objects.blocking import (
 )
 from aioflow._objects.front import Front, Writable, WritableStorage, is_replaced
 from aioflow._objects.queue_settings import QueueSettings
-from aioflow._objects.reading import Borrowable, BorrowableStorage
+from aioflow._objects.reading import Borrowable, BorrowableStorage, Readable
 from aioflow._waiting.seam import NOT_YET, Driver, Operation
 from aioflow._waiting.threads.runner import Runner
 from aioflow._workers.errands import put_off_ctrl_c
@@ -366,7 +366,7 @@ class BlockingSubscription(BlockingFront[Statistics], BlockingBorrowable[T, B]):
         return taken[0] if taken else self._dequeue(timeout_ms=timeout_ms)
 
     def __iter__(self) -> Iterator[T]:
-        if is_replaced(self._target, ORIGINAL_DEQUEUE):
+        if any(is_replaced(self._target, each) for each in (ORIGINAL_DEQUEUE, Readable.__aiter__)):
             return super().__iter__()
         return _Dequeues(self)
 

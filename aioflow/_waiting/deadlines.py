@@ -93,6 +93,12 @@ class Deadlines:
         self._loop = clock
         self._arm()
 
+    def is_stranded(self) -> bool:
+        """Whether keys have deadlines that no running loop will end."""
+        loop = self._loop
+        is_stopped = loop is None or (isinstance(loop, AbstractEventLoop) and not loop.is_running())
+        return is_stopped and bool(self._group_numbers)
+
     def follow_loop(self) -> bool:
         """Move the timer to the running loop, unless it is armed on one in another thread."""
         loop = running_loop()

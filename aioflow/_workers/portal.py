@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from aioflow._workers.calls import call_on_the_loop, resolve
 from aioflow._workers.errands import Errand, ThreadErrand
+from aioflow._workers.outside import hold_virtual_time
 from aioflow._workers.threads import Thread
 
 R = TypeVar("R")
@@ -122,10 +123,15 @@ class _TaskErrand(Errand[R]):
 class _AwaitedErrand(_TaskErrand[R]):
     def __init__(self, portal: Portal, start: Start[R]) -> None:
         super().__init__(portal, start, check=None)
-        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.loop = asyncio.get_running_loop()
+        self._done: asyncio.Future[None] = self.loop.create_future()
+        hold_virtual_time(self)
+
+    def is_waiting_outside(self) -> bool:
+        return not self._done.done()
 
     def finish(self) -> None:
-        call_on_the_loop(self._done.get_loop(), resolve, self._done)
+        call_on_the_loop(self.loop, resolve, self._done)
 
     async def run_in_a_task(self) -> R:
         self.send()

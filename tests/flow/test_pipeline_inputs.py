@@ -26,23 +26,27 @@ async def test_a_queue_that_a_plain_flat_map_returns_is_read_to_its_end(executor
     assert await everything(pipeline) == ["tea", "cake"]
 
 
-@pytest.fixture(params=["in one process", "stored"])
+class OwnBatches(FIFOQueue):
+    async def batches(self, n):
+        async for batch in super().batches(n):
+            yield batch
+
+
+@pytest.fixture(params=["in one process", "a subclass", "stored"])
 def blocking_queue(request, tmp_path):
     if request.param == "stored":
         with aioflow.connect(f"sqlite:///{tmp_path / 'queues.db'}") as backend:
             yield backend.fifo_queue("q")
     else:
-        yield FIFOQueue(thread_safe=True).blocking
+        yield (OwnBatches if request.param == "a subclass" else FIFOQueue)(
+            thread_safe=True
+        ).blocking
 
 
-BLOCKING_READS = pytest.mark.parametrize(
-    ("reads_of", "first"),
-    [(lambda q: q, "tea"), (iter, "tea"), (lambda q: q.batches(1), ["tea"])],
-    ids=["the queue", "its iterator", "its batches"],
-)
+BLOCKING_READS = [(lambda q: q, "tea"), (iter, "tea"), (lambda q: q.batches(1), ["tea"])]
 
 
-@BLOCKING_READS
+@pytest.mark.parametrize(("reads_of", "first"), BLOCKING_READS)
 def test_a_blocking_queue_that_flat_map_returns_is_read_to_its_end(blocking_queue, reads_of, first):
     blocking_queue.enqueue_many(["tea", "tea"])
     blocking_queue.close()
@@ -50,7 +54,7 @@ def test_a_blocking_queue_that_flat_map_returns_is_read_to_its_end(blocking_queu
     assert list(pipeline) == [first, first]
 
 
-@BLOCKING_READS
+@pytest.mark.parametrize(("reads_of", "first"), [*BLOCKING_READS, (Pipeline, "tea")])
 def test_flat_map_leaves_no_reader_on_a_blocking_queue(blocking_queue, reads_of, first):
     def until_readers(count):
         deadline = time.monotonic() + 20
@@ -65,6 +69,21 @@ def test_flat_map_leaves_no_reader_on_a_blocking_queue(blocking_queue, reads_of,
     until_readers(0)
     blocking_queue.enqueue("cake")
     assert blocking_queue.dequeue(timeout_ms=20_000) == "cake"
+
+
+def test_flat_map_goes_on_with_an_overriding_iterator_that_has_begun():
+    class Words(FIFOQueue):
+        async def __aiter__(self):
+            async for line in super().__aiter__():
+                for word in line.split():
+                    yield word
+
+    queue = Words(thread_safe=True).blocking
+    queue.enqueue_many(["tea and", "cake"])
+    queue.close()
+    words = iter(queue)
+    assert next(words) == "tea"
+    assert list(Pipeline([0]).flat_map(lambda _: words)) == ["and", "cake"]
 
 
 async def filled(items, **settings):

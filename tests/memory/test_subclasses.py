@@ -78,3 +78,15 @@ def test_a_thread_iterates_through_dequeue():
     q.blocking.enqueue_many([1, 2])
     q.blocking.close()
     assert list(q.blocking) == [2, 4]
+
+
+def test_a_thread_iterates_through_aiter():
+    class Doubling(FIFOQueue):
+        async def __aiter__(self):
+            async for element in super().__aiter__():
+                yield 2 * element
+
+    q = Doubling(thread_safe=True)
+    q.blocking.enqueue_many([1, 2])
+    q.blocking.close()
+    assert list(q.blocking) == [2, 4]

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -263,6 +264,19 @@ async def test_a_look_from_another_loop_leaves_the_timers_with_their_own():
     clocks = [timer._loop for timer in x._flow_storage.timers]
     await asyncio.to_thread(asyncio.run, x.statistics())
     assert [timer._loop for timer in x._flow_storage.timers] == clocks
+
+
+def test_a_look_from_another_thread_takes_over_the_timers_of_a_loop_that_has_ended():
+    async def until_it_is_there():
+        async with asyncio.timeout(20):
+            while not await x.size():
+                await asyncio.sleep(0.005)
+
+    x = FIFOQueue()
+    asyncio.run(x.enqueue(A, delay_ms=100))
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(asyncio.run, until_it_is_there()).result()
+    assert x.dequeue_nowait() is A
 
 
 async def test_shared_name_reaches_one_object_until_reset(kind, aioflow_container):

@@ -51,6 +51,12 @@ async def test_a_result_that_is_made_outranks_a_cancellation(portal):
     assert await call == "made"
 
 
+@pytest.mark.virtual_time
+async def test_virtual_time_waits_for_a_call(portal):
+    async with asyncio.timeout(1):
+        assert await portal.call_from_a_task(lambda: asyncio.sleep(0.05, "late")) == "late"
+
+
 async def test_a_call_fails_when_the_loop_ends(portal):
     call = await start(portal.call_from_a_task(asyncio.Event().wait))
     portal.stop()

@@ -27,6 +27,7 @@ from aioflow._flow.pipeline.report import Report
 from aioflow._flow.pipeline.resuming import check_checkpoint
 from aioflow._flow.pipeline.source import check_source
 from aioflow._flow.pipeline.steps import OnError, Options, Seed
+from aioflow._flow.pipeline.unblocking import read_in_a_task
 from aioflow._objects.blocking import unblocked
 from aioflow._workers.errands import put_off_ctrl_c
 from aioflow._workers.reader import as_iterable
@@ -420,11 +421,13 @@ class Pipeline(Generic[T]):
 
 
 @as_iterable.register(Pipeline)
-def _run_of(pipeline: Pipeline[T]) -> Iterable[T] | AsyncIterator[T]:
+def _run_of(pipeline: Pipeline[T]) -> AsyncIterator[T]:
     """For a `flat_map` whose function returns a pipeline."""
 
-    async def results() -> AsyncIterator[T]:
-        async with opening as run:
+    async def results(source: object) -> AsyncIterator[T]:
+        over_source = copy.copy(pipeline)
+        vars(over_source).update(_source=source)
+        async with over_source.open() as run:
             async for result in run:
                 yield result
 
@@ -433,5 +436,4 @@ def _run_of(pipeline: Pipeline[T]) -> Iterable[T] | AsyncIterator[T]:
             "fn gave a pipeline with a checkpoint, which would record elements as soon as this "
             "step had read them ahead: put the checkpoint on the outer pipeline"
         )
-    opening = pipeline.open()
-    return iter(pipeline) if opening.needs_a_plain_with else results()
+    return read_in_a_task(pipeline._source, results)  # noqa: SLF001

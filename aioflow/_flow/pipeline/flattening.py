@@ -5,7 +5,7 @@ comes here first: an item's results, and then the item itself, which only frees 
 """
 
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterable, Sequence
 from typing import Any
 
 from aioflow._flow.pipeline.calling import CallStage
@@ -13,11 +13,8 @@ from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import Item, Marker
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._objects.blocking import BlockingReadable, BlockingReads, unblocked
-from aioflow._objects.reading import Readable, Reads
 from aioflow._workers.calls import Doorbell
 from aioflow._workers.functions import iterable
-from aioflow._workers.portal import Portal
 from aioflow._workers.reader import Reader, as_iterable
 from aioflow._workers.worker import Worker
 
@@ -29,24 +26,6 @@ class _Result(Item):
     def __init__(self, value: object, origin: Item) -> None:
         super().__init__(value, origin.loans)
         self.origin = origin
-
-
-class _ReadsOnAnotherLoop(AsyncIterator[Any]):
-    def __init__(self, reads: AsyncIterator[Any], home: Portal) -> None:
-        self._reads, self._home = reads, home
-
-    async def __anext__(self) -> Any:
-        return await self._home.call_from_a_task(self._reads.__anext__)
-
-
-@as_iterable.register(BlockingReadable)
-@as_iterable.register(BlockingReads)
-def _read_by_a_task(blocking: Iterable[Any]) -> Iterable[Any] | AsyncIterator[Any]:
-    """A read in a thread would outlast the run, and then drop the element that it got."""
-    source, home = unblocked(blocking)
-    if not isinstance(source, Readable | Reads):
-        return blocking  # a subclass's own iterator
-    return aiter(source) if home is None else _ReadsOnAnotherLoop(aiter(source), home)
 
 
 class _ItemsBell:

@@ -118,7 +118,6 @@ class Opening(PlainWith, Generic[T]):
         self.source, self._home = unblocked(plan.source)
         self._plan = plan._replace(source=self.source)
         self._is_used = False
-        self.needs_a_plain_with = self._home is not None
         if plan.until_empty:
             _require_an_end(self.source, plan.steps)
 
@@ -129,7 +128,7 @@ class Opening(PlainWith, Generic[T]):
         return _Running(self._plan, consumer, is_in_another_thread)
 
     async def __aenter__(self) -> Run[T]:
-        if self.needs_a_plain_with:
+        if self._home is not None:
             raise InvalidArgumentError(
                 "the source is from a plain `with connect()`, so use a plain `for` or `with`"
             )

@@ -14,6 +14,7 @@ from aioflow._objects.reading import Readable
 from aioflow._workers.calls import Function
 from aioflow._workers.functions import call_for_a_list, call_for_truth
 from aioflow._workers.pool import Where
+from aioflow._workers.reader import as_iterable
 from aioflow._workers.resources import TakesResource
 from aioflow._workers.tracing import call_under_parent
 
@@ -132,7 +133,7 @@ def label_of(name: str) -> str:
 
 def _call_for_results(fn: Callable[..., Any], *values: Any) -> Any:
     """A queue is to be read to its end. As an awaitable, it would give one element."""
-    results = fn(*values)
+    results = as_iterable(fn(*values))  # here, since after a fork that may have to connect
     return aiter(results) if isinstance(results, Readable) else results
 
 
