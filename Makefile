@@ -52,7 +52,7 @@ bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.has-test
-	$(BIN)/python -m benchmarks soak soak_jobs
+	$(BIN)/python -m benchmarks soak soak_jobs soak_rounds
 
 bench-service: $(VENV)/.has-test model
 	$(BIN)/python -m benchmarks service

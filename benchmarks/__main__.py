@@ -22,7 +22,7 @@ SUITES = (
     "topics",
     "tracing",
 )
-EXTRA = ("long_jobs", "soak", "soak_jobs", "service", "job_queues", "queue_growth")
+EXTRA = ("long_jobs", "soak", "soak_jobs", "soak_rounds", "service", "job_queues", "queue_growth")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES + EXTRA))

@@ -21,6 +21,7 @@ from .harness import compare, header, installed, row
 def member(rank, size, reduces, uses_gloo, url, rendezvous, together, pipe):
     """Take part in one round per order. Members read every page of what they get."""
     weights, host = np.ones((4 if reduces else 16) << 20, "float32"), shared_memory.host
+    expected = sum(range(1, size + 1)) if reduces else 1
     if uses_gloo:
         import torch
         import torch.distributed as distributed
@@ -45,11 +46,11 @@ def member(rank, size, reduces, uses_gloo, url, rendezvous, together, pipe):
             async with group.member(rank) as me:
                 for step, way in enumerate(iter(pipe.recv, None)):
                     shared_memory.host = host if way == "memory" else lambda: None
-                    weights.fill(1)  # gloo reduces in place
+                    weights.fill(rank + 1)  # gloo works in place
                     together.wait()
                     began = time.perf_counter()
                     got = await one_round(me, step, way)
-                    assert got[::1024].all()
+                    assert (got[::1024] == expected).all()
                     ended = time.perf_counter()
                     await group.statistics()
                     together.wait()
@@ -90,8 +91,8 @@ def table(url):
     has_torch = installed("torch")
     with members(url, 4, reduces=False, uses_gloo=has_torch) as broadcast:
         gloo = has_torch and partial(broadcast, "gloo")
-        for way, most in (("memory", 0.75), ("Redis alone", 4.5)):
-            peers = [("torch's gloo", gloo, round(1 / most, 3))]
+        for way, most_times_as_long in (("memory", 0.75), ("Redis alone", 4.5)):
+            peers = [("torch's gloo", gloo, round(1 / most_times_as_long, 3))]
             yield f"Broadcast 64 MB to 3 processes, by {way}", partial(broadcast, way), peers
     with members(url, 3, reduces=True, uses_gloo=has_torch) as reduce:
         gloo = has_torch and partial(reduce, "gloo")

@@ -13,7 +13,6 @@ import gc
 import random
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +24,7 @@ from .harness import header, row
 
 ROUNDS, WORKERS, REMEMBER_MS = 10, 8, 5000
 SUBSCRIPTIONS = "first", "second"
+EVENTS = "Restarts", "Failed leases", "Stuck leases", "Timeouts"
 
 
 class Soak:
@@ -33,7 +33,7 @@ class Soak:
         self.rng = random.Random(0)
         self.received = np.zeros((len(subscriptions), count), "int8")
         self.buried = np.zeros(count, "int8")
-        self.events = Counter(dict.fromkeys(("restarts", "failed leases", "stuck leases"), 0))
+        self.events = dict.fromkeys(EVENTS, 0)
 
     async def produce(self, numbers, checkpoint):
         """A restart writes some jobs again, which the queue drops."""
@@ -52,7 +52,7 @@ class Soak:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.rng.uniform(0.05, 0.5)):
                     return await pipeline.run()
-            self.events["restarts"] += 1
+            self.events["Restarts"] += 1
 
     async def work(self):
         while True:
@@ -61,10 +61,10 @@ class Soak:
             with contextlib.suppress(TimeoutError, ArithmeticError):
                 async with self.jobs.lease(8, max_hold_ms=20 if is_stuck else None) as batch:
                     if is_stuck:
-                        self.events["stuck leases"] += 1
+                        self.events["Stuck leases"] += 1
                         await asyncio.Event().wait()
                     if fails:
-                        self.events["failed leases"] += 1
+                        self.events["Failed leases"] += 1
                         raise ArithmeticError
                     for number in batch:
                         await self.topic.publish(number)
@@ -80,6 +80,7 @@ class Soak:
                 async with asyncio.timeout(self.rng.uniform(0, 0.05)):
                     async for source, number in merged:
                         self.received[self.subscriptions.index(source), number] += 1
+            self.events["Timeouts"] += 1
 
     async def wait_until_all_have_ended(self, count):
         while not (self.received[:, :count] + self.buried[:count]).all():
@@ -127,15 +128,19 @@ async def soak(title, url, count, folder, stored_bytes):
 
 def main(args):
     header(
-        *("Back end", "Jobs", "Restarts", "Failed leases", "Stuck leases", "Repeats dropped"),
+        *("Back end", "Jobs", *EVENTS, "Repeats dropped"),
         *("Dead letters", "Not exactly once", "Allocated blocks", "Stored bytes"),
     )
     with tempfile.TemporaryDirectory() as name, Server() as server:
         folder = Path(name)
         file = folder / "jobs.db"
+
+        def file_and_log_bytes():
+            return sum(each.stat().st_size for each in folder.glob("jobs.db*"))
+
         for title, url, count, stored_bytes in [
             ("In one process", None, 500_000, lambda: 0),
-            ("SQLite", f"sqlite:///{file}?synchronous=normal", 50_000, lambda: file.stat().st_size),
+            ("SQLite", f"sqlite:///{file}?synchronous=normal", 50_000, file_and_log_bytes),
             ("Redis", server.url, 50_000, server.bytes_used),
         ]:
             if args.only in title:

@@ -34,7 +34,7 @@ async def stored_clients(connect_to_store):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("kind", CHOOSERS)
-@pytest.mark.mostly_slow(quick_one_in=5)
+@pytest.mark.mostly_slow(quick_one_in=13)
 async def test_both_back_ends_show_the_same(local_clients, stored_clients, kind, seed):
     chooser = CHOOSERS[kind]
     found = await compare(local_clients, stored_clients, lambda side: chooser(seed, side).steps())

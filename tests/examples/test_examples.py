@@ -104,7 +104,7 @@ def test_cluster_job(url):
 
 @pytest.mark.real_time
 @pytest.mark.parametrize("victim", ["producer 0", "worker 1", "collector 0", "supervisor"])
-@pytest.mark.mostly_slow(quick_one_in=8)
+@pytest.mark.slow
 async def test_cluster_job_survives_kill_9(victim, own_store):
     command = sys.executable, ROOT / "examples/cluster_job.py", own_store.url, "--job", "job"
     job = await asyncio.create_subprocess_exec(
@@ -176,7 +176,7 @@ async def test_crawler_retries_a_flaky_page_and_says_what_a_stop_leaves(site, ca
 
 
 @pytest.mark.real_time
-@pytest.mark.mostly_slow(quick_one_in=2)
+@pytest.mark.slow
 async def test_crawler_goes_on_after_kills_and_ends_by_itself(tmp_path, own_store):
     """Only one page leads to each, so a link that was lost would hide a part of the site."""
     pages, rng = 3000, random.Random(0)

@@ -71,7 +71,7 @@ async def test_events_reach_the_clients_of_every_worker(site):
     await ends_cleanly(server)
 
 
-@pytest.mark.mostly_slow(quick_one_in=2)
+@pytest.mark.slow
 async def test_a_slow_client_drops_old_events_and_delays_nobody(site):
     _, port, listeners = site
     slow, texts = await Listener().connect(port), list(map(str, range(400)))

@@ -83,7 +83,7 @@ def check(embedder, text, reply):
     np.testing.assert_allclose(answer["embedding"], embedder(alone)[0], atol=1e-5)
 
 
-@pytest.mark.mostly_slow(quick_one_in=2)
+@pytest.mark.slow
 async def test_callers_that_time_out_cost_nothing_and_leave_nothing(own_store, embedder):
     model = Recording(embedder)
     async with Site(own_store.url, wait_ms=300).open() as site:
@@ -108,7 +108,7 @@ async def test_callers_that_time_out_cost_nothing_and_leave_nothing(own_store, e
         await ends_cleanly(site.web)
 
 
-@pytest.mark.mostly_slow(quick_one_in=2)
+@pytest.mark.slow
 async def test_only_callers_that_still_wait_are_computed(own_store, embedder):
     model = Recording(embedder)
     async with Site(own_store.url, PATIENT_MS).open() as site:

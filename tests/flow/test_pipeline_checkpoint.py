@@ -557,6 +557,7 @@ async def test_progress_bars_count_what_was_passed_over(path, capsys):
     assert "2it" in last["consumer"]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_again_and_again_repeats_only_its_last_moments(path, tmp_path):
     """The promise is 0.1 s, which the benchmark measures. This leaves room for a busy machine."""
     outcome = kill_until_it_ends(path, tmp_path / "log", random.Random(0))

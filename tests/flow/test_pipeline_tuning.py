@@ -14,6 +14,7 @@ from aioflow import Pipeline
 
 @pytest.mark.parametrize("limits", [(1,), (2,), (20,), (None,), (40, 10)], ids=str)
 @pytest.mark.parametrize(("refusal_seconds", "spread"), [(0, 0), (0.1, 0.5)])
+@pytest.mark.mostly_slow(quick_one_in=3)
 def test_it_comes_close_to_the_best_fixed_setting_with_few_refusals(
     limits, refusal_seconds, spread
 ):

@@ -512,6 +512,7 @@ class Batchers(Machine):
 
 @pytest.mark.parametrize("loop", ["virtual", *REAL_LOOPS])
 @pytest.mark.parametrize("machine", [Queues, Barriers, Maps, Groups, Batchers])
+@pytest.mark.mostly_slow(quick_one_in=2)
 def test_state_machine(machine, loop, monkeypatch):
     monkeypatch.setattr(machine, "make_loop", REAL_LOOPS.get(loop, VirtualTimeLoop))
     if loop != "uvloop":  # a small budget makes the yielding calls part of the mix

@@ -176,6 +176,7 @@ class Topics(Machine):
 
 
 @pytest.mark.parametrize("thread_safe", [False, True])
+@pytest.mark.mostly_slow(quick_one_in=2)
 def test_a_topic_follows_its_model(monkeypatch, thread_safe):
     monkeypatch.setattr("aioflow._waiting.task_driver.BUDGET", 2)
     monkeypatch.setattr(Topics, "is_thread_safe", thread_safe)

@@ -67,7 +67,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("kind", ["queue", "barrier", "map", "group"])
-@pytest.mark.mostly_slow(quick_one_in=7)
+@pytest.mark.mostly_slow(quick_one_in=21)
 async def test_nothing_is_lost_or_duplicated(server, spawn, kind, fault):
     roles = ["produce", "consume", "consume"]
     peers = [await spawn(role, kind, seed, lease_ms=10_000) for seed, role in enumerate(roles)]

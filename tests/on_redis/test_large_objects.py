@@ -233,6 +233,7 @@ async def test_a_client_with_many_calls_is_dropped(server, backend, how):
     assert await q == 1
 
 
+@pytest.mark.slow
 async def test_a_read_keeps_to_the_limit_for_one_call(backend):
     q = await backend.fifo_queue("q")
     for rows in (60_000, 40_003):

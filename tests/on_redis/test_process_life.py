@@ -45,6 +45,7 @@ async def test_a_forked_child_is_refused_and_harms_nobody(server, backend):
 
 @pytest.mark.parametrize("server_answers", [True, False])
 @pytest.mark.parametrize("how", ["return", "SIGTERM", "SIGINT"])
+@pytest.mark.mostly_slow(quick_one_in=3)
 async def test_a_process_exits_while_its_calls_wait(server, backend, how, server_answers):
     q = await backend.fifo_queue("q", 1)
     async with program("exit_while_waiting", server.url, how) as process:

@@ -207,6 +207,7 @@ async def test_a_cancelled_block_leaves_no_subscription(connect_to_store, key_na
 
 
 @pytest.mark.parametrize("size", [100, 2000], ids=["inline", "in blobs"])
+@pytest.mark.mostly_slow(quick_one_in=4)
 async def test_storage_follows_the_longest_backlog(
     store, connect_to_store, aioflow_container, key_names, size
 ):
@@ -272,7 +273,7 @@ async def test_unsubscribe_frees_all_that_it_held(connect_to_store, key_names):
     await until_nothing_is_left(key_names)
 
 
-@pytest.mark.mostly_slow(quick_one_in=2)
+@pytest.mark.slow
 async def test_freeing_a_long_backlog_holds_nobody_up(connect_to_store, key_names):
     topic = await (await connect_to_store(lease_ms=PATIENT)).topic("t")
     async with topic.subscribe():

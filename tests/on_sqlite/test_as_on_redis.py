@@ -12,7 +12,7 @@ from servers import LEASE_MS
 
 import aioflow
 
-pytestmark = [pytest.mark.real_time, pytest.mark.mostly_slow(quick_one_in=2)]
+pytestmark = [pytest.mark.real_time, pytest.mark.slow]
 TESTS = {
     test_bulk: [
         "test_a_borrower_leaves_waiting_readers_their_share",

@@ -251,6 +251,7 @@ def canonical(value):
 
 
 @given(VALUES, VALUES)
+@pytest.mark.slow
 def test_messagepack_comes_back_as_from_redis(redis, emulated, first, second):
     script, data = (
         "return cmsgpack.pack({cmsgpack.unpack(ARGV[1])})",

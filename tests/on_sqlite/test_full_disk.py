@@ -14,6 +14,7 @@ pytestmark = pytest.mark.real_time
 
 
 @pytest.mark.parametrize("size", [16, 3000, 1_200_000])
+@pytest.mark.mostly_slow(quick_one_in=3)
 async def test_a_full_disk_refuses_writes_and_can_be_drained(sqlite_file, size):
     lines = await output_of(programs.fill_and_drain, sqlite_file.url, size)
     assert lines == ["BackendError: full; nothing was written", "True"] * 2 + [str(5 << 20)]

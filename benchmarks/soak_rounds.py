@@ -1,0 +1,79 @@
+"""Rounds of `all_reduce` on Redis, by shared memory and by slices, with calls cancelled all along.
+
+The values change in size, so that kept memory cannot always be reused. It fails unless every member
+gets every sum, and memory, file descriptors and the store stay flat.
+"""
+
+import asyncio
+import contextlib
+import gc
+import os
+import random
+import sys
+from unittest import mock
+
+import numpy as np
+from servers import Server
+
+import aioflow
+from aioflow._stored import shared_memory
+
+from .harness import header, row
+
+MEMBERS, SAMPLES, ROUNDS_PER_SAMPLE = 3, 10, 300
+SIZES = 300_000, 400_000, 500_000
+
+
+class Soak:
+    def __init__(self):
+        self.rng = random.Random(0)
+        self.cancelled = self.wrong = 0
+
+    async def take_part(self, me, step, size):
+        value = np.full(size, step + me.rank, "float32")
+        try:
+            async with asyncio.timeout(self.rng.uniform(0, 0.02)):
+                total = await me.all_reduce(value, step)
+        except TimeoutError:
+            self.cancelled += 1
+            total = await me.all_reduce(value, step, timeout_ms=60_000)
+        self.wrong += not (total == sum(range(step, step + MEMBERS))).all()
+
+    async def one_round(self, members, step):
+        size = self.rng.choice(SIZES)
+        await asyncio.gather(*(self.take_part(me, step, size) for me in members))
+
+
+async def soak(title, server):
+    run, samples = Soak(), []
+    async with contextlib.AsyncExitStack() as stack:
+        members = []
+        for rank in range(MEMBERS):
+            backend = await stack.enter_async_context(aioflow.connect(server.url))
+            group = await backend.broadcast_group(MEMBERS, title)
+            members.append(await stack.enter_async_context(group.member(rank)))
+        for step in range(SAMPLES * ROUNDS_PER_SAMPLE):
+            await run.one_round(members, step)
+            if not (step + 1) % ROUNDS_PER_SAMPLE:
+                await asyncio.sleep(1)
+                gc.collect()
+                descriptors = len(os.listdir("/proc/self/fd"))
+                samples.append((sys.getallocatedblocks(), descriptors, server.bytes_used()))
+    blocks, descriptors, stored = zip(*samples[1:], strict=True)
+    counts = SAMPLES * ROUNDS_PER_SAMPLE, run.cancelled, run.wrong
+    ranges = (f"{min(each):,} to {max(each):,}" for each in (blocks, descriptors, stored))
+    row(title, *(f"{each:,}" for each in counts), *ranges)
+    assert run.cancelled and not run.wrong
+    assert blocks[-1] < 1.05 * blocks[0], "memory grew"
+    assert descriptors[-1] < 1.5 * descriptors[0], "file descriptors were left open"
+    assert stored[-1] < 1.5 * stored[0], "the store grew"
+
+
+def main(args):
+    header(
+        *("Values travel", "Rounds", "Cancelled calls", "Wrong sums"),
+        *("Allocated blocks", "File descriptors", "Stored bytes"),
+    )
+    for title, host in [("By memory", shared_memory.host), ("By Redis, in slices", lambda: None)]:
+        with Server() as server, mock.patch.object(shared_memory, "host", host):
+            asyncio.run(soak(title, server))
