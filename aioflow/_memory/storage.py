@@ -50,8 +50,8 @@ class MemoryStorage(Rules[S], Storage[S]):
     def snapshot_nowait(self) -> S:
         if self.deleted:
             raise deleted(self.label)
-        # A look, which may come from any thread, must not take timers from a loop that runs.
-        if any(map(Deadlines.is_stranded, self.timers)):
+        # A look, which may come from any thread, must not take timers from a loop in use.
+        if any(map(Deadlines.is_stranded, self.timers)) and not self.has_waiters():
             self.follow_loop()
         return self.look(self.statistics)
 

@@ -279,6 +279,18 @@ def test_a_look_from_another_thread_takes_over_the_timers_of_a_loop_that_has_end
     assert x.dequeue_nowait() is A
 
 
+def test_a_look_leaves_the_timers_with_a_paused_loop_that_has_a_reader():
+    async def begin_to_read():
+        await x.enqueue(A, delay_ms=200)
+        return await start(x.dequeue(timeout_ms=20_000))
+
+    x = FIFOQueue()
+    with asyncio.Runner() as runner, ThreadPoolExecutor(1) as other_thread:
+        reader = runner.run(begin_to_read())
+        other_thread.submit(asyncio.run, x.size()).result()
+        assert runner.get_loop().run_until_complete(reader) is A
+
+
 async def test_shared_name_reaches_one_object_until_reset(kind, aioflow_container):
     names = {"shared_name": "x", "container": aioflow_container}
     x = kind.make(capacity=2, **names)

@@ -3,6 +3,7 @@
 A read in a thread cannot be cancelled. It would outlast the run, and drop the element that it got.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from typing import Any
 
@@ -25,7 +26,7 @@ async def _read_through(home: Portal, reads: AsyncIterator[Any]) -> AsyncIterato
             yield await home.call_from_a_task(reads.__anext__)
     except StopAsyncIteration:
         return
-    except GeneratorExit:
+    except (GeneratorExit, asyncio.CancelledError):  # a cancelled step may not have begun
         if isinstance(reads, AsyncGenerator):
             await home.call_from_a_task(reads.aclose)
         raise
