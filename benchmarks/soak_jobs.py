@@ -107,7 +107,7 @@ async def soak(title, url, count, folder, stored_bytes):
                 end = first + count // ROUNDS
                 await run.produce(range(first, end), folder / f"{title} {first}.db")
                 await asyncio.wait_for(run.wait_until_all_have_ended(end), 60)
-                await asyncio.sleep(1.2 * REMEMBER_MS / 1000)
+                await asyncio.sleep(2 * REMEMBER_MS / 1000)  # until the keys are forgotten
                 gc.collect()
                 samples.append((sys.getallocatedblocks(), stored_bytes()))
             for task in running:
@@ -123,7 +123,7 @@ async def soak(title, url, count, folder, stored_bytes):
     assert not wrong
     assert all(run.events.values()) and dropped and run.buried.any(), "something was not tried"
     assert blocks[-1] < 1.05 * blocks[0], "memory grew"
-    assert url is None or stored[-1] < 1.5 * stored[0], "the store grew"
+    assert url is None or max(stored) < 1.5 * min(stored), "the store grew"
 
 
 def main(args):

@@ -22,6 +22,8 @@ from .harness import header, row
 
 MEMBERS, SAMPLES, ROUNDS_PER_SAMPLE = 3, 10, 300
 SIZES = 300_000, 400_000, 500_000
+SEGMENTS_KEPT = 36
+"""The most that a member keeps open between rounds, its own and those that it has mapped."""
 
 
 class Soak:
@@ -65,7 +67,7 @@ async def soak(title, server):
     row(title, *(f"{each:,}" for each in counts), *ranges)
     assert run.cancelled and not run.wrong
     assert blocks[-1] < 1.05 * blocks[0], "memory grew"
-    assert descriptors[-1] < 1.5 * descriptors[0], "file descriptors were left open"
+    assert max(descriptors) - min(descriptors) <= MEMBERS * SEGMENTS_KEPT, "descriptors leaked"
     assert stored[-1] < 1.5 * stored[0], "the store grew"
 
 
