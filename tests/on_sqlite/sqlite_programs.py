@@ -144,6 +144,21 @@ def outlive_the_parent(url):
     os.wait()
 
 
+def flat_map_in_a_child(url):
+    """The child's first use of the queue, which connects again, is in the pipeline."""
+    with aioflow.connect(url) as backend:
+        q = backend.fifo_queue("q")
+        q.enqueue_many(["tea", "cake"])
+        q.close()
+
+        def read():
+            say(" ".join(aioflow.Pipeline([q]).flat_map(lambda each: each)))
+
+        child = multiprocessing.get_context("fork").Process(target=read)
+        child.start()
+        child.join()
+
+
 def stop_with_the_lock(url):
     """It stops itself inside a transaction, and makes more calls as soon as it is continued."""
     from aioflow._stored.sqlite.database import Database

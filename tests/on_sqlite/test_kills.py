@@ -92,6 +92,10 @@ async def test_a_forked_child_keeps_what_it_writes_after_its_parent_has_left(sql
         assert await drain(await backend.open("q")) == ["parent", *range(11)]
 
 
+async def test_a_forked_child_reads_an_inherited_queue_through_flat_map(sqlite_file):
+    assert await output_of(programs.flat_map_in_a_child, sqlite_file.url) == ["tea cake"]
+
+
 async def test_a_process_that_is_stopped_with_the_lock_takes_nobody_for_dead(
     sqlite_file, monkeypatch
 ):
