@@ -122,7 +122,7 @@ async def soak(title, url, count, folder, stored_bytes):
     row(title, *(f"{each:,}" for each in counts), *ranges)
     assert not wrong
     assert all(run.events.values()) and dropped and run.buried.any(), "something was not tried"
-    assert blocks[-1] < 1.05 * blocks[0], "memory grew"
+    assert blocks[-1] < 1.01 * blocks[0], "memory grew"
     assert url is None or max(stored) < 1.5 * min(stored), "the store grew"
 
 

@@ -1,4 +1,4 @@
-"""Rounds of `all_reduce` on Redis, by shared memory and by slices, with calls cancelled all along.
+"""Rounds of `all_reduce` on Redis, by each way that values travel, with calls cancelled all along.
 
 The values change in size, so that kept memory cannot always be reused. It fails unless every member
 gets every sum, and memory, file descriptors and the store stay flat.
@@ -17,6 +17,7 @@ from servers import Server
 
 import aioflow
 from aioflow._stored import shared_memory
+from aioflow._stored.objects import collectives
 
 from .harness import header, row
 
@@ -29,26 +30,41 @@ SEGMENTS_KEPT = 36
 class Soak:
     def __init__(self):
         self.rng = random.Random(0)
-        self.cancelled = self.wrong = 0
+        self.cancelled = self.wrong = self.sliced = 0
+
+    def counting_slices(self):
+        reduce_by_slices = collectives.Seat._reduce_by_slices
+
+        def counted(*args):
+            self.sliced += 1
+            return reduce_by_slices(*args)
+
+        return mock.patch.object(collectives.Seat, "_reduce_by_slices", counted)
 
     async def take_part(self, me, step, size):
-        value = np.full(size, step + me.rank, "float32")
+        ramp = np.arange(step, step + size, dtype="float32")  # so that a misplaced slice shows
+        value = ramp + me.rank
         try:
             async with asyncio.timeout(self.rng.uniform(0, 0.02)):
                 total = await me.all_reduce(value, step)
         except TimeoutError:
             self.cancelled += 1
             total = await me.all_reduce(value, step, timeout_ms=60_000)
-        self.wrong += not (total == sum(range(step, step + MEMBERS))).all()
+        self.wrong += not (total == MEMBERS * ramp + sum(range(MEMBERS))).all()
 
     async def one_round(self, members, step):
         size = self.rng.choice(SIZES)
         await asyncio.gather(*(self.take_part(me, step, size) for me in members))
 
 
-async def soak(title, server):
+async def soak(title, server, by_memory, in_slices):
     run, samples = Soak(), []
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(run.counting_slices())
+        if not by_memory:
+            stack.enter_context(mock.patch.object(shared_memory, "host", lambda: None))
+        elif in_slices:
+            stack.enter_context(mock.patch.object(collectives, "LEAST_BYTES_SPARED_IN_MEMORY", 0))
         members = []
         for rank in range(MEMBERS):
             backend = await stack.enter_async_context(aioflow.connect(server.url))
@@ -66,8 +82,10 @@ async def soak(title, server):
     ranges = (f"{min(each):,} to {max(each):,}" for each in (blocks, descriptors, stored))
     row(title, *(f"{each:,}" for each in counts), *ranges)
     assert run.cancelled and not run.wrong
-    assert blocks[-1] < 1.05 * blocks[0], "memory grew"
-    assert max(descriptors) - min(descriptors) <= MEMBERS * SEGMENTS_KEPT, "descriptors leaked"
+    assert bool(run.sliced) == in_slices, "the values went another way"
+    assert blocks[-1] < 1.01 * blocks[0], "memory grew"
+    kept = MEMBERS * SEGMENTS_KEPT if by_memory else 0
+    assert max(descriptors) - min(descriptors) <= kept, "descriptors leaked"
     assert stored[-1] < 1.5 * stored[0], "the store grew"
 
 
@@ -76,6 +94,10 @@ def main(args):
         *("Values travel", "Rounds", "Cancelled calls", "Wrong sums"),
         *("Allocated blocks", "File descriptors", "Stored bytes"),
     )
-    for title, host in [("By memory", shared_memory.host), ("By Redis, in slices", lambda: None)]:
-        with Server() as server, mock.patch.object(shared_memory, "host", host):
-            asyncio.run(soak(title, server))
+    for title, by_memory, in_slices in [
+        ("By memory", True, False),
+        ("By memory, in slices", True, True),
+        ("By Redis, in slices", False, True),
+    ]:
+        with Server() as server:
+            asyncio.run(soak(title, server, by_memory, in_slices))

@@ -36,7 +36,7 @@ class BlockingReads(BlockingIterator[R]):
         self._has_begun = True
         return super().__next__()
 
-    def can_start_afresh(self) -> bool:
+    def holds_nothing(self) -> bool:
         """A subclass's own iterator may hold elements once it has begun."""
         return isinstance(self.source, Reads) or not self._has_begun
 
@@ -132,6 +132,6 @@ def unblocked(source: object) -> tuple[object, Portal | None]:
     original, portal = source.runner.home()
     if isinstance(source.source, Reads) and source.source.terms.rows is None:
         return original, portal
-    if isinstance(source, BlockingReads) and source.can_start_afresh():
+    if isinstance(source, BlockingReads) and source.holds_nothing():
         return source.iterate(original), portal
     return source.source, portal

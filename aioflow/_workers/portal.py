@@ -13,7 +13,7 @@ from aioflow._workers.threads import Thread
 
 R = TypeVar("R")
 Start = Callable[[], Awaitable[R]]
-_CHECK_SECONDS = 0.5
+_LOOP_CHECK_SECONDS = 0.5
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -148,7 +148,7 @@ class _AwaitedErrand(_TaskErrand[R]):
 
     async def _until_done(self) -> None:
         while not self._done.done():
-            await asyncio.wait([self._done], timeout=_CHECK_SECONDS)
+            await asyncio.wait([self._done], timeout=_LOOP_CHECK_SECONDS)
             if not self._done.done():
                 self.check()
 

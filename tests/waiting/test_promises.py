@@ -279,16 +279,44 @@ def test_a_look_from_another_thread_takes_over_the_timers_of_a_loop_that_has_end
     assert x.dequeue_nowait() is A
 
 
-def test_a_look_leaves_the_timers_with_a_paused_loop_that_has_a_reader():
+@pytest.mark.parametrize("in_another_thread", [True, False])
+def test_a_look_leaves_the_timers_with_a_paused_loop_that_has_a_reader(in_another_thread):
     async def begin_to_read():
         await x.enqueue(A, delay_ms=200)
-        return await start(x.dequeue(timeout_ms=20_000))
+        return await start(asyncio.wait_for(x.dequeue(), 20))
 
     x = FIFOQueue()
     with asyncio.Runner() as runner, ThreadPoolExecutor(1) as other_thread:
         reader = runner.run(begin_to_read())
-        other_thread.submit(asyncio.run, x.size()).result()
+        if in_another_thread:
+            other_thread.submit(asyncio.run, x.size()).result()
+        else:
+            asyncio.run(x.size())
         assert runner.get_loop().run_until_complete(reader) is A
+
+
+async def write_a_late_one(x):
+    x.enqueue_nowait(B, delay_ms=60_000)
+
+
+@pytest.mark.parametrize("visit", [FIFOQueue.size, FIFOQueue.statistics, write_a_late_one])
+def test_a_read_brings_back_the_timers_that_another_loop_took(visit):
+    x = FIFOQueue()
+    with asyncio.Runner() as runner:
+        runner.run(x.enqueue(A, delay_ms=200))
+        asyncio.run(visit(x))
+        assert runner.run(asyncio.wait_for(x.dequeue(), 20)) is A
+
+
+def test_a_write_brings_back_the_timers_that_another_loop_took():
+    x = FIFOQueue(1, ttl_ms=200)
+    with asyncio.Runner() as runner:
+        with pytest.raises(TimeoutError):
+            runner.run(x.dequeue(timeout_ms=1))  # so that the queue knows this loop
+        runner.run(x.enqueue(A))
+        asyncio.run(x.size())
+        runner.run(asyncio.wait_for(x.enqueue(B), 20))
+    assert x.statistics_nowait().total_in == 2
 
 
 async def test_shared_name_reaches_one_object_until_reset(kind, aioflow_container):

@@ -39,4 +39,4 @@ def _elements_of(blocking: BlockingReadable[Any]) -> AsyncIterator[Any]:
 
 @as_iterable.register(BlockingReads)
 def _rest_of(reads: BlockingReads[Any]) -> Iterable[Any] | AsyncIterator[Any]:
-    return read_in_a_task(reads, aiter) if reads.can_start_afresh() else reads
+    return read_in_a_task(reads, aiter) if reads.holds_nothing() else reads

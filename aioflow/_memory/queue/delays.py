@@ -94,9 +94,15 @@ class DelayRules(QueueRules):
         deadlines.start(keys, seconds)
 
     def snapshot_nowait(self) -> Statistics:
-        if self.timers and self.lock is None and self.thread == get_ident():
+        if self.timers and self.lock is None and self._is_at_home():
             self.run_due_timers()
         return super().snapshot_nowait()
+
+    def _is_at_home(self) -> bool:
+        """Whether this is the queue's thread, and not another loop than that of waiting calls."""
+        if self.thread != get_ident():
+            return False
+        return not self.has_waiters() or running_loop() in (None, self.loop)
 
     def discard(self) -> None:
         for deadlines in self.timers:

@@ -174,9 +174,14 @@ class _Reading(CountedRead[Any]):
             self.rules.run_due_timers()
 
     def enlist(self, caller: Caller) -> Any:
-        """A read that waits behind another affects nobody."""
+        """A read that waits behind another affects nobody. Delays may need their timer moved."""
         rules = self.rules
-        if caller.loop is not rules.loop or not caller.may_wait or rules.closure.closed:
+        if (
+            caller.loop is not rules.loop
+            or not caller.may_wait
+            or rules.closure.closed
+            or rules.delayed
+        ):
             return super().enlist(caller)
         self.caller = caller
         if self.line.standing is not None:
