@@ -131,7 +131,7 @@ class Rules(Generic[S]):
         if self.lock is not None:
             return
         if self.thread != get_ident():
-            if self.has_waiters():
+            if self.has_waiters() or not self.follow_loop():
                 raise wrong_thread(self.label)
             self.readers.end_standing()
             self.thread, self.loop = get_ident(), None

@@ -26,6 +26,46 @@ async def test_a_queue_that_a_plain_flat_map_returns_is_read_to_its_end(executor
     assert await everything(pipeline) == ["tea", "cake"]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"workers": 3}, {"max_workers": 3, "retries": 1, "retry_on": OSError}, {"serial_by": str}],
+)
+@pytest.mark.parametrize("reads_of", [lambda q: q, merge], ids=["queue", "merge"])
+async def test_nested_runs_that_borrow_from_one_queue_take_turns(options, reads_of):
+    async def run_for(delay):
+        await asyncio.sleep(delay)
+        return Pipeline(reads_of(queue)).map(lambda _: delay, executor="inline")
+
+    queue = await filled(range(200))
+    await queue.close()
+    pipeline = Pipeline([2, 1, 0]).flat_map(run_for, timeout_ms=2500, **{"workers": 2} | options)
+    assert await everything(pipeline) == [2] * 200
+
+
+async def test_a_nested_run_borrows_nothing_before_its_turn_and_is_not_timed_meanwhile():
+    async def slowly():
+        for number in range(3):
+            await asyncio.sleep(1)
+            yield number
+
+    queue = await filled(["tea"])
+    await queue.close()
+    pipeline = Pipeline([slowly, lambda: Pipeline(queue)]).flat_map(
+        lambda make: make(), workers=2, timeout_ms=1500, executor="inline"
+    )
+    async with pipeline.open() as run:
+        assert await anext(run) == 0
+        assert (await queue.statistics()).leased == 0
+    assert await everything(pipeline) == [0, 1, 2, "tea"]
+
+
+async def test_unordered_nested_runs_borrow_at_the_same_time():
+    silent, queue = FIFOQueue(), await filled(["tea"])
+    pipeline = Pipeline([silent, queue]).flat_map(Pipeline, workers=2, ordered=False)
+    async with pipeline.open() as run:
+        assert await anext(run) == "tea"
+
+
 class OwnBatches(FIFOQueue):
     async def batches(self, n):
         async for batch in super().batches(n):

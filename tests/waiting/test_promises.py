@@ -295,6 +295,18 @@ def test_a_look_leaves_the_timers_with_a_paused_loop_that_has_a_reader(in_anothe
         assert runner.get_loop().run_until_complete(reader) is A
 
 
+@pytest.mark.real_loops
+async def test_a_write_that_is_refused_for_a_timer_leaves_its_thread_free_to_look():
+    def write_and_look():
+        with pytest.raises(RuntimeError, match="nothing was changed"):
+            x.enqueue_nowait(B)
+        return x.statistics_nowait().total_in
+
+    x = FIFOQueue(ttl_ms=60_000)
+    await x.enqueue(A)
+    assert await asyncio.to_thread(write_and_look) == 1
+
+
 async def write_a_late_one(x):
     x.enqueue_nowait(B, delay_ms=60_000)
 

@@ -20,14 +20,15 @@ from aioflow._base import arguments
 from aioflow._base.errors import InvalidArgumentError
 from aioflow._flow.checkpoint.keys import Key
 from aioflow._flow.pipeline import checking, steps
-from aioflow._flow.pipeline.borrowing import counts_attempts
+from aioflow._flow.pipeline.borrowing import counts_attempts, lenders_of
 from aioflow._flow.pipeline.delivery import Delivery, Sink, check_sink
+from aioflow._flow.pipeline.flattening import BorrowedResults
 from aioflow._flow.pipeline.opening import Opening, Plan
 from aioflow._flow.pipeline.report import Report
 from aioflow._flow.pipeline.resuming import check_checkpoint
 from aioflow._flow.pipeline.source import check_source
 from aioflow._flow.pipeline.steps import OnError, Options, Seed
-from aioflow._flow.pipeline.unblocking import read_in_a_task
+from aioflow._flow.pipeline.unblocking import read_at_home
 from aioflow._objects.blocking import unblocked
 from aioflow._workers.errands import put_off_ctrl_c
 from aioflow._workers.reader import as_iterable
@@ -421,7 +422,7 @@ class Pipeline(Generic[T]):
 
 
 @as_iterable.register(Pipeline)
-def _run_of(pipeline: Pipeline[T]) -> AsyncIterator[T]:
+def _run_of(pipeline: Pipeline[T]) -> AsyncIterable[T]:
     """For a `flat_map` whose function returns a pipeline."""
 
     async def results(source: object) -> AsyncIterator[T]:
@@ -436,4 +437,6 @@ def _run_of(pipeline: Pipeline[T]) -> AsyncIterator[T]:
             "fn gave a pipeline with a checkpoint, which would record elements as soon as this "
             "step had read them ahead: put the checkpoint on the outer pipeline"
         )
-    return read_in_a_task(pipeline._source, results)  # noqa: SLF001
+    source, home = unblocked(pipeline._source)  # noqa: SLF001
+    run = read_at_home(home, results(source))
+    return BorrowedResults(run) if lenders_of(source) else run

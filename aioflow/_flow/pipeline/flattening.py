@@ -4,8 +4,10 @@ An item keeps its place in the step until its last result has been taken. So the
 comes here first: an item's results, and then the item itself, which only frees its place.
 """
 
+import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from aioflow._flow.pipeline.calling import CallStage
@@ -13,13 +15,26 @@ from aioflow._flow.pipeline.engine import Engine
 from aioflow._flow.pipeline.item import Item, Marker
 from aioflow._flow.pipeline.stage import Stage
 from aioflow._flow.pipeline.steps import CallStep
-from aioflow._workers.calls import Doorbell
+from aioflow._workers.calls import Doorbell, resolve
 from aioflow._workers.functions import iterable
 from aioflow._workers.reader import Reader, as_iterable
 from aioflow._workers.worker import Worker
 
 _RESULTS_AHEAD = 17
 """How far one item's results are read ahead of the next stage."""
+
+
+@dataclass
+class BorrowedResults:
+    """Those of a nested run that borrows from its source. In an ordered step, it waits its turn.
+
+    If it read ahead, an earlier item that reads the same queue would never see that queue's end.
+    """
+
+    results: AsyncIterator[Any]
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self.results
 
 
 class _Result(Item):
@@ -58,6 +73,8 @@ class FlatMapStage(CallStage):
         self._leaving: deque[int] = deque()
         """For each finished item whose results are still in `ready`, `_taken` once they are not."""
         self._taken = 0
+        self._turns: dict[Item | None, asyncio.Future[None]] = {}
+        """By item, for those that wait to be the oldest."""
 
     def window_output(self) -> deque[Item]:
         return self._in_order
@@ -81,6 +98,11 @@ class FlatMapStage(CallStage):
             self._leaving.popleft()
         super().fill()
         self.collect()
+
+    def finish(self, items: list[Item]) -> None:
+        super().finish(items)
+        if self._turns and (turn := self._turns.pop(self.window.next_out(), None)):
+            resolve(turn)
 
     def _gather(self, item: Item) -> None:
         if values := self._readers[item].collect():
@@ -145,10 +167,14 @@ class FlatMapStage(CallStage):
         results = as_iterable(results)
         if not isinstance(results, AsyncIterable):
             results = iterable("what fn gave", results, "fn must give an iterable")
+        spent = worker.stopwatch.seconds - began
+        if isinstance(results, BorrowedResults) and self.window.next_out() not in (item, None):
+            self._turns[item] = turn = self.engine.loop.create_future()
+            await worker.wait_for_ours(turn)
         bell = _ItemsBell(item, self._changed, self.engine.doorbell)
         reader = Reader(results, worker, context, bell)
         try:
-            await reader.read_one(spent=worker.stopwatch.seconds - began)
+            await reader.read_one(spent)
         except BaseException:
             await reader.close()
             raise

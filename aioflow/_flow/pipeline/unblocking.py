@@ -4,20 +4,17 @@ A read in a thread cannot be cancelled. It would outlast the run, and drop the e
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from typing import Any, cast
 
 from aioflow._objects.blocking import BlockingReadable, BlockingReads, unblocked
 from aioflow._workers.portal import Portal
 from aioflow._workers.reader import as_iterable
 
 
-def read_in_a_task(
-    source: object, iterate: Callable[[Any], AsyncIterator[Any]]
-) -> AsyncIterator[Any]:
-    """Apply `iterate` to the async object behind a source, and read on the loop that it needs."""
-    source, home = unblocked(source)
-    return iterate(source) if home is None else _read_through(home, iterate(source))
+def read_at_home(home: Portal | None, reads: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    """Read on the loop that a source needs, if it needs one."""
+    return reads if home is None else _read_through(home, reads)
 
 
 async def _read_through(home: Portal, reads: AsyncIterator[Any]) -> AsyncIterator[Any]:
@@ -32,11 +29,16 @@ async def _read_through(home: Portal, reads: AsyncIterator[Any]) -> AsyncIterato
         raise
 
 
+def _unblocked_reads(blocking: object) -> AsyncIterator[Any]:
+    source, home = unblocked(blocking)
+    return read_at_home(home, aiter(cast(AsyncIterable[Any], source)))
+
+
 @as_iterable.register(BlockingReadable)
 def _elements_of(blocking: BlockingReadable[Any]) -> AsyncIterator[Any]:
-    return read_in_a_task(blocking, aiter)
+    return _unblocked_reads(blocking)
 
 
 @as_iterable.register(BlockingReads)
 def _rest_of(reads: BlockingReads[Any]) -> Iterable[Any] | AsyncIterator[Any]:
-    return read_in_a_task(reads, aiter) if reads.holds_nothing() else reads
+    return _unblocked_reads(reads) if reads.holds_nothing() else reads

@@ -28,6 +28,10 @@ class OrderedWindow:
         self._items.append(marker)
         self._marker_count += 1
 
+    def next_out(self) -> Item | None:
+        """Return the item that all the others must wait for, if there is one."""
+        return self._items[0] if self._items else None
+
     def give(self, item: Item, results: list[Item]) -> None:
         """Pass on something that was made from an unfinished item, in that item's turn."""
         if item is self._items[0]:
@@ -70,6 +74,9 @@ class UnorderedWindow:
         """Markers that wait for the same items come out together, so one of each kind will do."""
         distinct = {(each, len(waits_for)): (each, waits_for) for each, waits_for in self._markers}
         self._markers = deque([*distinct.values(), (marker, self._items.copy())])
+
+    def next_out(self) -> Item | None:
+        return None
 
     def give(self, item: Item, results: list[Item]) -> None:
         self._output.extend(results)
