@@ -37,7 +37,7 @@ class BlockingReads(BlockingIterator[R]):
         return super().__next__()
 
     def holds_nothing(self) -> bool:
-        """A subclass's own iterator may hold elements once it has begun."""
+        """Ours never holds an element between reads. A subclass's may, once it has begun."""
         return isinstance(self.source, Reads) or not self._has_begun
 
 

@@ -106,8 +106,10 @@ class Deadlines:
             return True
         if not isinstance(self._loop, AbstractEventLoop | None):
             return True  # it needs none
-        if self._timer is not None and self._loop is not None and self._loop.is_running():
-            return False
+        if self._loop is not None and self._loop.is_running():
+            if self._timer is not None:
+                return False
+            self._loop = None  # only its own thread may set a timer on it
         if loop is not None:
             self.use(loop)
         return True

@@ -307,6 +307,21 @@ async def test_a_write_that_is_refused_for_a_timer_leaves_its_thread_free_to_loo
     assert await asyncio.to_thread(write_and_look) == 1
 
 
+@pytest.mark.real_loops
+@pytest.mark.parametrize("kind_of_timer", ["delay", "ttl"])
+async def test_a_plain_thread_sets_no_timer_on_a_loop_that_runs_elsewhere(kind_of_timer):
+    def write_three():
+        for number in range(3):
+            x.enqueue_nowait(number, **delay)
+
+    x = FIFOQueue(ttl_ms=60_000) if kind_of_timer == "ttl" else FIFOQueue()
+    delay = {"delay_ms": 30} if kind_of_timer == "delay" else {}
+    asyncio.get_running_loop().set_debug(True)  # which refuses a timer from another thread
+    for _ in range(3):
+        await asyncio.to_thread(write_three)
+        assert [await x.dequeue(timeout_ms=20_000) for _ in range(3)] == [0, 1, 2]
+
+
 async def write_a_late_one(x):
     x.enqueue_nowait(B, delay_ms=60_000)
 

@@ -94,11 +94,11 @@ class DelayRules(QueueRules):
         deadlines.start(keys, seconds)
 
     def snapshot_nowait(self) -> Statistics:
-        if self.timers and self.lock is None and self._is_at_home():
+        if self.timers and self.lock is None and self._may_run_timers():
             self.run_due_timers()
         return super().snapshot_nowait()
 
-    def _is_at_home(self) -> bool:
+    def _may_run_timers(self) -> bool:
         """Whether this is the queue's thread, and not another loop than that of waiting calls."""
         if self.thread != get_ident():
             return False
