@@ -30,14 +30,15 @@ SEGMENTS_KEPT = 36
 class Soak:
     def __init__(self):
         self.rng = random.Random(0)
-        self.cancelled = self.wrong = self.sliced = 0
+        self.cancelled = self.wrong = self.sliced = self.through_the_store = 0
 
     def counting_slices(self):
         reduce_by_slices = collectives.Seat._reduce_by_slices
 
-        def counted(*args):
+        def counted(seat, values, *args):
             self.sliced += 1
-            return reduce_by_slices(*args)
+            self.through_the_store += not values.is_in_memory()  # those are all sliced
+            return reduce_by_slices(seat, values, *args)
 
         return mock.patch.object(collectives.Seat, "_reduce_by_slices", counted)
 
@@ -78,11 +79,14 @@ async def soak(title, server, by_memory, in_slices):
                 descriptors = len(os.listdir("/proc/self/fd"))
                 samples.append((sys.getallocatedblocks(), descriptors, server.bytes_used()))
     blocks, descriptors, stored = zip(*samples[1:], strict=True)
-    counts = SAMPLES * ROUNDS_PER_SAMPLE, run.cancelled, run.wrong
+    rounds = SAMPLES * ROUNDS_PER_SAMPLE
+    sliced, through_the_store = run.sliced // MEMBERS, run.through_the_store // MEMBERS
+    counts = rounds, through_the_store, run.cancelled, run.wrong
     ranges = (f"{min(each):,} to {max(each):,}" for each in (blocks, descriptors, stored))
     row(title, *(f"{each:,}" for each in counts), *ranges)
     assert run.cancelled and not run.wrong
-    assert bool(run.sliced) == in_slices, "the values went another way"
+    way = through_the_store < rounds / 2, sliced > rounds / 2
+    assert way == (by_memory, in_slices), "most values went another way"
     assert blocks[-1] < 1.01 * blocks[0], "memory grew"
     kept = MEMBERS * SEGMENTS_KEPT if by_memory else 0
     assert max(descriptors) - min(descriptors) <= kept, "descriptors leaked"
@@ -91,7 +95,7 @@ async def soak(title, server, by_memory, in_slices):
 
 def main(args):
     header(
-        *("Values travel", "Rounds", "Cancelled calls", "Wrong sums"),
+        *("Values travel", "Rounds", "Through the store", "Cancelled calls", "Wrong sums"),
         *("Allocated blocks", "File descriptors", "Stored bytes"),
     )
     for title, by_memory, in_slices in [

@@ -13,6 +13,7 @@ import aioflow
 from aioflow._objects import reducing
 from aioflow._stored import shared_memory
 from aioflow._stored.objects import collectives
+from aioflow._stored.objects.gathered import Gathered
 
 pytestmark = pytest.mark.real_time
 LARGE = 300_000
@@ -259,3 +260,30 @@ async def test_kept_memory_is_bounded_and_goes_once_unused(connect):
             await all_reduce(members, np.ones((2, LARGE + step), "int8"), step)
         assert 0 < len(segments_mapped_or_open() - before) <= 4
         await eventually(all_are_gone)
+
+
+@needs_memfd
+@pytest.mark.parametrize("way", ["memory"], indirect=True)
+@pytest.mark.parametrize(
+    ("failing_rounds", "offered_in"),
+    [({0}, [0, 2, 3, 4, 5, 6]), ({0, 3}, [0, 2, 3, 5, 6]), (range(7), [0, 2, 5])],
+)
+async def test_memory_is_offered_again_after_a_round_that_could_not_map_it(
+    groups, monkeypatch, failing_rounds, offered_in
+):
+    """That is so when a call is cancelled just before the others map its segment."""
+    offers, real_map = set(), Gathered.map
+
+    def map_or_fail(gathered, addresses):
+        offers.add(step)
+        if step in failing_rounds:
+            raise FileNotFoundError
+        real_map(gathered, addresses)
+
+    monkeypatch.setattr(Gathered, "map", map_or_fail)
+    values = normal_values()
+    async with seated(groups) as members:
+        for step in range(7):
+            calls = [me.all_gather(values[me.rank], step) for me in members]
+            assert all(np.array_equal(each, values) for each in await asyncio.gather(*calls))
+    assert sorted(offers) == offered_in

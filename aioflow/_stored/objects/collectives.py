@@ -40,6 +40,29 @@ class _Pending(NamedTuple):
     result: asyncio.Task[Any]
 
 
+class _MemoryOffers:
+    """Whether to offer a value in shared memory. Each refusal in a row doubles the pause.
+
+    Members on other hosts always refuse. So does, once, a round in which a call was cancelled while
+    the others were about to map its segment.
+    """
+
+    def __init__(self) -> None:
+        self._rounds_to_skip, self._next_pause = 0, 1
+
+    def take_turn(self) -> bool:
+        if not self._rounds_to_skip:
+            return True
+        self._rounds_to_skip -= 1
+        return False
+
+    def refused(self) -> None:
+        self._rounds_to_skip, self._next_pause = self._next_pause, 2 * self._next_pause
+
+    def accepted(self) -> None:
+        self._next_pause = 1
+
+
 class Seat:
     """A rank is a loan, so the store ends it if this client dies."""
 
@@ -50,8 +73,7 @@ class Seat:
         self._slice_segments = Segments(keep_seconds)
         self._mappings = Mappings(keep_seconds)
         self._pending: dict[Hashable, _Pending] = {}
-        self._all_are_near = True
-        """Whether they could share memory last time."""
+        self._offers = _MemoryOffers()
 
     async def leave(self, error: BaseException | None) -> None:
         self._slice_segments.close()
@@ -117,11 +139,12 @@ class Seat:
         payload = Payload(stored.label, [(1, encoded)])
         request["pieces"], request["format"] = [], payload.format
         call = stored.write(what, request, None)
-        gathered = Gathered(call, self._mappings)
+        gathered, was_refused = Gathered(call, self._mappings), False
 
         async def answer(notice: list[Any]) -> None:
+            nonlocal was_refused
             if notice[0] == b"upload":
-                self._all_are_near = False
+                was_refused = True
                 return await notices.update({}, payload)
             try:
                 gathered.map(notice[1].split(b","))
@@ -132,7 +155,7 @@ class Seat:
 
         try:
             with contextlib.ExitStack() as in_use, Notices(stored, call, answer) as notices:
-                if payload.nbytes >= SMALL and self._all_are_near and request["host"]:
+                if payload.nbytes >= SMALL and request["host"] and self._offers.take_turn():
                     with contextlib.suppress(OSError):
                         segment = in_use.enter_context(segments.use(payload.nbytes))
                         await segment.fill(encoded)
@@ -143,6 +166,10 @@ class Seat:
         except BaseException:
             gathered.unmap()
             raise
+        if was_refused:
+            self._offers.refused()
+        elif "segment" in request:
+            self._offers.accepted()
         return gathered
 
     async def _decode(self, gathered: Gathered, *, copy: bool) -> list[Any]:
