@@ -7,7 +7,7 @@ import time
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 from weakref import WeakMethod
 
 from aioflow._workers.portal import running_loop
@@ -27,6 +27,18 @@ class Clock(Protocol):
     def time(self) -> float: ...
     def call_at(self, when: float, callback: Any, *args: Any, context: Context) -> Cancellable: ...
     def is_closed(self) -> bool: ...
+
+
+class _RequestedTimer:
+    """Stands for a timer until its loop has set it, which another thread may not do."""
+
+    def cancel(self) -> None:
+        pass
+
+
+def _runs_in_another_thread(clock: Clock) -> TypeGuard[AbstractEventLoop]:
+    is_running = isinstance(clock, AbstractEventLoop) and clock.is_running()
+    return is_running and clock is not running_loop()
 
 
 class Deadlines:
@@ -62,8 +74,7 @@ class Deadlines:
         if started and seconds < math.inf:
             heapq.heappush(self._heap, (due, number, started))
             if self._timer is None or due < self._rings_at:
-                self._disarm()
-                self._arm()
+                self._rearm()
         self._tidy()
 
     def stop(self, keys: Iterable[Hashable]) -> None:
@@ -100,7 +111,10 @@ class Deadlines:
         return is_stopped and bool(self._group_numbers)
 
     def follow_loop(self) -> bool:
-        """Move the timer to the running loop, unless it is armed on one in another thread."""
+        """Move the timer to the running loop, unless it is armed on one in another thread.
+
+        A thread with no loop leaves it where it is, or with none if its clock runs without one.
+        """
         loop = running_loop()
         if loop is self._loop:
             return True
@@ -109,7 +123,8 @@ class Deadlines:
         if self._loop is not None and self._loop.is_running():
             if self._timer is not None:
                 return False
-            self._loop = None  # only its own thread may set a timer on it
+            if not self._waits_for_a_loop:
+                self._loop = None  # so that the timer does not refuse this thread's next call
         if loop is not None:
             self.use(loop)
         return True
@@ -139,8 +154,16 @@ class Deadlines:
         if on_due and loop and not loop.is_closed():
             due = self._rings_at = self._heap[0][0]
             # An empty context: no caller's variables should reach a callback or stay alive.
-            when = due - self._offset
-            self._timer = loop.call_at(when, self._ring, due, on_due, context=Context())
+            when, context = due - self._offset, Context()
+            if _runs_in_another_thread(loop):
+                self._timer = _RequestedTimer()
+                loop.call_soon_threadsafe(self._rearm, context=context)
+            else:
+                self._timer = loop.call_at(when, self._ring, due, on_due, context=context)
+
+    def _rearm(self) -> None:
+        self._disarm()
+        self._arm()
 
     def _disarm(self) -> None:
         if self._timer is not None:

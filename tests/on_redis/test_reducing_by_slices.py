@@ -287,3 +287,22 @@ async def test_memory_is_offered_again_after_a_round_that_could_not_map_it(
             calls = [me.all_gather(values[me.rank], step) for me in members]
             assert all(np.array_equal(each, values) for each in await asyncio.gather(*calls))
     assert sorted(offers) == offered_in
+
+
+def offers_skipped(offers):
+    return len(list(iter(offers.should_offer_next, True)))
+
+
+def test_concurrent_rounds_that_are_refused_together_make_one_pause():
+    offers = collectives._MemoryOffers()
+    for _ in range(20):
+        offers.refused()
+    assert offers_skipped(offers) == 1
+
+
+def test_the_pause_between_offers_of_memory_has_a_limit():
+    offers, pauses = collectives._MemoryOffers(), []
+    for _ in range(8):
+        offers.refused()
+        pauses.append(offers_skipped(offers))
+    assert pauses == [1, 2, 4, 8, 16, 32, 32, 32]

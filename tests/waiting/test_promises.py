@@ -322,6 +322,18 @@ async def test_a_plain_thread_sets_no_timer_on_a_loop_that_runs_elsewhere(kind_o
         assert [await x.dequeue(timeout_ms=20_000) for _ in range(3)] == [0, 1, 2]
 
 
+@pytest.mark.real_loops
+async def test_a_key_from_a_plain_thread_expires_on_the_loop_that_last_used_the_map():
+    expired = asyncio.Event()
+    x = StagingMap(ttl_ms=30, on_expire=lambda *_: expired.set())
+    await x.stage("first", A)
+    await x.unstage("first")
+    asyncio.get_running_loop().set_debug(True)
+    await asyncio.to_thread(x.stage_nowait, "second", B)
+    await asyncio.wait_for(expired.wait(), 20)
+    assert await x.size() == 0
+
+
 async def write_a_late_one(x):
     x.enqueue_nowait(B, delay_ms=60_000)
 

@@ -31,6 +31,7 @@ from aioflow._stored.shared_memory import Mappings, Segments
 LEAST_BYTES_SPARED_IN_THE_STORE = 1 << 20
 LEAST_BYTES_SPARED_IN_MEMORY = 48 << 20
 """Slices pay for their second round if they spare each member the reading of this many bytes."""
+_LONGEST_PAUSE_ROUNDS = 32
 
 
 class _Pending(NamedTuple):
@@ -43,24 +44,27 @@ class _Pending(NamedTuple):
 class _MemoryOffers:
     """Whether to offer a value in shared memory. Each refusal in a row doubles the pause.
 
-    Members on other hosts always refuse. So does, once, a round in which a call was cancelled while
-    the others were about to map its segment.
+    A group on several hosts refuses every offer. One on a single host refuses those of a round in
+    which a call was withdrawn just before the others mapped its segment.
     """
 
     def __init__(self) -> None:
         self._rounds_to_skip, self._next_pause = 0, 1
 
-    def take_turn(self) -> bool:
+    def should_offer_next(self) -> bool:
+        """Count a round, be it a user's or one for slices."""
         if not self._rounds_to_skip:
             return True
         self._rounds_to_skip -= 1
         return False
 
     def refused(self) -> None:
-        self._rounds_to_skip, self._next_pause = self._next_pause, 2 * self._next_pause
+        if not self._rounds_to_skip:  # concurrent rounds are refused together
+            self._rounds_to_skip = self._next_pause
+            self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE_ROUNDS)
 
     def accepted(self) -> None:
-        self._next_pause = 1
+        self._rounds_to_skip, self._next_pause = 0, 1
 
 
 class Seat:
@@ -155,7 +159,7 @@ class Seat:
 
         try:
             with contextlib.ExitStack() as in_use, Notices(stored, call, answer) as notices:
-                if payload.nbytes >= SMALL and request["host"] and self._offers.take_turn():
+                if payload.nbytes >= SMALL and request["host"] and self._offers.should_offer_next():
                     with contextlib.suppress(OSError):
                         segment = in_use.enter_context(segments.use(payload.nbytes))
                         await segment.fill(encoded)
