@@ -33,7 +33,7 @@ class _RequestedTimer:
     """Stands for a timer until its loop has set it, which another thread may not do."""
 
     def cancel(self) -> None:
-        pass
+        """The request stands, since setting the timer afresh does no harm."""
 
 
 def _runs_in_another_thread(clock: Clock) -> TypeGuard[AbstractEventLoop]:
@@ -66,16 +66,20 @@ class Deadlines:
         return key in self._group_numbers
 
     def start(self, keys: Iterable[Hashable], seconds: float) -> None:
-        """A key that is running starts again."""
+        """A key that is running starts again.
+
+        Store the keys first: a loop in another thread may end them before this returns.
+        """
         due, number, started = self._now() + seconds, next(self._numbers), tuple(keys)
         for key in started:
             self._group_numbers[key] = number
         self._started += len(started)
-        if started and seconds < math.inf:
+        will_end = bool(started) and seconds < math.inf
+        if will_end:
             heapq.heappush(self._heap, (due, number, started))
-            if self._timer is None or due < self._rings_at:
-                self._rearm()
         self._tidy()
+        if will_end and (self._timer is None or due < self._rings_at):
+            self._rearm()
 
     def stop(self, keys: Iterable[Hashable]) -> None:
         if self._group_numbers:
@@ -113,7 +117,7 @@ class Deadlines:
     def follow_loop(self) -> bool:
         """Move the timer to the running loop, unless it is armed on one in another thread.
 
-        A thread with no loop leaves it where it is, or with none if its clock runs without one.
+        In a thread with no loop, a clock that waits for a loop stays on the last. Others leave it.
         """
         loop = running_loop()
         if loop is self._loop:
@@ -155,11 +159,20 @@ class Deadlines:
             due = self._rings_at = self._heap[0][0]
             # An empty context: no caller's variables should reach a callback or stay alive.
             when, context = due - self._offset, Context()
-            if _runs_in_another_thread(loop):
-                self._timer = _RequestedTimer()
-                loop.call_soon_threadsafe(self._rearm, context=context)
-            else:
-                self._timer = loop.call_at(when, self._ring, due, on_due, context=context)
+            try:
+                if _runs_in_another_thread(loop):
+                    self._timer = _RequestedTimer()
+                    loop.call_soon_threadsafe(self._arm_as_requested, on_due, context=context)
+                else:
+                    self._timer = loop.call_at(when, self._ring, due, on_due, context=context)
+            except RuntimeError:
+                self._timer = None
+                if not loop.is_closed():  # its thread may have closed it meanwhile
+                    raise
+
+    def _arm_as_requested(self, on_due: OnDue) -> None:
+        """The request holds `on_due` to keep its object alive, as a timer does."""
+        self._rearm()
 
     def _rearm(self) -> None:
         self._disarm()

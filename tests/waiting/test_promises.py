@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import functools
 import gc
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -332,6 +334,70 @@ async def test_a_key_from_a_plain_thread_expires_on_the_loop_that_last_used_the_
     await asyncio.to_thread(x.stage_nowait, "second", B)
     await asyncio.wait_for(expired.wait(), 20)
     assert await x.size() == 0
+
+
+@pytest.mark.real_loops
+@pytest.mark.parametrize("kind_of_object", ["map", "barrier"])
+async def test_a_key_expires_though_the_thread_that_wrote_it_is_held_up(
+    kind_of_object, monkeypatch
+):
+    expired, loop = threading.Event(), asyncio.get_running_loop()
+    options = {"ttl_ms": 1, "on_expire": lambda _: expired.set()}
+    if kind_of_object == "map":
+        x = StagingMap(**options)
+        await x.stage("first", A)
+        await x.unstage("first")
+        write = functools.partial(x.stage_nowait, "late", B)
+    else:
+        x = Barrier([object, object], **options)
+        await x.insert(0, "first", A)
+        await x.insert(1, "first", A)
+        await x.take()
+        write = functools.partial(x.insert_nowait, 0, "late", B)
+
+    def wake_the_loop_and_stall(*args, **kwargs):
+        monkeypatch.undo()
+        loop.call_soon_threadsafe(*args, **kwargs)
+        assert expired.wait(20)
+
+    monkeypatch.setattr(loop, "call_soon_threadsafe", wake_the_loop_and_stall)
+    await asyncio.to_thread(write)
+    assert expired.is_set()
+    stats = await x.statistics()
+    assert (stats.size, stats.incomplete, stats.expired) == (0, 0, 1)
+
+
+@pytest.mark.real_loops
+async def test_a_key_from_a_plain_thread_is_reported_though_its_map_was_dropped():
+    expired = asyncio.Event()
+    x = StagingMap(ttl_ms=30, on_expire=lambda _: expired.set())
+    await x.stage("first", A)
+    await x.unstage("first")
+    with ThreadPoolExecutor(1) as pool:  # the loop takes no turn meanwhile
+        pool.submit(x.stage_nowait, "second", B).result()
+    del x
+    gc.collect()
+    assert await asyncio.wait_for(expired.wait(), 20)
+
+
+def test_a_plain_thread_writes_though_the_loop_closes_during_its_call(monkeypatch):
+    x, loop = StagingMap(ttl_ms=60_000), asyncio.new_event_loop()
+    owner = threading.Thread(target=loop.run_forever, daemon=True)
+    owner.start()
+    asyncio.run_coroutine_threadsafe(x.stage("first", A), loop).result()
+    asyncio.run_coroutine_threadsafe(x.unstage("first"), loop).result()
+
+    def close_first(*args, **kwargs):
+        monkeypatch.undo()
+        loop.call_soon_threadsafe(loop.stop)
+        owner.join()
+        loop.close()
+        loop.call_soon_threadsafe(*args, **kwargs)
+
+    monkeypatch.setattr(loop, "call_soon_threadsafe", close_first)
+    x.stage_nowait("second", B)
+    assert loop.is_closed()
+    assert asyncio.run(x.unstage("second", timeout_ms=0)) is B
 
 
 async def write_a_late_one(x):

@@ -194,9 +194,10 @@ class MapRules(MemoryStorage[MapStatistics]):
         new = self._without_repeats(given)
         self._dropped += len(given.parts) - len(new.parts)
         if new.parts:
-            if new.key not in self._store.partial:
-                self.expiry.start((new.key,))
+            is_new = new.key not in self._store.partial
             self._store.add(new)
+            if is_new:
+                self.expiry.start((new.key,))
             if new.key in self._store.complete:
                 self.expiry.remember((new.key,))
 

@@ -52,7 +52,7 @@ class _MemoryOffers:
         self._rounds_to_skip, self._next_pause = 0, 1
 
     def should_offer_next(self) -> bool:
-        """Count a round, be it a user's or one for slices."""
+        """Use up a round of the pause. Any that is large enough counts, also one for slices."""
         if not self._rounds_to_skip:
             return True
         self._rounds_to_skip -= 1
